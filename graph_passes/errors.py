@@ -1,0 +1,16 @@
+"""The package's exceptions."""
+
+import onnx_ir as ir
+
+
+class Error(Exception):
+    """Base of every error that kvfuse raises."""
+
+
+class Declined(Exception):
+    """A matcher could not show that a fusion is exact. Passes turn it into a report entry."""
+
+    def __init__(self, node: ir.Node | None, reason: str) -> None:
+        super().__init__(reason)
+        self.node = node
+        self.reason = reason

@@ -1,0 +1,89 @@
+"""The ops of the `ai.kvfuse` domain, and the model-local functions that specify them."""
+
+import hashlib
+
+import onnx_ir as ir
+from onnxscript import build_function
+
+from .append import APPEND
+from .attention import ATTENTION
+from .definition import CONTRIB, DOMAIN, OLDEST_ONNX_OPSET, VERSION, Op, Setting
+from .locate import LOCATE
+from .project import EMBED, PROJECT, RMS_NORM
+from .rotary import ROTARY_ANGLES, ROTARY_LOOKUP
+
+__all__ = [
+    "APPEND",
+    "ATTENTION",
+    "CONTRIB",
+    "DOMAIN",
+    "EMBED",
+    "LOCATE",
+    "OLDEST_ONNX_OPSET",
+    "OPS",
+    "PROJECT",
+    "RMS_NORM",
+    "ROTARY_ANGLES",
+    "ROTARY_LOOKUP",
+    "VERSION",
+    "Op",
+    "Setting",
+    "attach_functions",
+]
+
+OPS = {
+    op.name: op
+    for op in (LOCATE, ROTARY_ANGLES, ROTARY_LOOKUP, APPEND, ATTENTION, EMBED, RMS_NORM, PROJECT)
+}
+_IR_VERSION_WITH_OVERLOADS = 10
+_OPSET_IF_NONE = 21
+
+
+def attach_functions(model: ir.Model) -> None:
+    """Gives every kvfuse node the function for its variant. Its inputs must have types."""
+    onnx_opset = model.opset_imports.setdefault("", _OPSET_IF_NONE)
+    model.opset_imports[DOMAIN] = VERSION
+    model.ir_version = max(model.ir_version, _IR_VERSION_WITH_OVERLOADS)
+    for key in [key for key in model.functions if key[0] == DOMAIN]:
+        del model.functions[key]
+    for node in model.graph:
+        if node.domain != DOMAIN:
+            continue
+        op = OPS[node.op_type]
+        types = [None if value is None else value.dtype for value in node.inputs]
+        types += [None] * (len(op.inputs) - len(types))
+        settings = {name: node.attributes[name].value for name in op.attributes}
+        variant = repr(([dtype and int(dtype) for dtype in types], settings))
+        node.overload = hashlib.sha256(variant.encode()).hexdigest()[:12]
+        if node.op_identifier() not in model.functions:
+            function = _function(op, types, settings, onnx_opset)
+            function.overload = node.overload
+            model.functions[function.identifier()] = function
+            model.opset_imports.update(function.opset_imports)
+
+
+def _function(
+    op: Op, types: list[ir.DataType | None], settings: dict[str, Setting], onnx_opset: int
+) -> ir.Function:
+    variadic = [f"{op.inputs[-1]}_{index}" for index in range(1, len(types) - len(op.inputs) + 1)]
+    function: ir.Function = build_function(
+        lambda builder, *inputs: op.body(builder, *inputs, **settings),
+        [
+            None if dtype is None else ir.Value(name=name, type=ir.TensorType(dtype))
+            for name, dtype in zip([*op.inputs, *variadic], types, strict=True)
+        ],
+        domain=DOMAIN,
+        name=op.name,
+        attributes=[
+            ir.Attr(name, ir.AttributeType.UNDEFINED, None) for name in [*settings, "version"]
+        ],
+        opset_imports={"": onnx_opset},
+    )
+    function.doc_string = op.body.__doc__
+    for node in function:
+        node.metadata_props.clear()
+        if node.domain:
+            function.opset_imports[node.domain] = 1
+        for output in node.outputs:
+            output.type = output.shape = None
+    return function

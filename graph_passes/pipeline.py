@@ -1,0 +1,57 @@
+"""The passes, in order."""
+
+from pathlib import Path
+
+import onnx_ir as ir
+
+from . import files
+from .attention import fuse_attention
+from .cleanup import simplify
+from .editor import Editor
+from .errors import Error
+from .layout import METADATA_KEY, Layout
+from .norms import fuse_norms
+from .ops import attach_functions
+from .precision import DTYPES, convert_precision
+from .projections import fuse_projections
+from .report import Report
+from .stages import fuse_stages
+
+
+def rewrite(src: files.StrPath, dst: files.StrPath, dtype: str | None = None) -> Report:
+    """Rewrites the ONNX file or folder `src` into `dst`, and reports what fused and what did not.
+
+    `dtype`, "fp16" or "bf16", stores a float32 model's weights and cache in that type. Given a
+    folder, its config and tokenizer files are copied too.
+    """
+    source = files.find_model(src)
+    model = files.load(source)
+    destination = files.output_path(src, dst, files.source_files(source, model))
+    report = rewrite_model(model, dtype)
+    files.save(model, destination)
+    if Path(src).is_dir():
+        files.copy_companions(source.parent, destination.parent)
+    return report
+
+
+def rewrite_model(model: ir.Model, dtype: str | None = None) -> Report:
+    """Rewrites a loaded model in place."""
+    if dtype is not None and dtype not in DTYPES:
+        raise Error(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
+    report = Report(nodes_before=len(model.graph))
+    editor = Editor(model, report)
+    simplify(editor)
+    fuse_attention(editor)
+    if report.fused_layers:
+        fuse_norms(editor)
+        fuse_projections(editor)
+        fuse_stages(editor)
+        if dtype is not None:
+            convert_precision(editor, dtype)
+        attach_functions(model)
+        layout = Layout.of(model, report.layers - report.fused_layers)
+        model.metadata_props[METADATA_KEY] = layout.to_json()
+    elif dtype is not None:
+        raise Error(f"cannot convert to {dtype}. {report}")
+    report.nodes_after = len(model.graph)
+    return report

@@ -1,0 +1,57 @@
+"""Stores a float32 model's weights and cache in 16 bits."""
+
+import numpy as np
+import onnx_ir as ir
+
+from .editor import Editor
+from .errors import Error
+from .graph import Array, constant, is_op, operand
+from .ops import APPEND, DOMAIN, EMBED, PROJECT
+from .weights import derived, shape_of
+
+DTYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
+
+
+def convert_precision(editor: Editor, name: str) -> None:
+    """Activations and logits stay float32: decoding is bound by the bytes of weights and cache."""
+    dtype = DTYPES[name]
+    converted: dict[ir.Value, ir.Value] = {}
+    for node in (*editor.nodes(EMBED), *editor.nodes(PROJECT)):
+        index = PROJECT.inputs.index("scales" if PROJECT.input(node, "scales") else "weight")
+        weight = operand(node, index)
+        if _needs_converting(weight, name):
+            if weight not in converted:
+                converted[weight] = _rounded(editor, weight, name)
+            node.replace_input_with(index, converted[weight])
+    for node in editor.nodes(APPEND):
+        for cache in (*(operand(node, index) for index in (3, 4)), *node.outputs[1:]):
+            if not _needs_converting(cache, name):
+                continue
+            if any(
+                reader.domain != DOMAIN and not is_op(reader, "Shape")
+                for reader in cache.consumers()
+            ):
+                raise Error(f"cannot convert to {name}: {cache.name!r} is read outside attention")
+            cache.type = ir.TensorType(dtype)
+    editor.tidy()
+
+
+def _needs_converting(value: ir.Value, name: str) -> bool:
+    if value.dtype not in (ir.DataType.FLOAT, DTYPES[name]):
+        raise Error(f"cannot convert to {name}: the model is {value.dtype}, not float32")
+    return value.dtype == ir.DataType.FLOAT
+
+
+def _rounded(editor: Editor, weight: ir.Value, name: str) -> ir.Value:
+    def compute() -> Array:
+        exact = constant(weight)
+        with np.errstate(over="ignore"):
+            rounded = exact.astype(DTYPES[name].numpy())
+        if (
+            name == "fp16"
+            and (largest := max(exact.max(), -exact.min())) > np.finfo(np.float16).max
+        ):
+            raise Error(f"a weight of {largest:g} does not fit in fp16; use bf16")
+        return rounded
+
+    return derived(editor, DTYPES[name], shape_of(weight), compute)
