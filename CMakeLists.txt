@@ -1,0 +1,47 @@
+cmake_minimum_required(VERSION 3.21)
+project(kvfuse LANGUAGES CXX)
+
+option(KVFUSE_WERROR "Treat compiler warnings as errors" OFF)
+set(KVFUSE_ORT_INCLUDE "$ENV{KVFUSE_ORT_INCLUDE}" CACHE PATH
+    "The folder that holds onnxruntime_c_api.h (1.24 or later); if empty, it is downloaded")
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+add_compile_options(-Wall -Wextra $<$<BOOL:${KVFUSE_WERROR}>:-Werror>)
+add_link_options(-Wl,--no-undefined -Wl,--exclude-libs,ALL)
+
+if(NOT KVFUSE_ORT_INCLUDE)
+  find_package(Python REQUIRED COMPONENTS Interpreter)
+  execute_process(
+    COMMAND ${Python_EXECUTABLE} ${PROJECT_SOURCE_DIR}/custom_ops/ort/fetch_headers.py
+            ${PROJECT_BINARY_DIR}/ort
+    COMMAND_ERROR_IS_FATAL ANY)
+  set(KVFUSE_ORT_INCLUDE ${PROJECT_BINARY_DIR}/ort/include/onnxruntime/core/session)
+endif()
+include_directories(custom_ops ${PROJECT_BINARY_DIR})
+include_directories(SYSTEM ${KVFUSE_ORT_INCLUDE})
+find_package(Threads REQUIRED)
+
+add_library(contracts OBJECT custom_ops/shared/contracts.cpp)
+
+file(GLOB cpu_sources CONFIGURE_DEPENDS custom_ops/cpu/*.cpp)
+list(FILTER cpu_sources EXCLUDE REGEX simd_kernels)
+add_library(kvfuse_cpu MODULE custom_ops/ort/cpu_library.cpp ${cpu_sources})
+target_link_libraries(kvfuse_cpu PRIVATE contracts Threads::Threads)
+
+function(add_instruction_set name)
+  add_library(simd_${name} OBJECT custom_ops/cpu/simd_kernels.cpp)
+  target_compile_definitions(simd_${name} PRIVATE KVFUSE_ISA=k${name})
+  target_compile_options(simd_${name} PRIVATE -ffp-contract=fast ${ARGN})
+  target_link_libraries(kvfuse_cpu PRIVATE simd_${name})
+endfunction()
+add_instruction_set(Portable)
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+  add_instruction_set(Avx2 -mavx2 -mfma -mf16c)
+  add_instruction_set(Avx512 -mavx2 -mfma -mf16c -mavx512f)
+endif()
+
+install(TARGETS kvfuse_cpu LIBRARY DESTINATION kvfuse)

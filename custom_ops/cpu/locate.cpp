@@ -1,0 +1,32 @@
+#include "cpu/kernels.h"
+
+namespace kvfuse::cpu {
+
+void locate(const LocateArguments& arguments) {
+  const StepSizes& step = arguments.step;
+  for (int row = 0; row < arguments.batch; ++row) {
+    const int64_t* mask = arguments.mask ? arguments.mask + row * step.total_length : nullptr;
+    const bool counts = mask && arguments.mask_counts;
+    int64_t ones = 0, end_of_ones = 0;
+    for (int64_t slot = 0; counts && slot < step.total_length; ++slot) {
+      if (mask[slot]) ++ones, end_of_ones = slot + 1;
+    }
+    const int64_t total = counts ? ones : mask ? step.total_length : arguments.seqlens[row] + 1LL;
+    raise_if(check_length(step, row, total));
+    if (counts) raise_if(check_counted_mask(step, row, ones, mask[0] != 0, end_of_ones));
+    arguments.spans[row] = {static_cast<int>(step.start(total)), static_cast<int>(total)};
+
+    for (int64_t token = 0, at = row * step.tokens; token < step.tokens; ++token, ++at) {
+      const int64_t position =
+          arguments.position_ids ? arguments.position_ids[at] : step.position(total, token);
+      if (arguments.position_limit)
+        raise_if(check_position(row, total, position, *arguments.position_limit));
+      arguments.positions[at] = position;
+    }
+    bool* occupied = arguments.occupied + row * step.capacity();
+    for (int64_t slot = 0; slot < total; ++slot) occupied[slot] = !mask || counts || mask[slot];
+    std::fill(occupied + total, occupied + step.capacity(), false);
+  }
+}
+
+}  // namespace kvfuse::cpu

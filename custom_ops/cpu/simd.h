@@ -1,0 +1,134 @@
+// Vectors of floats, as wide as the instruction set that this translation unit is compiled for.
+// All of it has internal linkage: the linker must not hand an AVX-512 copy to portable code.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <utility>
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+namespace kvfuse::cpu {
+namespace {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+
+typedef float Floats __attribute__((vector_size(4 * kLanes)));
+typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
+typedef uint16_t Shorts __attribute__((vector_size(2 * kLanes)));
+
+enum class Half : uint16_t {};
+enum class BFloat : uint16_t {};
+
+template <class Vector>
+inline Vector read(const void* from) {
+  Vector vector;
+  std::memcpy(&vector, from, sizeof vector);
+  return vector;
+}
+
+template <class Vector>
+inline void write(void* to, Vector vector) {
+  std::memcpy(to, &vector, sizeof vector);
+}
+
+inline Floats splat(float x) { return x - Floats{}; }
+inline Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+inline Words widen(const void* from) { return __builtin_convertvector(read<Shorts>(from), Words); }
+inline void narrow(void* to, Words x) { write(to, __builtin_convertvector(x, Shorts)); }
+
+inline Floats load(const float* from) { return read<Floats>(from); }
+inline void store(float* to, Floats x) { write(to, x); }
+
+inline Floats load(const BFloat* from) { return (Floats)(widen(from) << 16); }
+inline void store(BFloat* to, Floats x) {
+  const Words bits = (Words)x;
+  narrow(to, x == x ? (bits + 0x7fff + ((bits >> 16) & 1)) >> 16 : Words{} + 0x7fc0);
+}
+
+#if defined(__AVX512F__)
+inline Floats load(const Half* from) { return _mm512_maskz_cvtph_ps(0xffff, read<__m256i>(from)); }
+inline void store(Half* to, Floats x) {
+  write(to, _mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT));
+}
+#elif defined(__AVX2__)
+inline Floats load(const Half* from) { return _mm256_cvtph_ps(read<__m128i>(from)); }
+inline void store(Half* to, Floats x) { write(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+#else
+inline Floats load(const Half* from) {
+  const Words bits = widen(from), magnitude = bits & 0x7fff;
+  const Words subnormal = (Words)(__builtin_convertvector((Ints)magnitude, Floats) * 0x1p-24f);
+  const Words normal = (magnitude << 13) + (112u << 23), special = (magnitude << 13) | 0x7f800000;
+  const Words result = magnitude < 0x400 ? subnormal : magnitude < 0x7c00 ? normal : special;
+  return (Floats)(result | (bits & 0x8000) << 16);
+}
+inline void store(Half* to, Floats x) {
+  const Words bits = (Words)x, magnitude = bits & 0x7fffffff;
+  // Adding 0.5 rounds to a multiple of 2^-24, the spacing of subnormal halves.
+  const Words subnormal = (Words)((Floats)magnitude + 0.5f) - (126u << 23);
+  const Words normal = (magnitude - (112u << 23) + 0xfff + ((magnitude >> 13) & 1)) >> 13;
+  const Words special = magnitude > 0x7f800000 ? Words{} + 0x7e00 : Words{} + 0x7c00;
+  const Words result = magnitude < (113u << 23)   ? subnormal
+                       : magnitude < (143u << 23) ? normal
+                                                  : special;
+  narrow(to, result | ((bits >> 16) & 0x8000));
+}
+#endif
+
+// e^x for x <= 0, to about one unit in the last place. Below -87 it is exactly 0.
+inline Floats exp_nonpositive(Floats x) {
+  constexpr float kRounder = 12582912.f;  // 1.5 * 2^23: adding it leaves an integer in the low bits
+  const Floats shifted = x * 1.44269504f + kRounder, whole = shifted - kRounder;
+  const Floats r = x - whole * 0.693359375f + whole * 2.12194440e-4f;
+  Floats series = splat(1.f / 5040);
+  for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f})
+    series = series * r + term;
+  return x < -87.f ? Floats{} : series * (Floats)(((Words)shifted + 127) << 23);
+}
+
+inline Floats soft_cap(Floats x, float cap) {
+  const Floats e = exp_nonpositive(larger(x, -x) * (-2 / cap)), magnitude = cap * (1 - e) / (1 + e);
+  return x < 0 ? -magnitude : magnitude;
+}
+
+// The even lanes of a and b, or with kOffset 1 the odd ones.
+template <int kOffset, int... kLane>
+inline Floats alternate(Floats a, Floats b, std::integer_sequence<int, kLane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, (2 * kLane + kOffset)...);
+#else
+  return __builtin_shuffle(a, b, Ints{(2 * kLane + kOffset)...});
+#endif
+}
+
+constexpr std::make_integer_sequence<int, kLanes> kEachLane;
+
+// Lane i of the result is the sum of the lanes of vectors[i].
+template <int kCount = kLanes>
+inline Floats sum_each(const Floats* vectors) {
+  if constexpr (kCount == 1) {
+    return vectors[0];
+  } else {
+    const Floats a = sum_each<kCount / 2>(vectors), b = sum_each<kCount / 2>(vectors + kCount / 2);
+    return alternate<0>(a, b, kEachLane) + alternate<1>(a, b, kEachLane);
+  }
+}
+
+template <class Combine>
+inline float across_lanes(Floats x, Combine combine) {
+  for (int left = kLanes; left > 1; left /= 2)
+    x = combine(alternate<0>(x, x, kEachLane), alternate<1>(x, x, kEachLane));
+  return x[0];
+}
+
+}  // namespace
+}  // namespace kvfuse::cpu

@@ -1,0 +1,68 @@
+// What Locate, Append and Attention demand of their attributes and shapes, on every back end.
+#pragma once
+
+#include <vector>
+
+#include "shared/bounds.h"
+#include "shared/tensor.h"
+
+namespace kvfuse {
+
+constexpr int64_t kLongestCache = int64_t{1} << 24;
+constexpr int64_t kLargestHeadSize = 512;
+
+// A node's attributes. The passes write all of them, so a missing one is an error.
+class Attributes {
+ public:
+  virtual ~Attributes() = default;
+  virtual int64_t integer(const char* name) const = 0;
+  virtual float real(const char* name) const = 0;
+};
+
+void check_version(int64_t version);
+void raise_if(const Fault& fault);
+
+// For a bound present that turned out shorter than the step needs.
+[[noreturn]] void raise_overflow(const std::vector<Span>& spans, int64_t needed, int64_t capacity);
+
+struct LocateInputs {
+  enum { kTokens, kMask, kSeqlens, kTotalLength, kPositionIds, kPositionLimit, kFirstCache };
+};
+struct AppendInputs {
+  enum { kQuery, kKey, kValue, kPastKey, kPastValue, kSpans, kOccupied, kCos, kSin, kCount };
+};
+struct AttentionInputs {
+  enum { kQuery, kKeys, kValues, kSpans, kOccupied, kCount };
+};
+
+// `total_length` points to the value of total_sequence_length, if that is an input.
+StepSizes check_locate(const std::vector<Tensor>& inputs, const int32_t* total_length);
+
+struct Heads {
+  explicit Heads(const Attributes& attributes);
+  int64_t query_width() const { return int64_t{queries} * size; }
+  int64_t kv_width() const { return int64_t{kv} * size; }
+  int group() const { return queries / kv; }
+
+  int queries, kv, size;
+};
+
+struct AppendSettings {
+  explicit AppendSettings(const Attributes& attributes);
+  void check(const std::vector<Tensor>& inputs) const;
+
+  Heads heads;
+  int rotary_size;
+  bool interleaved;
+};
+
+struct AttentionSettings {
+  explicit AttentionSettings(const Attributes& attributes);
+  void check(const std::vector<Tensor>& inputs) const;
+
+  Heads heads;
+  float scale, softcap;
+  int window;
+};
+
+}  // namespace kvfuse
