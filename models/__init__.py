@@ -1,0 +1,1 @@
+"""Models for tests and benchmarks: real exports, seeded random ones, and how to compare them."""
