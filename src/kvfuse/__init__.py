@@ -1,5 +1,18 @@
 """Makes exported ONNX language models decode at the speed of memory."""
 
+from .cache import KVCache
 from .graph_passes import Error, Refusal, Report, rewrite
+from .libraries import library_path, provider_path
+from .sessions import cpu_nodes, session
 
-__all__ = ["Error", "Refusal", "Report", "rewrite"]
+__all__ = [
+    "Error",
+    "KVCache",
+    "Refusal",
+    "Report",
+    "cpu_nodes",
+    "library_path",
+    "provider_path",
+    "rewrite",
+    "session",
+]

@@ -1,0 +1,26 @@
+"""ONNX Runtime, imported on first use: rewriting needs none, and the wheel is the user's choice."""
+
+from types import ModuleType
+
+from .graph_passes import Error
+
+LIBRARY_VERSION = (1, 22)
+PROVIDER_VERSION = (1, 24)
+
+
+def onnxruntime(oldest: tuple[int, int] = LIBRARY_VERSION) -> ModuleType:
+    """The `onnxruntime` module, or an Error that says what to install."""
+    remedy = f"pip install --upgrade 'onnxruntime>={oldest[0]}.{oldest[1]}'"
+    try:
+        import onnxruntime as ort
+    except ImportError as error:
+        raise Error(f"ONNX Runtime cannot be imported ({error}): {remedy}") from error
+    if tuple(map(int, ort.__version__.split(".")[:2])) < oldest:
+        raise Error(f"ONNX Runtime {ort.__version__} is too old: {remedy}")
+    module: ModuleType = ort
+    return module
+
+
+def cause(error: Exception) -> str:
+    """An ORT error's own message, without the account of the node that raised it."""
+    return str(error).rpartition("Status Message: ")[2].strip()

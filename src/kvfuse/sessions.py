@@ -1,0 +1,50 @@
+"""Opening a model in ONNX Runtime, with kvfuse's kernels."""
+
+from collections import Counter
+from typing import TYPE_CHECKING
+
+from . import devices, runtime
+from .graph_passes import Error, files
+from .libraries import library_path
+
+if TYPE_CHECKING:
+    from onnxruntime import InferenceSession, SessionOptions
+
+_CPU_PROVIDER = "CPUExecutionProvider"
+
+
+def session(
+    path: files.StrPath, device: str = "auto", options: "SessionOptions | None" = None
+) -> "InferenceSession":
+    """Opens the ONNX file or folder `path` on "auto", "cpu", "gpu" or "gpu:N".
+
+    The library and the provider are added to `options`, so give each session its own.
+    """
+    ort = runtime.onnxruntime()
+    gpu = devices.choose(device).ep_device
+    model = files.find_model(path)
+    files.load(model)  # names a damaged or too new file more clearly than ORT does
+    if options is None:
+        options = ort.SessionOptions()
+    library = library_path()
+    try:
+        options.register_custom_ops_library(library)
+        if gpu is not None:
+            options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+            options.add_provider_for_devices([gpu], {})
+        providers = [_CPU_PROVIDER] if gpu is None else None
+        return ort.InferenceSession(model, options, providers, enable_fallback=False)
+    except Exception as error:  # ORT's exceptions share no narrower base
+        raise Error(f"{model}: {runtime.cause(error)}") from error
+
+
+def cpu_nodes(gpu_session: "InferenceSession") -> Counter[str]:
+    """The nodes of a GPU session that the provider left to the CPU, counted by op type."""
+    if devices.PROVIDER not in gpu_session.get_providers():
+        raise Error("this session does not run on a GPU")
+    return Counter(
+        node.op_type
+        for subgraph in gpu_session.get_provider_graph_assignment_info()
+        if subgraph.ep_name == _CPU_PROVIDER
+        for node in subgraph.get_nodes()
+    )
