@@ -44,4 +44,25 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
   add_instruction_set(Avx512 -mavx2 -mfma -mf16c -mavx512f)
 endif()
 
-install(TARGETS kvfuse_cpu LIBRARY DESTINATION kvfuse)
+# The kernels are compiled when a session starts, so the provider carries their source.
+set(kernel_headers shared/bounds.h hip/params.h hip/vendor.h hip/common.h hip/locate.h
+    hip/weights.h hip/append.h hip/project.h hip/attention.h)
+foreach(header ${kernel_headers})
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS custom_ops/${header})
+  file(READ custom_ops/${header} contents)
+  string(REGEX REPLACE "#(pragma once|include \"[^\n]*)\n" "" contents "${contents}")
+  string(APPEND kernel_source "${contents}")
+endforeach()
+file(CONFIGURE OUTPUT kernel_source.inc CONTENT "R\"kernels(@kernel_source@)kernels\"" @ONLY)
+
+if(NOT SKBUILD_PROJECT_VERSION)
+  set(SKBUILD_PROJECT_VERSION 0.0.0)
+endif()
+file(GLOB provider_sources CONFIGURE_DEPENDS custom_ops/ort/*.cpp custom_ops/runtime/*.cpp)
+list(FILTER provider_sources EXCLUDE REGEX cpu_library)
+add_library(kvfuse_provider MODULE ${provider_sources})
+target_compile_definitions(kvfuse_provider PRIVATE KVFUSE_VERSION="${SKBUILD_PROJECT_VERSION}")
+target_link_libraries(kvfuse_provider PRIVATE contracts Threads::Threads ${CMAKE_DL_LIBS})
+target_link_options(kvfuse_provider PRIVATE -Wl,-z,nodelete)
+
+install(TARGETS kvfuse_cpu kvfuse_provider LIBRARY DESTINATION kvfuse)

@@ -65,16 +65,25 @@ inline void* data_of(const OrtValue* value) {
   return get<void*>(api->GetTensorMutableData, const_cast<OrtValue*>(value));
 }
 
-// Whether `output` failed because the caller bound a buffer of another shape.
-inline bool is_shape_refusal(const Error& error) {
-  return std::string(error.what()).find("shape") != std::string::npos;
+// The type and shape, without data.
+inline Tensor describe_tensor(const OrtTensorTypeAndShapeInfo* info) {
+  int64_t dims[Shape::kMaxRank];
+  check(api->GetDimensions(info, dims, Shape::kMaxRank));
+  return {static_cast<DType>(get<ONNXTensorElementDataType>(api->GetTensorElementType, info)),
+          Shape(dims, get<size_t>(api->GetDimensionsCount, info))};
 }
 
-inline void* output(OrtKernelContext* context, size_t index, const Shape& shape) {
-  OrtValue* value =
-      get<OrtValue*>(api->KernelContext_GetOutput, context, index, shape.begin(), shape.rank());
+inline const OrtValue* output(OrtKernelContext* context, size_t index, const Shape& shape) {
+  OrtValue* value = nullptr;
+  try {
+    check(api->KernelContext_GetOutput(context, index, shape.begin(), shape.rank(), &value));
+  } catch (const Error& error) {
+    // Only the text tells this from a failed allocation.
+    if (std::string(error.what()).find("shape") == std::string::npos) throw;
+    throw OutputRefused(error.what());
+  }
   require(value, "output ", index, " is missing");
-  return data_of(value);
+  return value;
 }
 
 }  // namespace kvfuse::ort

@@ -28,10 +28,9 @@ Tensor view(const OrtValue* value) {
   const std::unique_ptr<OrtTensorTypeAndShapeInfo, decltype(api->ReleaseTensorTypeAndShapeInfo)>
       info(get<OrtTensorTypeAndShapeInfo*>(api->GetTensorTypeAndShape, value),
            api->ReleaseTensorTypeAndShapeInfo);
-  int64_t dims[Shape::kMaxRank];
-  check(api->GetDimensions(info.get(), dims, Shape::kMaxRank));
-  return {static_cast<DType>(get<ONNXTensorElementDataType>(api->GetTensorElementType, info.get())),
-          Shape(dims, get<size_t>(api->GetDimensionsCount, info.get())), data_of(value)};
+  Tensor tensor = describe_tensor(info.get());
+  tensor.data = data_of(value);
+  return tensor;
 }
 
 class Context {
@@ -46,7 +45,7 @@ class Context {
   }
 
   Tensor output(size_t index, DType type, const Shape& shape) const {
-    return {type, shape, ort::output(context_, index, shape)};
+    return {type, shape, data_of(ort::output(context_, index, shape))};
   }
 
   cpu::ParallelFor pool() const {
@@ -122,8 +121,8 @@ struct AppendKernel : Kernel {
     const int64_t needed = context.inputs[In::kOccupied].shape[1];
     try {
       return context.output(index, past.type, past.shape.with(2, needed));
-    } catch (const Error& error) {
-      if (needed == past.shape[2] || !is_shape_refusal(error)) throw;
+    } catch (const OutputRefused&) {
+      if (needed == past.shape[2]) throw;
       const Span* spans = context.inputs[In::kSpans].as<Span>();
       raise_overflow({spans, spans + past.shape[0]}, needed, past.shape[2]);
     }

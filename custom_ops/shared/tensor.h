@@ -18,6 +18,11 @@ struct Error : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// The caller bound an output to a buffer of another shape.
+struct OutputRefused : Error {
+  using Error::Error;
+};
+
 template <class... Parts>
 std::string text(const Parts&... parts) {
   std::ostringstream stream;

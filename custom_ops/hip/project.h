@@ -1,0 +1,210 @@
+// Projections. Each ends in an epilogue that owns a pair of columns, because gating and rotary
+// embedding both combine two. `prepare` loads its operands while the product is still running.
+#pragma once
+
+#include "hip/common.h"
+
+namespace kvfuse {
+
+template <int kOut, bool kGated, class Bias, class Residual, class Output>
+struct StoreEpilogue {
+  static constexpr int kPairs = parts_of(kOut, 2), kWidth = kGated ? kOut / 2 : kOut;
+  static constexpr int kResults = kGated ? 1 : 2;
+
+  // An odd last column is paired with itself.
+  static KVFUSE_DEVICE int column(int pair, int side) {
+    return kGated ? pair + side * kWidth : least(2 * pair + side, kOut - 1);
+  }
+
+  KVFUSE_DEVICE void prepare(const ProjectParams& p, int row, int pair) {
+    for (int side = 0; side < 2; ++side) bias[side] = load<Bias>(p.bias, column(pair, side));
+    for (int side = 0; side < kResults; ++side)
+      residual[side] = load<Residual>(p.residual, Index(row) * kWidth + column(pair, side));
+  }
+
+  KVFUSE_DEVICE void finish(const ProjectParams& p, int row, int pair, float a, float b) const {
+    a += bias[0], b += bias[1];
+    const float result[2] = {kGated ? a / (1 + expf(-a)) * b : a, b};
+#pragma unroll
+    for (int side = 0; side < kResults; ++side)
+      store<Output>(p.output, Index(row) * kWidth + column(pair, side),
+                    result[side] + residual[side]);
+  }
+
+  float bias[2], residual[kResults];
+};
+
+// Up to kRows rows, reading the weights once. kSplit waves share kPairs pairs of columns, and
+// each lane keeps kDepth chunks of each column in flight. The norm's divisor is applied last,
+// so the product never waits for it.
+template <class Weights, class Input, class Norm, class Epilogue, int kRows, int kPairs, int kSplit,
+          int kDepth>
+KVFUSE_DEVICE void project_rows(const ProjectParams& p) {
+  constexpr int kColumns = 2 * kPairs, kStride = kSplit * kWave, kTeams = kWaves / kSplit;
+  constexpr int kSteps = parts_of(Weights::kChunks, kStride);
+  static_assert(kRows * kPairs <= kWave, "each lane finishes at most one row of one pair");
+  start_next_kernel();
+  const int lane = threadIdx.x % kWave, wave = threadIdx.x / kWave, part = wave % kSplit;
+  const int first_pair = (blockIdx.x * kTeams + wave / kSplit) * kPairs;
+  const auto chunk_at = [&](int step) { return step * kStride + part * kWave + lane; };
+  const auto exists = [&](int step) {
+    return step < kSteps && (Weights::kChunks % kStride == 0 || chunk_at(step) < Weights::kChunks);
+  };
+
+  typename Weights::Loaded held[kDepth][kColumns];
+  const auto fetch = [&](int step, typename Weights::Loaded(&to)[kColumns]) {
+    if (!exists(step)) return;
+#pragma unroll
+    for (int c = 0; c < kColumns; ++c) {
+      const int column = Epilogue::column(least(first_pair + c / 2, Epilogue::kPairs - 1), c % 2);
+      to[c] = Weights::fetch(p.weights, column, chunk_at(step));
+    }
+  };
+#pragma unroll
+  for (int step = 0; step < kDepth; ++step) fetch(step, held[step]);
+  await_inputs();
+
+  const int own_row = lane % kRows, own_pair = first_pair + lane / kRows;
+  const bool finishes =
+      part == 0 && lane < kRows * kPairs && own_row < p.rows && own_pair < Epilogue::kPairs;
+  Epilogue epilogue;
+  if (finishes) epilogue.prepare(p, own_row, own_pair);
+
+  float sums[kRows][kColumns] = {}, squares[kRows] = {};
+#pragma unroll 1
+  for (int base = 0; base < kSteps; base += kDepth) {
+#pragma unroll
+    for (int d = 0; d < kDepth; ++d) {
+      if (!exists(base + d)) continue;
+      const int chunk = chunk_at(base + d);
+      float gain[kChunk];
+      if constexpr (kPresent<Norm>) {
+        const auto loaded = Chunk<Norm>::at(p.norm_weight, chunk);
+#pragma unroll
+        for (int i = 0; i < kChunk; ++i) gain[i] = loaded[i];
+      }
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) {
+        const int row = kRows == 1 ? 0 : least(r, p.rows - 1);
+        const auto input = Chunk<Input>::at(p.x, row * Weights::kChunks + chunk);
+#pragma unroll
+        for (int i = 0; i < kChunk; ++i) {
+          float x = input[i];
+          if constexpr (kPresent<Norm>) squares[r] += x * x, x *= gain[i];
+#pragma unroll
+          for (int c = 0; c < kColumns; ++c) sums[r][c] += x * held[d][c][i];
+        }
+      }
+      if constexpr (kSteps > kDepth) fetch(base + d + kDepth, held[d]);
+    }
+  }
+
+  float a = 0, b = 0, square = 0;
+#pragma unroll
+  for (int r = 0; r < kRows; ++r) {
+    if constexpr (kPresent<Norm>) squares[r] = sum_lanes(squares[r]);
+#pragma unroll
+    for (int pair = 0; pair < kPairs; ++pair) {
+      const float first = sum_lanes(sums[r][2 * pair]), second = sum_lanes(sums[r][2 * pair + 1]);
+      if (lane == pair * kRows + r) a = first, b = second, square = squares[r];
+    }
+  }
+  if constexpr (kSplit > 1) {
+    __shared__ float shares[kWaves][kRows * kPairs][3];
+    if (lane < kRows * kPairs) {
+      float* share = shares[wave][lane];
+      share[0] = a, share[1] = b, share[2] = square;
+    }
+    __syncthreads();
+    for (int other = 1; finishes && other < kSplit; ++other) {
+      const float* share = shares[wave + other][lane];
+      a += share[0], b += share[1], square += share[2];
+    }
+  }
+  const float factor = kPresent<Norm> ? 1 / sqrtf(square / Weights::kIn + p.epsilon) : 1;
+  if (finishes) epilogue.finish(p, own_row, own_pair, a * factor, b * factor);
+}
+
+// RmsNorm, one block a row; with no Norm, only a conversion. It prepares the rows of a large
+// product.
+template <class Input, class Norm, class Output, int kWidth>
+KVFUSE_DEVICE void normalise(const NormParams& p) {
+  start_next_kernel();
+  await_inputs();
+  const Index row = Index(blockIdx.x) * kWidth;
+  float factor = 1;
+  if constexpr (kPresent<Norm>) {
+    float square = 0;
+    for (int i = threadIdx.x; i < kWidth; i += kThreads) {
+      const float x = load<Input>(p.x, row + i);
+      square += x * x;
+    }
+    factor = 1 / sqrtf(sum_block(square) / kWidth + p.epsilon);
+  }
+  for (int i = threadIdx.x; i < kWidth; i += kThreads) {
+    const float gain = kPresent<Norm> ? factor * load<Norm>(p.weight, i) : 1;
+    store<Output>(p.output, row + i, load<Input>(p.x, row + i) * gain);
+  }
+}
+
+// The large product where there is no BLAS: a block makes a square of `sums`, a thread 4 by 4.
+template <class Weights, class Input>
+KVFUSE_DEVICE void project_tiles(const ProjectParams& p) {
+  constexpr int kSlabChunks = kThreads / kTileSide, kSlab = kSlabChunks * kChunk;
+  constexpr int kOwn = 4, kAcross = kTileSide / kOwn,
+                kColumnTiles = parts_of(Weights::kOut, kTileSide);
+  __shared__ float inputs[kSlab][kTileSide + 1], weights[kSlab][kTileSide + 1];
+  start_next_kernel();
+  await_inputs();
+  const int first_row = blockIdx.x / kColumnTiles * kTileSide;
+  const int first_column = blockIdx.x % kColumnTiles * kTileSide;
+  const int line = threadIdx.x / kSlabChunks, part = threadIdx.x % kSlabChunks;
+  const int down = threadIdx.x / kAcross, across = threadIdx.x % kAcross;
+  float sums[kOwn][kOwn] = {};
+  for (int base = 0; base < Weights::kChunks; base += kSlabChunks) {
+    const bool exists = base + part < Weights::kChunks;
+    const int chunk = exists ? base + part : 0;
+    const Index row = least(first_row + line, p.rows - 1);
+    const auto x = Chunk<Input>::at(p.x, row * Weights::kChunks + chunk);
+    const auto w = Weights::fetch(p.weights, least(first_column + line, Weights::kOut - 1), chunk);
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) {
+      inputs[part * kChunk + i][line] = exists ? x[i] : 0;
+      weights[part * kChunk + i][line] = exists ? w[i] : 0;
+    }
+    __syncthreads();
+#pragma unroll 8
+    for (int k = 0; k < kSlab; ++k)
+#pragma unroll
+      for (int r = 0; r < kOwn; ++r)
+#pragma unroll
+        for (int c = 0; c < kOwn; ++c)
+          sums[r][c] += inputs[k][down + r * kAcross] * weights[k][across + c * kAcross];
+    __syncthreads();
+  }
+#pragma unroll
+  for (int r = 0; r < kOwn; ++r)
+#pragma unroll
+    for (int c = 0; c < kOwn; ++c) {
+      const int row = first_row + down + r * kAcross, column = first_column + across + c * kAcross;
+      if (row < p.rows && column < Weights::kOut)
+        p.sums[Index(row) * Weights::kOut + column] = sums[r][c];
+    }
+}
+
+// The epilogue of a large product, one thread a pair.
+template <class Epilogue, int kOut>
+KVFUSE_DEVICE void project_finish(const ProjectParams& p) {
+  start_next_kernel();
+  await_inputs();
+  const Index at = global_thread(), row = at / Epilogue::kPairs;
+  if (row >= p.rows) return;
+  const int pair = int(at % Epilogue::kPairs);
+  const float* sums = p.sums + row * kOut;
+  Epilogue epilogue;
+  epilogue.prepare(p, int(row), pair);
+  epilogue.finish(p, int(row), pair, sums[Epilogue::column(pair, 0)],
+                  sums[Epilogue::column(pair, 1)]);
+}
+
+}  // namespace kvfuse

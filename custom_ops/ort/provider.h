@@ -1,0 +1,29 @@
+// The execution provider of one session: it claims nodes, and compiles each claim to a Program.
+#pragma once
+
+#include <set>
+
+#include "ort/memory.h"
+
+namespace kvfuse::ort {
+
+class Provider : public OrtEp {
+ public:
+  Provider(gpu::Device& device, const OrtSessionOptions* options, const OrtLogger* logger);
+
+ private:
+  void claim(const OrtGraph* graph, OrtEpGraphSupportInfo* support);
+  bool can_run(const OrtNode* node);
+  OrtNodeComputeInfo* compile(const OrtGraph* graph, const OrtNode* fused_node);
+  void warn(const std::string& message);
+
+  gpu::Device& device_;
+  const OrtLogger* logger_;
+  bool use_blas_;
+  KernelRegistry copy_kernels_ = make_copy_kernels();
+  std::string left_on_cpu_;  // by the latest claim; ORT asks again as it inlines functions
+  std::set<std::string> warned_;
+  std::mutex warning_;
+};
+
+}  // namespace kvfuse::ort

@@ -1,0 +1,96 @@
+#include "runtime/stage.h"
+
+namespace kvfuse::gpu {
+namespace {
+
+// The headers of custom_ops/hip in one string, which the build writes.
+constexpr const char* kKernelSource =
+#include "kernel_source.inc"
+    ;
+
+using Home = Operand::Home;
+
+}  // namespace
+
+Builder::Builder(const Subgraph& graph, const Properties& properties)
+    : operands(graph.values.size()), graph_(graph), properties_(properties) {
+  for (size_t id = 0; id < operands.size(); ++id) {
+    const Value& value = graph.values[id];
+    operands[id].name = value.name;
+    operands[id].type = value.tensor.type;
+    operands[id].shape = value.tensor.shape;
+    if (value.is_constant || id == kOmitted) operands[id].home = Home::kConstant;
+  }
+  for (ValueId id : graph.inputs) operands[id].home = Home::kInput;
+  for (ValueId id : graph.outputs) operands[id].home = Home::kOutput;
+}
+
+const Operand& Builder::read(ValueId id) {
+  operands[id].is_addressed = true;
+  operands[id].last_stage = stages.size();
+  return operands[id];
+}
+
+const Operand& Builder::feed(ValueId id) {
+  if (operands[id].home != Home::kInput) return read(id);
+  if (operands[id].slot < 0) operands[id].slot = slot_count++;
+  return operands[id];
+}
+
+const Operand& Builder::host_scalar(ValueId id) {
+  operands[id].needs_host_value = id != kOmitted;
+  return feed(id);
+}
+
+Operand& Builder::write(ValueId id) {
+  require(id != kOmitted, "an output is omitted");
+  read(id);
+  operands[id].first_stage = stages.size();
+  return operands[id];
+}
+
+Operand& Builder::write_activation(ValueId id) {
+  expect_float(value(id));
+  if (!is_output(id)) operands[id].type = DType::kFloat;
+  return write(id);
+}
+
+std::string Builder::spell(DType type) {
+  switch (type) {
+    case DType::kFloat: return "float";
+    case DType::kHalf: return "Half";
+    case DType::kBFloat: return "BFloat";
+    case DType::kUndefined: return "None";
+    default: throw Error(text("no kernel takes ONNX type ", static_cast<int>(type)));
+  }
+}
+
+const Kernel* Builder::declare(const char* function, const char* parameter,
+                               const std::string& body) {
+  for (const Kernel& kernel : kernels) {
+    if (kernel.body == body) return &kernel;
+  }
+  return &kernels.emplace_back(Kernel{text(function, '_', kernels.size()), parameter, body});
+}
+
+std::string Builder::source() const {
+  std::string source = text("#define KVFUSE_WAVE ", properties_.wave_size, '\n', kKernelSource);
+  source += "namespace kvfuse {\n";
+  for (const Kernel& kernel : kernels)
+    source += text("extern \"C\" __global__ void __launch_bounds__(kThreads) ", kernel.name, '(',
+                   kernel.parameter, " p) { ", kernel.body, "(p); }\n");
+  return source + "}\n";
+}
+
+void expect_type(const Value& value, DType type) {
+  require(value.name.empty() || value.tensor.type == type, value.name, " has ONNX type ",
+          static_cast<int>(value.tensor.type), ", not ", static_cast<int>(type));
+}
+
+void expect_float(const Value& value) {
+  const bool is_float =
+      std::count(std::begin(kFloatTypes), std::end(kFloatTypes), value.tensor.type);
+  require(value.name.empty() || is_float, value.name, " is not float32, float16 or bfloat16");
+}
+
+}  // namespace kvfuse::gpu

@@ -1,0 +1,34 @@
+// An Append node's side of a stage, whether a projection does the store or a kernel of its own.
+#pragma once
+
+#include "runtime/stage.h"
+
+namespace kvfuse::gpu {
+
+class CacheStore {
+ public:
+  CacheStore(Builder& builder, const Node& append);
+
+  // The kernels' CacheLayout.
+  const std::string& layout() const { return layout_; }
+
+  // Q, K and V must have their shapes by now.
+  void infer();
+
+  // Copies each past into its present, unless they are one buffer.
+  CacheParams prepare(const Step& step) const;
+
+  void explain_refusal(Device& device, const Operand& output) const;
+
+  const AppendSettings settings;
+
+ private:
+  const Operand& input(int index) const { return *inputs_[index]; }
+
+  std::vector<const Operand*> inputs_;
+  Operand &query_, &keys_, &values_;
+  std::string layout_;
+  const Kernel* grow_;
+};
+
+}  // namespace kvfuse::gpu

@@ -1,0 +1,150 @@
+// A stage is one op, or a few fused ones: it works out its shapes and launches its kernels.
+#pragma once
+
+#include <deque>
+#include <memory>
+
+#include "hip/params.h"
+#include "runtime/device.h"
+#include "runtime/subgraph.h"
+
+namespace kvfuse::gpu {
+
+struct Kernel {
+  std::string name, parameter, body;
+  Handle handle = nullptr;
+};
+
+// A tensor of the current step, and what the plan knows about it.
+struct Operand : Tensor {
+  enum class Home { kWorkspace, kInput, kOutput, kConstant } home = Home::kWorkspace;
+  std::string name;
+  bool is_addressed = false;  // a kernel's argument holds its address
+  int slot = -1;              // or a kernel finds its address in this FeedSlot
+  int64_t host_value = 0;     // of a scalar that decides a shape
+  bool needs_host_value = false;
+  size_t first_stage = 0, last_stage = 0;
+};
+
+// What a stage may use while it launches.
+struct Step {
+  template <class Params>
+  void launch(const Kernel* kernel, Grid grid, Params params) const {
+    device.launch(kernel->handle, grid, &params);
+  }
+
+  Feed feed(const Operand& operand) const {
+    return operand.slot < 0 ? Feed{nullptr, slot_of(operand)} : Feed{slots + operand.slot, {}};
+  }
+  static FeedSlot slot_of(const Operand& operand) {
+    return {operand.data, operand.needs_host_value ? operand.host_value : operand.shape.last()};
+  }
+
+  Device& device;
+  std::function<Blas*()> blas;  // opens it on first use; null means our own tiles
+  const FeedSlot* slots;
+  Verdict verdict;
+  unsigned* arrivals;
+  char* scratch;  // the stage's own, until the next stage
+};
+
+class Stage {
+ public:
+  virtual ~Stage() = default;
+
+  // Checks the inputs' shapes, and sets the outputs'.
+  virtual void infer() = 0;
+  virtual int64_t scratch_bytes() const { return 0; }
+  virtual void launch(const Step& step) const = 0;
+
+  // Throws a better message for an output that ORT refused, if there is one. Earlier stages have
+  // run.
+  virtual void explain_refusal(Device&, const Operand&) const {}
+};
+
+// What stages are built with. It collects their kernels and how they use each value.
+class Builder {
+ public:
+  Builder(const Subgraph& graph, const Properties& properties);
+
+  const Subgraph& graph() const { return graph_; }
+  const Properties& properties() const { return properties_; }
+  const Value& value(ValueId id) const { return graph_.values.at(id); }
+  bool is_output(ValueId id) const { return operands[id].home == Operand::Home::kOutput; }
+
+  const Operand& shape_of(ValueId id) { return operands[id]; }
+  const Operand& read(ValueId id);
+  // For a small input that is new on every step: replays do not depend on its address or width.
+  const Operand& feed(ValueId id);
+  const Operand& host_scalar(ValueId id);
+  Operand& write(ValueId id);
+  // Like `write`, but held in float unless it leaves the provider.
+  Operand& write_activation(ValueId id);
+
+  // Declares `function<arguments...>`, a kernel that takes a `parameter`.
+  template <class... Arguments>
+  const Kernel* kernel(const char* function, const char* parameter, const Arguments&... arguments) {
+    return declare(function, parameter,
+                   sizeof...(arguments) ? instance(function, arguments...) : function);
+  }
+
+  // The spelling of `name<arguments...>`. Only numbers, types and other instances go in.
+  template <class... Arguments>
+  static std::string instance(const char* name, const Arguments&... arguments) {
+    std::string list;
+    ((list += (list.empty() ? "" : ", ") + spell(arguments)), ...);
+    return text(name, '<', list, '>');
+  }
+
+  std::string source() const;
+
+  std::vector<Operand> operands;  // by ValueId; stages keep references into it
+  std::deque<Kernel> kernels;
+  std::vector<std::unique_ptr<Stage>> stages;
+  int slot_count = 0;
+
+ private:
+  static std::string spell(DType type);
+  static std::string spell(bool flag) { return flag ? "true" : "false"; }
+  static std::string spell(int number) { return std::to_string(number); }
+  static std::string spell(const std::string& nested) { return nested; }
+  const Kernel* declare(const char* function, const char* parameter, const std::string& body);
+
+  const Subgraph& graph_;
+  Properties properties_;
+};
+
+inline std::vector<Tensor> tensors(const std::vector<const Operand*>& operands) {
+  std::vector<Tensor> result;
+  result.reserve(operands.size());
+  for (const Operand* operand : operands) result.push_back(*operand);
+  return result;
+}
+
+inline Grid grid_for(int64_t threads) { return {ceil_div(threads, kThreads)}; }
+constexpr int64_t aligned(int64_t bytes) { return ceil_div(bytes, 256) * 256; }
+
+// The most attention blocks that may be split over the keys: each needs an arrival counter.
+inline int most_split_blocks(const Properties& properties) {
+  return 2 * properties.multiprocessors;
+}
+
+void expect_type(const Value& value, DType type);
+void expect_float(const Value& value);
+
+// The stages, one source file for each family. They throw for a node that they cannot run.
+std::unique_ptr<Stage> make_locate(Builder& builder, const Node& node);
+std::unique_ptr<Stage> make_rotary(Builder& builder, const Node& node);
+std::unique_ptr<Stage> make_embed(Builder& builder, const Node& node);
+std::unique_ptr<Stage> make_norm(Builder& builder, const Node& node);
+std::unique_ptr<Stage> make_project(Builder& builder, const Node& node, const Node* append);
+std::unique_ptr<Stage> make_append(Builder& builder, const Node& node);
+std::unique_ptr<Stage> make_attention(Builder& builder, const Node& node);
+
+// Whether `project` can store straight into the cache for `append`.
+bool can_store_into_cache(const Node& project, const Node& append);
+
+// Turns the builder's graph into its stages.
+void plan(Builder& builder);
+
+}  // namespace kvfuse::gpu

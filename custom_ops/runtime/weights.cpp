@@ -1,0 +1,49 @@
+#include "runtime/weights.h"
+
+namespace kvfuse::gpu {
+namespace {
+
+constexpr int64_t kMostFeatures = int64_t{1} << 24;
+
+int features(const Node& node, const char* name) {
+  const int64_t count = node.integer(name);
+  require(count > 0 && count <= kMostFeatures, name, " is ", count);
+  return static_cast<int>(count);
+}
+
+}  // namespace
+
+const Operand& read_constant(Builder& builder, ValueId id, const Shape& shape) {
+  const Value& value = builder.value(id);
+  require(id == kOmitted || value.is_constant, value.name, " is not a constant");
+  expect_shape(value.name.c_str(), value.tensor, shape);
+  return builder.read(id);
+}
+
+Weights::Weights(Builder& builder, const Node& node)
+    : in_features(features(node, "in_features")),
+      out_features(features(node, "out_features")),
+      data_(builder.shape_of(node.input(1))),
+      scales_(builder.shape_of(node.input(2))),
+      zero_points_(builder.shape_of(node.input(3))) {
+  require(in_features % kChunk == 0, "in_features is ", in_features, ", not a multiple of ",
+          kChunk);
+  require(bool(data_), "the weight is omitted");
+  if (!is_quantised()) {
+    read_constant(builder, node.input(1), {out_features, in_features});
+    format_ = Builder::instance("Dense", type(), in_features, out_features);
+    return;
+  }
+  const int bits = features(node, "bits"), block = features(node, "block_size");
+  require((bits == 4 || bits == 8) && block % kChunk == 0, "blocks of ", block, " weights of ",
+          bits, " bits are not supported");
+  const int64_t blocks = ceil_div(in_features, block);
+  read_constant(builder, node.input(1), {out_features, blocks, block * bits / 8});
+  read_constant(builder, node.input(2), {out_features, blocks});
+  read_constant(builder, node.input(3), {out_features, ceil_div(blocks * bits, 8)});
+  for (int index : {1, 3}) expect_type(builder.value(node.input(index)), DType::kUint8);
+  format_ = Builder::instance("Quantised", type(), in_features, out_features, bits, block,
+                              bool(zero_points_));
+}
+
+}  // namespace kvfuse::gpu
