@@ -1,0 +1,50 @@
+"""Chooses the GPU for all tests: the simulator, or with `--gpu` the real one."""
+
+import os
+
+import pytest
+
+from tests.simulator import rocm, trace
+from tests.simulator.building import BUILD
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="use the real GPU, not the simulator")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "simulator: needs the simulator, so skips with --gpu")
+    if config.getoption("--gpu"):
+        os.environ["KVFUSE_CACHE"] = str(BUILD / "gpu-cache")
+    else:
+        rocm.activate()
+
+
+def pytest_generate_tests(metafunc):
+    """Provides `gpu`, `device` (the CPU too) and any other fixture that is built on them."""
+    real = metafunc.config.getoption("--gpu")
+    gpus = {"gpu": "gpu:0"} if real else {"wave32": "gpu:0", "wave64": "gpu:1"}
+    for name, devices in {"gpu": gpus, "device": {"cpu": "cpu", **gpus}}.items():
+        if name in metafunc.fixturenames and not _is_parametrised(metafunc, name):
+            metafunc.parametrize(name, devices.values(), ids=list(devices), scope="session")
+
+
+def _is_parametrised(metafunc, name):
+    for mark in metafunc.definition.iter_markers("parametrize"):
+        names = mark.args[0]
+        if name in (names.replace(",", " ").split() if isinstance(names, str) else names):
+            return True
+    return False
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("simulator") and item.config.getoption("--gpu"):
+        pytest.skip("needs the simulator, and --gpu chose the real GPU")
+
+
+@pytest.fixture(autouse=True)
+def _no_simulator_errors(request):
+    """An overrun that is found when a buffer is freed cannot raise there."""
+    yield
+    if not request.config.getoption("--gpu"):
+        assert trace.take_errors() == []

@@ -1,0 +1,1 @@
+"""A library that poses as ROCm, so that the HIP back end and its kernels run with no GPU."""

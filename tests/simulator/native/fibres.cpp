@@ -1,0 +1,124 @@
+// Each wave runs alone up to the next barrier, so a missing barrier gives a wrong result.
+#include "fibres.h"
+
+#include <setjmp.h>
+#include <ucontext.h>
+
+#include "api.h"
+
+namespace simulator {
+namespace {
+
+// The odd part keeps the stacks' tops out of each other's cache sets.
+constexpr size_t kStackBytes = 128 * 1024 + 320;
+
+enum class Wait { kExit, kShuffle, kBarrier };
+
+struct Stop {
+  Wait wait;
+  int detail;  // the shuffle's lane mask, or the barrier's line
+  bool operator==(const Stop& other) const { return wait == other.wait && detail == other.detail; }
+};
+
+struct Fibre {
+  jmp_buf context, start;
+  Stop stop;
+  bool running;
+};
+
+Fibre fibres[kMostThreads];
+jmp_buf scheduler;
+const Entry* kernel;
+const void* kernel_argument;
+unsigned wave_end;
+
+// Two sets, as a lane offers its next value before later lanes have read its last.
+unsigned offered[2][kMostThreads], parity;
+
+[[noreturn]] void resume(unsigned thread) {
+  machine.thread.x = thread;
+  Fibre& fibre = fibres[thread];
+  if (fibre.running) _longjmp(fibre.context, 1);
+  fibre.running = true;
+  _longjmp(fibre.start, 1);
+}
+
+[[noreturn]] void pass_on(Stop stop) {
+  fibres[machine.thread.x].stop = stop;
+  if (machine.thread.x + 1 < wave_end) resume(machine.thread.x + 1);
+  _longjmp(scheduler, 1);
+}
+
+void barrier(int line) {
+  if (!_setjmp(fibres[machine.thread.x].context)) pass_on({Wait::kBarrier, line});
+}
+
+unsigned shuffle_xor(unsigned value, int lane_mask) {
+  offered[parity][machine.thread.x] = value;
+  if (!_setjmp(fibres[machine.thread.x].context)) pass_on({Wait::kShuffle, lane_mask});
+  return offered[parity ^ 1][machine.thread.x ^ lane_mask];
+}
+
+void fibre_main() {
+  if (!_setjmp(fibres[machine.thread.x].start)) _longjmp(scheduler, 1);
+  kernel->run(kernel_argument);
+  pass_on({Wait::kExit, 0});
+}
+
+void create_fibre(char* stack) {
+  ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {stack, 0, kStackBytes};
+  makecontext(&context, fibre_main, 0);
+  if (!_setjmp(scheduler)) setcontext(&context);
+}
+
+void create_fibres() {
+  static char* stacks;
+  if (stacks) return;
+  stacks = new char[kMostThreads * kStackBytes];
+  for (machine.thread.x = 0; machine.thread.x < kMostThreads; ++machine.thread.x)
+    create_fibre(stacks + machine.thread.x * kStackBytes);
+}
+
+void run_lanes(unsigned first) {
+  if (!_setjmp(scheduler)) resume(first);
+}
+
+Stop run_wave(unsigned first, unsigned wave_size) {
+  wave_end = first + wave_size;
+  for (;; parity ^= 1) {
+    run_lanes(first);
+    const Stop stop = fibres[first].stop;
+    for (unsigned lane = first; lane < wave_end; ++lane) {
+      const Stop other = fibres[lane].stop;
+      const bool shuffles = stop.wait == Wait::kShuffle || other.wait == Wait::kShuffle;
+      require(other == stop, shuffles ? "a shuffle that some lanes miss" : "a divergent barrier");
+    }
+    if (stop.wait != Wait::kShuffle) return stop;
+    require(unsigned(stop.detail) < wave_size, "a shuffle beyond the wave");
+  }
+}
+
+}  // namespace
+
+Machine machine{{}, {}, {}, {}, barrier, shuffle_xor};
+
+void run_block(const Entry& entry, const void* argument, unsigned wave_size) {
+  create_fibres();
+  kernel = &entry, kernel_argument = argument;
+  for (Fibre& fibre : fibres) fibre.running = false;
+  const unsigned waves = machine.threads.x / wave_size;
+  Stop stop{};
+  do {
+    for (unsigned i = 0; i < waves; ++i) {
+      // Odd blocks go backwards, to show races in either direction.
+      const unsigned wave = machine.block.x % 2 ? waves - 1 - i : i;
+      const Stop reached = run_wave(wave * wave_size, wave_size);
+      require(i == 0 || reached == stop, "a divergent barrier");
+      stop = reached;
+    }
+  } while (stop.wait != Wait::kExit);
+}
+
+}  // namespace simulator

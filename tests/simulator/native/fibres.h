@@ -1,0 +1,15 @@
+// Runs a block's threads as fibres.
+#pragma once
+
+#include "abi.h"
+
+namespace simulator {
+
+constexpr unsigned kMostThreads = 256;
+
+extern Machine machine;
+
+// Runs the block that `machine` names. Throws if its threads diverge at a shuffle or a barrier.
+void run_block(const Entry& entry, const void* argument, unsigned wave_size);
+
+}  // namespace simulator

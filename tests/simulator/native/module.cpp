@@ -1,0 +1,127 @@
+// Loads code objects and launches their kernels.
+#include <dlfcn.h>
+#include <link.h>
+
+#include <cstring>
+#include <fstream>
+#include <list>
+#include <vector>
+
+#include "code_object.h"
+#include "device.h"
+#include "fibres.h"
+#include "stream.h"
+
+namespace simulator {
+namespace {
+
+constexpr unsigned kMostBlocksAcross = 0x7fffffff, kMostBlocksDown = 65535;
+
+struct Module;
+
+struct Function {
+  std::string name;
+  const Entry* entry;
+  const Module* module;
+};
+
+struct Module {
+  void* library;
+  std::string path;
+  const Device* device;
+  std::list<Function> functions;
+};
+
+struct SharedMemory {
+  const Module& module;
+  void* data;
+  size_t bytes;
+};
+
+// The prelude makes every __shared__ variable thread-local.
+SharedMemory attach(const Module& module) {
+  reinterpret_cast<void (*)(Machine*)>(dlsym(module.library, "simulator_attach"))(&machine);
+  SharedMemory shared{module, nullptr, 0};
+  dl_iterate_phdr(
+      [](dl_phdr_info* info, size_t, void* state) {
+        auto& found = *static_cast<SharedMemory*>(state);
+        if (found.module.path != info->dlpi_name) return 0;
+        found.data = info->dlpi_tls_data;
+        for (int i = 0; i < info->dlpi_phnum; ++i) {
+          if (info->dlpi_phdr[i].p_type == PT_TLS) found.bytes = info->dlpi_phdr[i].p_memsz;
+        }
+        return 1;
+      },
+      &shared);
+  require(shared.data, "the module's shared memory was not found");
+  return shared;
+}
+
+void run_grid(const Function& function, Dim blocks, Dim threads, const void* argument) {
+  const SharedMemory shared = attach(*function.module);
+  machine.blocks = blocks, machine.threads = threads;
+  for (unsigned y = 0; y < blocks.y; ++y) {
+    for (unsigned x = 0; x < blocks.x; ++x) {
+      machine.block = {x, y, 0};
+      std::memset(shared.data, 0xFF, shared.bytes);
+      run_block(*function.entry, argument, function.module->device->wave_size);
+    }
+  }
+}
+
+}  // namespace
+
+EXPORT int hipModuleLoadData(Module** module, const char* code) {
+  return guarded([&] {
+    CodeHeader header;
+    std::memcpy(&header, code, sizeof header);
+    require(header.magic == CodeHeader::kMagic, "not a code object");
+    require(header.wave_size == current_device().wave_size, "a code object for another device");
+    const ScratchFolder folder;
+    const std::string path = folder / "kernels.so";
+    std::ofstream(path, std::ios::binary).write(code + sizeof header, header.library_bytes);
+    void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+    if (!library) throw std::runtime_error(dlerror());
+    *module = new Module{library, path, &current_device(), {}};
+  });
+}
+
+EXPORT int hipModuleGetFunction(Function** function, Module* module, const char* name) {
+  return guarded([&] {
+    const void* entry = dlsym(module->library, (std::string("simulated_") + name).c_str());
+    if (!entry) throw std::runtime_error(std::string("no kernel is named ") + name);
+    module->functions.push_back({name, static_cast<const Entry*>(entry), module});
+    *function = &module->functions.back();
+  });
+}
+
+EXPORT int hipModuleUnload(Module* module) {
+  return guarded([&] {
+    drain();
+    dlclose(module->library);
+    delete module;
+  });
+}
+
+EXPORT int hipModuleLaunchKernel(Function* function, unsigned blocks_x, unsigned blocks_y,
+                                 unsigned blocks_z, unsigned threads_x, unsigned threads_y,
+                                 unsigned threads_z, unsigned dynamic_shared_bytes, Stream* stream,
+                                 void** arguments, void** extra) {
+  return guarded([&] {
+    require(function->module->device == &current_device(), "a launch on the wrong device");
+    require(blocks_x && blocks_x <= kMostBlocksAcross && blocks_y && blocks_y <= kMostBlocksDown,
+            "a grid that is empty or too large");
+    require(threads_x && threads_x <= kMostThreads && threads_x % current_device().wave_size == 0 &&
+                blocks_z == 1 && threads_y == 1 && threads_z == 1 && !dynamic_shared_bytes &&
+                arguments && !extra,
+            "a kind of launch that is not simulated");
+    const char* given = static_cast<const char*>(arguments[0]);
+    const std::vector<char> argument(given, given + function->entry->argument_size);
+    const auto run = [=] {
+      run_grid(*function, {blocks_x, blocks_y, 1}, {threads_x, 1, 1}, argument.data());
+    };
+    submit(stream, {function->name, run});
+  });
+}
+
+}  // namespace simulator

@@ -1,0 +1,80 @@
+// The HIP language for a host compiler. It comes before every kernel source.
+#pragma once
+
+#include "abi.h"
+
+namespace kvfuse {}
+
+namespace simulator {
+
+static Machine* machine;
+
+// The module's thread-local block stands for shared memory, so the simulator can poison it.
+static thread_local volatile char shared_anchor;
+
+template <class Params>
+constexpr Entry entry(void (*)(Params), void (*run)(const void*)) {
+  return {run, sizeof(Params)};
+}
+
+template <class Params>
+void call(void (*kernel)(Params), const void* argument) {
+  kernel(*static_cast<const Params*>(argument));
+}
+
+}  // namespace simulator
+
+#define SIMULATOR_EXPORT extern "C" __attribute__((visibility("default")))
+#define SIMULATOR_ENTRY(name)                                                  \
+  SIMULATOR_EXPORT const simulator::Entry simulated_##name = simulator::entry( \
+      kvfuse::name, [](const void* argument) { simulator::call(kvfuse::name, argument); });
+
+SIMULATOR_EXPORT void simulator_attach(simulator::Machine* machine) {
+  simulator::machine = machine;
+  simulator::shared_anchor = 0;
+}
+
+#define __global__
+#define __device__
+#define __host__
+#define __forceinline__ inline
+#define __launch_bounds__(...)
+#define __shared__ static thread_local
+#define threadIdx (simulator::machine->thread)
+#define blockIdx (simulator::machine->block)
+#define blockDim (simulator::machine->threads)
+#define gridDim (simulator::machine->blocks)
+#define __syncthreads() simulator::machine->barrier(__LINE__)
+
+template <class T>
+T __shfl_xor(T x, int lane_mask, int = 0) {
+  const unsigned bits = __builtin_bit_cast(unsigned, x);
+  return __builtin_bit_cast(T, simulator::machine->shuffle_xor(bits, lane_mask));
+}
+
+// One fibre runs at a time, so plain accesses are atomic and ordered.
+inline void __threadfence() {}
+
+template <class T>
+T atomicExch(T* address, T value) {
+  const T old = *address;
+  *address = value;
+  return old;
+}
+
+template <class T>
+T atomicAdd(T* address, T value) {
+  return atomicExch(address, T(*address + value));
+}
+
+#define __builtin_nontemporal_load(address) (*(address))
+
+inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
+inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
+
+extern "C" {
+float cosf(float), sinf(float), expf(float), exp2f(float), tanhf(float), sqrtf(float);
+float fabsf(float), fmaxf(float, float), fminf(float, float), fmaf(float, float, float);
+}
+inline float rsqrtf(float x) { return 1 / sqrtf(x); }
+#define __expf expf

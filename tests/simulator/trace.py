@@ -1,0 +1,50 @@
+"""What the simulator was asked to do."""
+
+import ctypes
+import functools
+from contextlib import contextmanager
+
+from .rocm import LIBRARIES, rocm_path
+
+
+@functools.cache
+def library():
+    loaded = ctypes.CDLL(str(rocm_path() / "lib" / LIBRARIES[0]))
+    for function in (
+        loaded.simulator_trace,
+        loaded.simulator_take_errors,
+        loaded.hipGetErrorString,
+    ):
+        function.restype = ctypes.c_char_p
+    return loaded
+
+
+class Trace(list):
+    """(kind, detail) pairs, in order.
+
+    `launch`, `captured` and `replayed` name a kernel, or `gemm`. `host_to_device`,
+    `device_to_host`, `device_to_device`, `fill` and `allocate` give bytes. `graph_launch`,
+    `synchronise`, `free` and `compile` have no detail.
+    """
+
+    def kinds(self):
+        return [kind for kind, _ in self]
+
+    def details(self, *kinds):
+        return [detail for kind, detail in self if kind in kinds]
+
+
+@contextmanager
+def tracing():
+    """Yields a Trace that is filled when the block ends."""
+    trace = Trace()
+    library().simulator_trace(1)
+    try:
+        yield trace
+    finally:
+        lines = library().simulator_trace(0).decode().splitlines()
+        trace.extend(line.partition(" ")[::2] for line in lines)
+
+
+def take_errors():
+    return library().simulator_take_errors().decode().splitlines()
