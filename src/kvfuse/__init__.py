@@ -4,12 +4,14 @@ from .cache import KVCache
 from .graph_passes import Error, Refusal, Report, rewrite
 from .libraries import library_path, provider_path
 from .sessions import cpu_nodes, session
+from .version import __version__
 
 __all__ = [
     "Error",
     "KVCache",
     "Refusal",
     "Report",
+    "__version__",
     "cpu_nodes",
     "library_path",
     "provider_path",

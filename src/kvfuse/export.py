@@ -38,7 +38,7 @@ class _FlatCache(torch.nn.Module):
         return logits, *(tensor for layer in cache.layers for tensor in (layer.keys, layer.values))
 
 
-def export_dynamo(source: StrPath, folder: StrPath, opset: int = 23, optimize: bool = True) -> Path:
+def export_dynamo(source: StrPath, folder: StrPath, opset: int = 23) -> Path:
     """Exports a Hugging Face id or folder in float32 with torch's dynamo exporter.
 
     Writes model.onnx, the configs and the tokenizer into `folder`, and returns `folder`.
@@ -77,7 +77,6 @@ def export_dynamo(source: StrPath, folder: StrPath, opset: int = 23, optimize: b
         ),
         opset_version=opset,
         dynamo=True,
-        optimize=optimize,
         verbose=False,
     )
     return folder

@@ -23,4 +23,4 @@ def onnxruntime(oldest: tuple[int, int] = LIBRARY_VERSION) -> ModuleType:
 
 def cause(error: Exception) -> str:
     """An ORT error's own message, without the account of the node that raised it."""
-    return str(error).rpartition("Status Message: ")[2].strip()
+    return str(error).rpartition("Status Message: ")[2].strip().removeprefix("kvfuse: ")

@@ -35,6 +35,8 @@ def session(
         providers = [_CPU_PROVIDER] if gpu is None else None
         return ort.InferenceSession(model, options, providers, enable_fallback=False)
     except Exception as error:  # ORT's exceptions share no narrower base
+        if "Domain already set" in str(error):
+            raise Error("options already hold the kvfuse library; pass new ones") from error
         raise Error(f"{model}: {runtime.cause(error)}") from error
 
 

@@ -1,0 +1,141 @@
+"""The `kvfuse` command. Results go to stdout; progress and figures go to stderr."""
+
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+from . import devices, graph_passes, runtime, sessions, store
+from .cache import KVCache
+from .generation import Generation
+from .graph_passes import Error, files
+from .text import Tokenizer, configured_end_tokens
+
+app = typer.Typer(
+    help="Makes exported ONNX language models decode at the speed of memory.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+class Dtype(StrEnum):
+    fp16 = "fp16"
+    bf16 = "bf16"
+
+
+DtypeOption = Annotated[
+    Dtype | None, typer.Option(help="Store a float32 model's weights and cache in this type.")
+]
+
+
+@app.command()
+def generate(
+    model: Annotated[str, typer.Argument(help="An ONNX file or folder, or a Hugging Face id.")],
+    prompt: Annotated[str, typer.Argument(help="What to ask.")],
+    device: Annotated[str, typer.Option(help="auto, cpu, gpu or gpu:N.")] = "auto",
+    max_tokens: Annotated[int, typer.Option(min=1, help="Stop after this many tokens.")] = 256,
+    raw: Annotated[bool, typer.Option("--raw", help="Do not apply the chat template.")] = False,
+    dtype: DtypeOption = None,
+    tokenizer: Annotated[
+        Path | None, typer.Option(help="The folder of tokenizer.json, if not the model's.")
+    ] = None,
+) -> None:
+    """Answer a prompt, greedily."""
+    runtime.onnxruntime()  # whatever is missing shows before a long export
+    chosen = devices.choose(device)
+    if store.is_hub_id(model):
+        source = files.find_model(store.exported(model, _progress))
+        dtype = dtype or (None if chosen is devices.CPU else Dtype.fp16)
+    else:
+        source = files.find_model(model)
+
+    text = Tokenizer(tokenizer or source.parent)
+    if not raw and not text.has_chat_template:
+        _note("The model has no chat template, so it continues the prompt as it is.")
+    prompt_ids = text.encode(prompt, chat=text.has_chat_template and not raw)
+    end_tokens = text.end_tokens | configured_end_tokens(source.parent)
+
+    path = store.rewritten(source, dtype.value if dtype else None, _progress)
+    with _progress("Loading the model"):
+        session = sessions.session(path, chosen.id)
+    if chosen is devices.CPU:
+        _note("Device: cpu")
+    else:
+        left = sessions.cpu_nodes(session)
+        kinds = ", ".join(f"{count} {op_type}" for op_type, count in left.most_common())
+        summary = f"{left.total()} nodes on the CPU" + (f": {kinds}" if left else "")
+        _note(f"Device: {chosen.id} ({chosen.name}), {summary}")
+
+    cache = KVCache(session, capacity=len(prompt_ids) + max_tokens)
+    generation = Generation(cache, prompt_ids, max_tokens, end_tokens)
+    try:
+        for piece in text.stream(generation, prompt_ids):
+            print(piece, end="", flush=True)
+    finally:
+        print(flush=True)
+    _note(_figures(generation, len(prompt_ids)))
+
+
+@app.command()
+def rewrite(
+    source: Annotated[Path, typer.Argument(metavar="IN", help="An ONNX file or folder.")],
+    destination: Annotated[
+        Path, typer.Argument(metavar="OUT", help="The file or folder to write.")
+    ],
+    dtype: DtypeOption = None,
+) -> None:
+    """Rewrite an exported model into kvfuse's ops, and say what fused."""
+    with _progress("Rewriting the model"):
+        report = graph_passes.rewrite(source, destination, dtype.value if dtype else None)
+    print("\n".join(map(_printable, str(report).splitlines())))
+    if not report.fused_layers:
+        raise typer.Exit(1)
+
+
+def main() -> None:
+    warnings.showwarning = lambda message, *_, **__: _note(f"warning: {message}")
+    try:
+        app(prog_name="kvfuse")
+    except (Error, OSError) as error:
+        _note(f"error: {error}")
+        sys.exit(1)
+
+
+def _figures(generation: Generation, prompt_tokens: int) -> str:
+    figures = f"Prompt: {prompt_tokens} tokens in {generation.prefill_seconds:.2f} s. "
+    figures += f"Answer: {generation.tokens} tokens"
+    if not generation.reached_end:
+        figures += " (stopped by --max-tokens)"
+    if generation.decode_steps:
+        figures += f", {generation.decode_steps / generation.decode_seconds:.1f} tokens/s"
+        figures += f", {generation.decode_bytes / generation.decode_seconds / 1e9:.1f} GB/s"
+    return figures + "."
+
+
+@contextmanager
+def _progress(activity: str) -> Iterator[None]:
+    if not sys.stderr.isatty():
+        _note(f"{activity}...")
+        yield
+        return
+    columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
+    with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
+        progress.add_task(activity, total=None)
+        yield
+
+
+def _note(message: str) -> None:
+    print(_printable(message), file=sys.stderr, flush=True)
+
+
+def _printable(text: str) -> str:
+    """One line that cannot steer a terminal: names in it come from files and models."""
+    return "".join(character if character.isprintable() else " " for character in text)

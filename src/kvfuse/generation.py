@@ -1,0 +1,70 @@
+"""Greedy decoding of one sequence."""
+
+import time
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .cache import KVCache
+from .graph_passes import Error
+
+PREFILL_CHUNK = 256  # tokens; bounds the memory that a long prompt's logits take
+
+
+class Generation:
+    """Iterates over the tokens that follow `prompt`, and keeps count of what they cost."""
+
+    def __init__(
+        self, cache: KVCache, prompt: list[int], max_tokens: int, end_tokens: Collection[int]
+    ) -> None:
+        if not prompt:
+            raise Error("the prompt is empty")
+        self._cache = cache
+        self._prompt = prompt
+        self._max_tokens = max_tokens
+        self._end_tokens = end_tokens
+        self.tokens = 0
+        self.reached_end = False
+        self.prefill_seconds = 0.0
+        self.decode_steps = 0
+        self.decode_seconds = 0.0
+        self.decode_bytes = 0
+
+    def __iter__(self) -> Iterator[int]:
+        token = self._prefill()
+        while token not in self._end_tokens:
+            self.tokens += 1
+            yield token
+            if self.tokens >= self._max_tokens:
+                return
+            token = self._decode(token)
+        self.reached_end = True
+
+    def _prefill(self) -> int:
+        start = time.perf_counter()
+        for first in range(0, len(self._prompt), PREFILL_CHUNK):
+            logits = self._cache.step([self._prompt[first : first + PREFILL_CHUNK]])
+        self.prefill_seconds = time.perf_counter() - start
+        return _likeliest(logits[0, -1])
+
+    def _decode(self, token: int) -> int:
+        cache = self._cache
+        start = time.perf_counter()
+        following = _likeliest(cache.step([[token]])[0, 0])
+        self.decode_seconds += time.perf_counter() - start
+        self.decode_steps += 1
+        live_bytes = int(cache.lengths[0]) * cache.bytes_per_token
+        self.decode_bytes += cache.layout.weight_bytes + live_bytes
+        return following
+
+
+def _likeliest(logits: NDArray[Any]) -> int:
+    # NumPy compares float16 slowly. Positive floats are ordered as their bits are.
+    token = int(logits.view(f"i{logits.itemsize}").argmax())
+    if not logits[token] > 0:
+        token = int(logits.argmax())
+    if not np.isfinite(logits[token]):
+        raise Error("the logits are not finite; if the model overflows fp16, use --dtype bf16")
+    return token

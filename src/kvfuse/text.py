@@ -1,0 +1,133 @@
+"""Text to tokens and back, from a model folder's own files and without transformers."""
+
+import json
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+import tokenizers
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from .graph_passes import Error
+
+_CONTEXT_TOKENS = 8  # a token's spelling can depend on those before it
+_UNFINISHED = "\N{REPLACEMENT CHARACTER}"
+
+
+class Tokenizer:
+    """The tokenizer, chat template and end tokens that `folder` holds."""
+
+    def __init__(self, folder: Path) -> None:
+        file = folder / "tokenizer.json"
+        if not file.is_file():
+            raise Error(f"{folder} holds no tokenizer.json; name its folder with --tokenizer")
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_file(str(file))
+        except Exception as error:  # tokenizers raises the base class
+            raise Error(f"{file}: not a tokenizer ({error})") from error
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        config = _read_json(folder / "tokenizer_config.json")
+        self._special_tokens = {
+            name: token.get("content") if isinstance(token, dict) else token
+            for name, token in config.items()
+            if name.endswith("_token") and isinstance(token, str | dict)
+        }
+        self._template = _chat_template(folder, config)
+        self.end_tokens = configured_end_tokens(folder)
+        end = self._tokenizer.token_to_id(self._special_tokens.get("eos_token") or "")
+        if end is not None:
+            self.end_tokens.add(end)
+
+    @property
+    def has_chat_template(self) -> bool:
+        return self._template is not None
+
+    def encode(self, prompt: str, chat: bool) -> list[int]:
+        """The tokens of `prompt`, as a user's turn if `chat` and otherwise as it is."""
+        try:
+            prompt.encode()
+        except UnicodeEncodeError as error:
+            raise Error("the prompt is not valid UTF-8") from error
+        # A template spells out the special tokens itself.
+        text = self._render(prompt) if chat else prompt
+        return list(self._tokenizer.encode(text, add_special_tokens=not chat).ids)
+
+    def stream(self, tokens: Iterable[int], prompt: list[int]) -> Iterator[str]:
+        """The text of `tokens` as they come, never cut inside a character."""
+        shown = prompt[-_CONTEXT_TOKENS:]
+        waiting: list[int] = []
+        for token in tokens:
+            waiting.append(token)
+            text = self._continuation(shown, waiting)
+            if text and not text.endswith(_UNFINISHED):
+                yield text
+                shown, waiting = waiting, []
+        if text := self._continuation(shown, waiting):
+            yield text
+
+    def _continuation(self, shown: list[int], new: list[int]) -> str:
+        # Decoding from the middle of a character could garble what follows it.
+        while (before := self._tokenizer.decode(shown)).startswith(_UNFINISHED):
+            shown = shown[1:]
+        return str(self._tokenizer.decode(shown + new)[len(before) :])
+
+    def _render(self, prompt: str) -> str:
+        # The template comes with the model, so it runs sandboxed, set up as in transformers.
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        try:
+            return environment.from_string(self._template or "").render(
+                self._special_tokens,
+                messages=[{"role": "user", "content": prompt}],
+                add_generation_prompt=True,
+                tools=None,
+                documents=None,
+                raise_exception=_raise_exception,
+                strftime_now=datetime.now().strftime,
+            )
+        except Exception as error:  # a template is a program, and can raise anything
+            raise Error(f"the chat template failed ({error}); --raw does without it") from error
+
+
+def configured_end_tokens(folder: Path) -> set[int]:
+    """Every end token that the model's configs in `folder` name."""
+    configs = (
+        _read_json(folder / "generation_config.json"),
+        _read_json(folder / "genai_config.json").get("model", {}),
+        _read_json(folder / "config.json"),
+    )
+    entries = [config.get("eos_token_id") for config in configs]
+    return {
+        token
+        for entry in entries
+        for token in (entry if isinstance(entry, list) else [entry])
+        if isinstance(token, int)
+    }
+
+
+def _chat_template(folder: Path, config: dict[str, Any]) -> str | None:
+    if (file := folder / "chat_template.jinja").is_file():
+        return file.read_text("utf-8", errors="replace")
+    template = config.get("chat_template")
+    if isinstance(template, list):
+        template = {entry["name"]: entry["template"] for entry in template}.get("default")
+    return str(template) if template else None
+
+
+def _read_json(file: Path) -> dict[str, Any]:
+    """The object in `file`, or an empty one if there is no such file."""
+    try:
+        content = json.loads(file.read_bytes()) if file.exists() else {}
+    except (OSError, ValueError) as error:
+        raise Error(f"{file}: not readable as JSON ({error})") from error
+    if not isinstance(content, dict):
+        raise Error(f"{file}: not a JSON object")
+    return content
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
