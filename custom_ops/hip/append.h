@@ -32,12 +32,21 @@ struct CacheLayout {
     Index offset;
   };
 
-  static KVFUSE_DEVICE Place place(const CacheParams& p, int token, int head) {
+  // What a store depends on. It is loaded apart from its use, so that nothing waits for it.
+  struct Permit {
+    Span span;
+    int failed;
+  };
+
+  static KVFUSE_DEVICE Permit permit(const CacheParams& p, int token) {
+    return {p.spans[token / p.tokens], *p.verdict.failed};
+  }
+
+  static KVFUSE_DEVICE Place place(const CacheParams& p, Permit permit, int token, int head) {
     if (head < kQueries) return {p.query, (Index(token) * kQueries + head) * kSize};
     const int row = token / p.tokens, kv_head = (head - kQueries) % kKv;
-    const Span span = p.spans[row];
-    if (*p.verdict.failed || report(p.verdict, check_span(row, span, p.tokens, p.capacity)))
-      return {};
+    const Span span = permit.span;
+    if (permit.failed || report(p.verdict, check_span(row, span, p.tokens, p.capacity))) return {};
     const Index slot = (Index(row) * kKv + kv_head) * p.capacity + span.start + token % p.tokens;
     return {head < kQueries + kKv ? p.keys : p.values, slot * kSize};
   }
@@ -54,7 +63,7 @@ struct CacheEpilogue {
 
   KVFUSE_DEVICE void prepare(const ProjectParams& p, int row, int pair) {
     const int head = pair / kHeadPairs;
-    place = Layout::place(p.cache, row, head);
+    permit = Layout::permit(p.cache, row);
     for (int side = 0; side < 2; ++side) bias[side] = load<Bias>(p.bias, column(pair, side));
     if (Layout::rotates(head, pair % kHeadPairs)) {
       const Index angle = Index(row) * Layout::kRotaryPairs + pair % kHeadPairs;
@@ -62,9 +71,10 @@ struct CacheEpilogue {
     }
   }
 
-  KVFUSE_DEVICE void finish(const ProjectParams&, int, int pair, float a, float b) const {
-    if (!place.array) return;
+  KVFUSE_DEVICE void finish(const ProjectParams& p, int row, int pair, float a, float b) const {
     const int head = pair / kHeadPairs;
+    const auto place = Layout::place(p.cache, permit, row, head);
+    if (!place.array) return;
     a += bias[0], b += bias[1];
     const bool rotates = Layout::rotates(head, pair % kHeadPairs);
     const float result[2] = {rotates ? a * cos - b * sin : a, rotates ? b * cos + a * sin : b};
@@ -79,7 +89,7 @@ struct CacheEpilogue {
     }
   }
 
-  typename Layout::Place place;
+  typename Layout::Permit permit;
   float bias[2], cos = 1, sin = 0;
 };
 
@@ -98,7 +108,7 @@ KVFUSE_DEVICE void append_chunk(const CacheParams& p, const void* source, Index 
     const Index angle = Index(token) * Layout::kRotaryPairs + pair;
     x[i] = x[i] * p.cos[angle] + (is_first ? -partner : partner) * p.sin[angle];
   }
-  const auto place = Layout::place(p, token, head);
+  const auto place = Layout::place(p, Layout::permit(p, token), token, head);
   if (!place.array) return;
   if (head < Layout::kQueries) {
     store_chunk<typename Layout::Query>(place.array, place.offset / kChunk + chunk, x);

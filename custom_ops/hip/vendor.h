@@ -33,10 +33,11 @@ KVFUSE_DEVICE Half to_half(float x) {
   return result;
 }
 
-// For weights: read once, so kept out of the L1 cache, where the activations live.
+// For weights: read once, so kept out of the L1 cache, where the activations live. Not `.nc`:
+// the assembler moves such loads below `await_inputs`.
 KVFUSE_DEVICE Words load_streaming(const Words* from) {
   Words x;
-  asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(x.at[0]), "=r"(x.at[1]), "=r"(x.at[2]), "=r"(x.at[3])
                : "l"(from));
   return x;
@@ -44,7 +45,7 @@ KVFUSE_DEVICE Words load_streaming(const Words* from) {
 
 KVFUSE_DEVICE unsigned load_streaming(const unsigned* from) {
   unsigned x;
-  asm volatile("ld.global.nc.L1::no_allocate.u32 %0, [%1];" : "=r"(x) : "l"(from));
+  asm volatile("ld.global.L1::no_allocate.u32 %0, [%1];" : "=r"(x) : "l"(from));
   return x;
 }
 
