@@ -1,0 +1,52 @@
+PYTHON ?= python3
+VENV ?= .venv
+PROMPT ?= What is the capital of France?
+TESTS ?= -n 2
+
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet
+PINS := requirements-dev.txt
+# Folders too, so that removing a file also reinstalls.
+SOURCES := pyproject.toml CMakeLists.txt \
+	$(shell find src graph_passes custom_ops -name __pycache__ -prune -o -print)
+
+.PHONY: demo test lint install clean
+
+demo: $(VENV)/.demo
+	$(BIN)/kvfuse generate HuggingFaceTB/SmolLM2-135M-Instruct "$(PROMPT)"
+
+test: install
+	$(BIN)/python -m pytest $(TESTS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run -Werror $(shell find custom_ops tests -name '*.h' -o -name '*.cpp')
+	$(BIN)/mypy -p kvfuse -p models -p benchmarks
+
+install: $(VENV)/.installed
+
+clean:
+	rm -rf $(VENV) build
+
+# torch goes first, or another package could pull in a different build of it.
+$(VENV)/.torch: $(PINS)
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) $(shell grep '^torch==' $(PINS))
+	touch $@
+
+# As a user installs it.
+$(VENV)/.demo: $(VENV)/.torch $(SOURCES)
+	$(PIP) --constraint $(PINS) ".[ort,export]"
+	touch $@
+
+$(VENV)/.tools: $(VENV)/.torch
+	$(PIP) --requirement $(PINS)
+	touch $@
+
+# The build folder is kept, so only changed C++ is compiled again.
+$(VENV)/.installed: $(VENV)/.tools $(SOURCES)
+	PATH="$(abspath $(BIN)):$$PATH" $(PIP) --no-build-isolation . \
+		--config-settings build-dir=$(VENV)/native \
+		--config-settings cmake.define.KVFUSE_WERROR=ON
+	touch $@
