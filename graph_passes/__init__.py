@@ -2,6 +2,6 @@
 
 from .errors import Error
 from .pipeline import rewrite, rewrite_model
-from .report import Refusal, Report
+from .report import LayerDetail, Refusal, Report
 
-__all__ = ["Error", "Refusal", "Report", "rewrite", "rewrite_model"]
+__all__ = ["Error", "LayerDetail", "Refusal", "Report", "rewrite", "rewrite_model"]

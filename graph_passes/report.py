@@ -1,6 +1,6 @@
 """What a rewrite did."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
@@ -21,6 +21,29 @@ class Refusal:
         return f"{self.op_type} {self.node!r}: {self.reason}"
 
 
+@dataclass(frozen=True)
+class LayerDetail:
+    """One attention layer. Of a layer that did not fuse, the sizes may be unknown."""
+
+    fused: bool
+    node: str  # the layer's node in the given model; if not fused, the node at fault
+    op_type: str
+    reason: str = ""  # why it did not fuse
+    num_heads: int | None = None
+    kv_num_heads: int | None = None
+    head_size: int | None = None
+    window: int | None = None  # 0 if it sees every earlier token
+    cache_type: str | None = None  # an ONNX type in lower case: "float", "float16", ...
+    cache_bytes_per_token: int | None = None  # keys and values
+    past_key: str = ""  # the graph input
+
+    def with_cache(self, dtype: ir.DataType) -> "LayerDetail":
+        """A copy that has this cache type, and the bytes that follow from it."""
+        elements = 2 * (self.kv_num_heads or 0) * (self.head_size or 0)
+        size = int(elements * dtype.itemsize) or None
+        return replace(self, cache_type=dtype.name.lower(), cache_bytes_per_token=size)
+
+
 @dataclass
 class Report:
     """The attention layers found and fused, and everything that was declined."""
@@ -30,6 +53,7 @@ class Report:
     nodes_before: int = 0
     nodes_after: int = 0
     declined: list[Refusal] = field(default_factory=list)
+    details: list[LayerDetail] = field(default_factory=list)  # one for each of `layers`
 
     def __str__(self) -> str:
         if not self.layers:

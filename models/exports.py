@@ -1,79 +1,119 @@
-"""Real exports from each exporter, made once and kept under build/exports/."""
+"""Real exports from each exporter, made once and kept under build/exports/.
 
+`python -m models.exports EXPORTER,... SOURCE,...` makes them ahead of use.
+"""
+
+import contextlib
 import fcntl
+import io
+import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from .exporters import RECIPES
+from .families import FAMILIES
+
 CONCAT_EXPORTERS = ("optimum", "dynamo18", "dynamo23")
-_GENAI_TARGETS = {
-    "genai-fp32": ("fp32", "cpu"),
-    "genai-fp16": ("fp16", "cuda"),
-    "genai-int4": ("int4", "cuda"),
-    "genai-int4-cpu": ("int4", "cpu"),
-}
-EXPORTERS = (*CONCAT_EXPORTERS, *_GENAI_TARGETS)
+GENAI_EXPORTERS = ("genai-fp32", "genai-fp16", "genai-int4", "genai-int4-cpu")
+EXPORTERS = (*CONCAT_EXPORTERS, *GENAI_EXPORTERS)
+# These name their caches input.cache.layers.N.keys and so on.
+TRANSFORMERS_EXPORTERS = ("transformers", "transformers-gqa", "transformers-static")
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-_BUILD = Path(__file__).resolve().parent.parent / "build"
-_EXPORTS = _BUILD / "exports"
+_ROOT = Path(__file__).resolve().parent.parent
+_EXPORTS = _ROOT / "build" / "exports"
+# optimum needs an older transformers than the other exporters, so these go before the venv's.
+_OPTIMUM_PACKAGES = _ROOT / "build" / "optimum-packages"
+_OPTIMUM_REQUIREMENTS = (
+    "optimum-onnx==0.1.0",
+    "optimum==2.1.0",
+    "transformers==4.57.6",
+    "huggingface_hub==0.36.2",
+    "tokenizers==0.22.2",
+    "requests==2.32.5",
+    "urllib3==2.5.0",
+    "charset-normalizer==3.4.4",
+)
+
+
+class ExportFailed(RuntimeError):
+    """The exporter does not take this model."""
 
 
 def export(exporter: str, source: str = "tiny") -> Path:
-    """The folder that holds `source`, "tiny" or a Hugging Face id, as `exporter` writes it."""
-    if exporter not in EXPORTERS:
-        raise ValueError(f"exporter must be one of {', '.join(EXPORTERS)}, not {exporter!r}")
-    folder = _EXPORTS / source.replace("/", "--") / exporter
-    return _made_once(folder, lambda: _export(exporter, checkpoint(source), folder))
+    """The folder that holds `source`, a family or a Hugging Face id, as `exporter` writes it."""
+    if failures := export_all([(exporter, source)]):
+        raise ExportFailed(f"{exporter} cannot export {source}: {failures[exporter, source]}")
+    return folder_of(exporter, source)
+
+
+def export_all(pairs: Iterable[tuple[str, str]]) -> dict[tuple[str, str], str]:
+    """Makes the missing (exporter, source) pairs with one round of imports; says why any failed."""
+    missing = [pair for pair in pairs if not is_exported(*pair)]
+    if sources := [source for exporter, source in missing if exporter == "optimum"]:
+        _export_with_optimum(sources)
+    failures = {pair: _try_export(*pair) for pair in missing}
+    return {pair: reason for pair, reason in failures.items() if reason}
+
+
+def folder_of(exporter: str, source: str) -> Path:
+    if exporter not in RECIPES:
+        raise ValueError(f"exporter must be one of {', '.join(RECIPES)}, not {exporter!r}")
+    return _EXPORTS / source.replace("/", "--") / exporter
+
+
+def is_exported(exporter: str, source: str) -> bool:
+    return _is_made(folder_of(exporter, source))
 
 
 def checkpoint(source: str = "tiny") -> Path:
     """The folder that holds `source` as transformers reads it."""
     # Imported late: a finished export needs neither torch nor the network.
-    if source != "tiny":
+    if source not in FAMILIES:
         from huggingface_hub import snapshot_download
 
         return Path(snapshot_download(source, allow_patterns=["*.json", "*.safetensors", "*.txt"]))
 
     def write() -> None:
-        from .tiny_llama import write_tiny_llama
+        from .checkpoints import write_checkpoint
 
-        write_tiny_llama(folder)
+        write_checkpoint(FAMILIES[source], folder)
 
     folder = _EXPORTS / source / "checkpoint"
     return _made_once(folder, write)
 
 
-def _export(exporter: str, source: Path, folder: Path) -> None:
-    if exporter == "optimum":
-        command = ("-m", "optimum.exporters.onnx", "--task", "text-generation-with-past")
-        _run(_optimum_python(), *command, "-m", source, folder)
-    elif exporter in _GENAI_TARGETS:
-        precision, provider = _GENAI_TARGETS[exporter]
-        command = ("-m", "onnxruntime_genai.models.builder", "-p", precision)
-        _run(
-            sys.executable, *command, "-e", provider, "-i", source, "-o", folder, "-c", folder / "c"
-        )
-    else:
-        from kvfuse.export import export_dynamo
+def _try_export(exporter: str, source: str) -> str | None:
+    """None, or the exporter's error. Its log lies beside the folder."""
+    folder = folder_of(exporter, source)
+    log = folder.with_name(folder.name + ".log")
+    if exporter == "optimum" and str(_OPTIMUM_PACKAGES) not in sys.path:
+        return None if _is_made(folder) else log.read_text()
+    weights, output = checkpoint(source), io.StringIO()
+    try:
+        with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
+            _made_once(folder, lambda: RECIPES[exporter](weights, folder))
+    except Exception as error:  # exporters refuse with every kind of exception
+        reason = f"{type(error).__name__}: {str(error.__cause__ or error).strip()[:400]}"
+        log.write_text(reason)
+        return reason
+    return None
 
-        export_dynamo(str(source), folder, opset=int(exporter.removeprefix("dynamo")))
+
+def _export_with_optimum(sources: list[str]) -> None:
+    pip = ("pip", "install", "--no-deps", "--target", _OPTIMUM_PACKAGES, *_OPTIMUM_REQUIREMENTS)
+    _made_once(_OPTIMUM_PACKAGES, lambda: _run(*pip))
+    if str(_OPTIMUM_PACKAGES) not in sys.path:
+        for source in sources:
+            checkpoint(source)
+        _run(__spec__.name, "optimum", ",".join(sources), PYTHONPATH=str(_OPTIMUM_PACKAGES))
 
 
-def _optimum_python() -> Path:
-    """optimum needs an older transformers than the other exporters, so it lives apart."""
-    folder = _BUILD / "optimum-venv"
-    python = folder / "bin" / "python"
-
-    def install() -> None:
-        _run(sys.executable, "-m", "venv", folder)
-        for requirement in ("torch==2.13.0", "optimum-onnx[onnxruntime]==0.1.0"):
-            _run(python, "-m", "pip", "install", requirement)
-
-    _made_once(folder, install)
-    return python
+def _is_made(folder: Path) -> bool:
+    return folder.with_name(folder.name + ".done").exists() and folder.exists()
 
 
 def _made_once(folder: Path, make: Callable[[], None]) -> Path:
@@ -82,7 +122,7 @@ def _made_once(folder: Path, make: Callable[[], None]) -> Path:
     folder.parent.mkdir(parents=True, exist_ok=True)
     with folder.with_name(folder.name + ".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if not (done.exists() and folder.exists()):
+        if not _is_made(folder):
             done.unlink(missing_ok=True)
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir()
@@ -91,7 +131,19 @@ def _made_once(folder: Path, make: Callable[[], None]) -> Path:
     return folder
 
 
-def _run(*command: str | Path) -> None:
-    result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+def _run(*arguments: str | Path, **environment: str) -> None:
+    command = [sys.executable, "-m", *map(str, arguments)]
+    result = subprocess.run(
+        command, cwd=_ROOT, env=os.environ | environment, capture_output=True, text=True
+    )
     if result.returncode:
-        raise RuntimeError(f"{' '.join(map(str, command))} failed:\n{result.stdout[-4000:]}")
+        raise RuntimeError(
+            f"{' '.join(command)} failed:\n{(result.stdout + result.stderr)[-4000:]}"
+        )
+
+
+if __name__ == "__main__":
+    exporters, sources = (argument.split(",") for argument in sys.argv[1:])
+    wanted = [(exporter, source) for source in sources for exporter in exporters]
+    for (exporter, source), reason in export_all(wanted).items():
+        print(f"{exporter} cannot export {source}: {reason}")
