@@ -35,6 +35,7 @@ _OPTIMUM_REQUIREMENTS = (
     "tokenizers==0.22.2",
     "requests==2.32.5",
     "urllib3==2.5.0",
+    "certifi==2025.11.12",
     "charset-normalizer==3.4.4",
 )
 
