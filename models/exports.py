@@ -1,6 +1,6 @@
 """Real exports from each exporter, made once and kept under build/exports/.
 
-`python -m models.exports EXPORTER,... SOURCE,...` makes them ahead of use.
+`python -m models.exports EXPORTER,...:SOURCE,... ...` makes them ahead of use.
 """
 
 import contextlib
@@ -54,8 +54,8 @@ def export(exporter: str, source: str = "tiny") -> Path:
 def export_all(pairs: Iterable[tuple[str, str]]) -> dict[tuple[str, str], str]:
     """Makes the missing (exporter, source) pairs with one round of imports; says why any failed."""
     missing = [pair for pair in pairs if not is_exported(*pair)]
-    if sources := [source for exporter, source in missing if exporter == "optimum"]:
-        _export_with_optimum(sources)
+    if elsewhere := [pair for pair in missing if _needs_other_packages(*pair)]:
+        _export_with_older_packages(elsewhere)
     failures = {pair: _try_export(*pair) for pair in missing}
     return {pair: reason for pair, reason in failures.items() if reason}
 
@@ -91,7 +91,7 @@ def _try_export(exporter: str, source: str) -> str | None:
     """None, or the exporter's error. Its log lies beside the folder."""
     folder = folder_of(exporter, source)
     log = folder.with_name(folder.name + ".log")
-    if exporter == "optimum" and str(_OPTIMUM_PACKAGES) not in sys.path:
+    if _needs_other_packages(exporter, source):
         return None if _is_made(folder) else log.read_text()
     weights, output = checkpoint(source), io.StringIO()
     try:
@@ -104,13 +104,18 @@ def _try_export(exporter: str, source: str) -> str | None:
     return None
 
 
-def _export_with_optimum(sources: list[str]) -> None:
+def _needs_other_packages(exporter: str, source: str) -> bool:
+    """optimum, and genai's Gemma 3, work only with transformers 4."""
+    is_older = exporter == "optimum" or (exporter in GENAI_EXPORTERS and source == "gemma3")
+    return is_older and str(_OPTIMUM_PACKAGES) not in sys.path
+
+
+def _export_with_older_packages(pairs: list[tuple[str, str]]) -> None:
     pip = ("pip", "install", "--no-deps", "--target", _OPTIMUM_PACKAGES, *_OPTIMUM_REQUIREMENTS)
     _made_once(_OPTIMUM_PACKAGES, lambda: _run(*pip))
-    if str(_OPTIMUM_PACKAGES) not in sys.path:
-        for source in sources:
-            checkpoint(source)
-        _run(__spec__.name, "optimum", ",".join(sources), PYTHONPATH=str(_OPTIMUM_PACKAGES))
+    for _, source in pairs:
+        checkpoint(source)
+    _run(__spec__.name, *map(":".join, pairs), PYTHONPATH=str(_OPTIMUM_PACKAGES))
 
 
 def _is_made(folder: Path) -> bool:
@@ -144,7 +149,11 @@ def _run(*arguments: str | Path, **environment: str) -> None:
 
 
 if __name__ == "__main__":
-    exporters, sources = (argument.split(",") for argument in sys.argv[1:])
-    wanted = [(exporter, source) for source in sources for exporter in exporters]
+    wanted = [
+        (exporter, source)
+        for exporters, sources in (argument.split(":") for argument in sys.argv[1:])
+        for source in sources.split(",")
+        for exporter in exporters.split(",")
+    ]
     for (exporter, source), reason in export_all(wanted).items():
         print(f"{exporter} cannot export {source}: {reason}")

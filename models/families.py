@@ -8,7 +8,7 @@ WINDOW = 6
 LONGROPE_SWITCH = 24  # the length past which phi3-longrope takes its long factors
 
 _COMMON: Config = {
-    "vocab_size": 128,
+    "vocab_size": 112,  # genai takes any layer of this width for the head
     "initializer_range": 0.15,  # attention sharp enough for a wrong mask to show
     "bos_token_id": 1,
     "eos_token_id": 2,
