@@ -21,10 +21,12 @@ def pytest_configure(config):
 
 
 def pytest_generate_tests(metafunc):
-    """Provides `gpu`, `device` (the CPU too) and any other fixture that is built on them."""
+    """Provides `gpu`, `device` (the CPU too) and `backend` (the ops' function bodies too)."""
     real = metafunc.config.getoption("--gpu")
     gpus = {"gpu": "gpu:0"} if real else {"wave32": "gpu:0", "wave64": "gpu:1"}
-    for name, devices in {"gpu": gpus, "device": {"cpu": "cpu", **gpus}}.items():
+    native = {"cpu": "cpu", **gpus}
+    choices = {"gpu": gpus, "device": native, "backend": {"bodies": "bodies", **native}}
+    for name, devices in choices.items():
         if name in metafunc.fixturenames and not _is_parametrised(metafunc, name):
             metafunc.parametrize(name, devices.values(), ids=list(devices), scope="session")
 

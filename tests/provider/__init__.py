@@ -1,0 +1,1 @@
+"""What the GPU provider does besides computing: claiming, compiling, capturing and reporting."""
