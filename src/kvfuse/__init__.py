@@ -1,6 +1,7 @@
 """Makes exported ONNX language models decode at the speed of memory."""
 
 from .cache import KVCache
+from .comparison import Verification, verify
 from .graph_passes import Error, Refusal, Report, rewrite
 from .libraries import library_path, provider_path
 from .sessions import cpu_nodes, session
@@ -11,10 +12,12 @@ __all__ = [
     "KVCache",
     "Refusal",
     "Report",
+    "Verification",
     "__version__",
     "cpu_nodes",
     "library_path",
     "provider_path",
     "rewrite",
     "session",
+    "verify",
 ]

@@ -9,13 +9,11 @@ from numpy.typing import ArrayLike, NDArray
 
 from . import devices, runtime
 from .graph_passes import Error
-from .signature import Signature
-from .slots import Flags, Integers, empty_slots
+from .signature import Signature, read_layout
+from .slots import Flags, Integers, Step, empty_slots
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession
-
-_FATAL_ONLY = 4  # ORT's log severity
 
 
 class KVCache:
@@ -25,24 +23,29 @@ class KVCache:
         for name, value in (("batch", batch), ("capacity", capacity)):
             if not isinstance(value, Integral) or value < 1:
                 raise Error(f"{name} must be a positive integer, not {value!r}")
-        signature = Signature.of(session)
+        if not isinstance(session, runtime.onnxruntime().InferenceSession):
+            raise Error(f"KVCache needs a session, as kvfuse.session returns; not {session!r}")
         self.session = session
         self.batch, self.capacity = int(batch), int(capacity)
-        self.layout = signature.layout
-        self.vocabulary = signature.vocabulary
+        self.layout = read_layout(session.get_modelmeta().custom_metadata_map)
+        self._signature = signature = Signature(session)
+        self.vocabulary = _vocabulary(signature)
+        self._check_model()
+        self.fixed_tokens = signature.fixed_tokens
         self.bytes_per_token = sum(
-            cache.heads * cache.head_size * signature.input_types[cache.past].bitwidth // 8
+            cache.heads * cache.head_size * signature.inputs[cache.past].type.bitwidth // 8
             for cache in self.layout.caches
         )
-        self._takes_positions = "position_ids" in signature.input_types
-        self._logit_type = int(signature.logit_type)
-        self._logit_dtype = signature.logit_type.numpy()
-        self._widens_logits = signature.logit_type == ir.DataType.BFLOAT16
+        # A gap of padding inside a row would count as distance in these models.
+        self._counts_slots = self.layout.padding == "anywhere" and (
+            "position_ids" not in signature.step_inputs
+        )
+        self._logit_type = int(signature.logits.type)
+        self._logit_dtype = signature.logits.type.numpy()
+        self._widens_logits = signature.logits.type == ir.DataType.BFLOAT16
         self._binding = session.io_binding()
         self._bind_caches(signature)
-        self._run_options = runtime.onnxruntime().RunOptions()
-        self._run_options.log_severity_level = _FATAL_ONLY  # a failure is raised instead
-        self._run_options.add_run_config_entry("gpu_graph_id", "-1")  # its absence costs 60 µs
+        self._run_options = runtime.run_options()
         self.reset()
 
     @property
@@ -63,22 +66,50 @@ class KVCache:
         logits mean nothing. A step that raises leaves the cache as it was.
         """
         step = self._slots.plan(*self._checked(input_ids, attention_mask))
+        if self._counts_slots and step.after.lengths.min() < step.total:
+            _refuse_gaps(step.attention_mask)
         logits = np.empty((*step.input_ids.shape, self.vocabulary), self._logit_dtype)
-        binding = self._binding
+        binding, output = self._binding, self._signature.logits.name
         try:
-            binding.bind_cpu_input("input_ids", step.input_ids)
-            binding.bind_cpu_input("attention_mask", step.attention_mask)
-            if self._takes_positions:
-                binding.bind_cpu_input("position_ids", step.position_ids)
+            feed = self._signature.feed(step)  # kept: on the CPU, a binding borrows the array
+            for name, value in feed.items():
+                binding.bind_cpu_input(name, value)
             address = logits.ctypes.data
-            binding.bind_output("logits", "cpu", 0, self._logit_type, logits.shape, address)
+            binding.bind_output(output, "cpu", 0, self._logit_type, logits.shape, address)
             self.session.run_with_iobinding(binding, self._run_options)
         except Exception as error:  # ORT's exceptions share no narrower base
-            raise Error(runtime.cause(error)) from error
+            raise Error(self._explain(step, runtime.cause(error))) from error
         self._slots = step.after
-        if step.columns is not None:
-            logits = logits[np.arange(self.batch)[:, None], step.columns]
+        logits = step.as_given(logits)
         return logits.astype(np.float32) if self._widens_logits else logits
+
+    def _explain(self, step: Step, cause: str) -> str:
+        """The model checks a step's bounds, but does not know them by the caller's names."""
+        if step.total > self.capacity:
+            return f"the cache is full: {step.total} slots are needed, of {self.capacity} ({cause})"
+        limit = getattr(self.layout, "positions", None)
+        if limit is not None and (last := step.position_ids.max()) >= limit:
+            return f"the model has {limit} positions, and {last + 1} are needed ({cause})"
+        if (highest := step.input_ids.max()) >= self.vocabulary:
+            return f"token id {highest} is outside the vocabulary of {self.vocabulary}"
+        return cause
+
+    def _check_model(self) -> None:
+        if unfused := self.layout.unfused_layers:
+            raise Error(
+                f"{unfused} of the model's attention layers are not fused, so its cache cannot be "
+                "written in place; `kvfuse inspect` says why"
+            )
+        if not (self._signature.takes_padding and getattr(self.layout, "in_place", True)):
+            raise Error(
+                "the model does not take its length from attention_mask or seqlens_k, so its cache "
+                "cannot be written in place; call the session's `run` as for the original"
+            )
+        if others := self._signature.other_inputs(self.layout):
+            names = ", ".join(tensor.name for tensor in others)
+            raise Error(f"KVCache cannot feed the model's inputs {names}")
+        if (fixed := self._signature.fixed_batch) not in (None, self.batch):
+            raise Error(f"the model was exported for a batch of {fixed}, not {self.batch}")
 
     def _checked(
         self, input_ids: ArrayLike, attention_mask: ArrayLike | None
@@ -108,7 +139,7 @@ class KVCache:
         gpu_inputs = _gpu_inputs(self.session)
         for cache in self.layout.caches:
             shape = [self.batch, cache.heads, self.capacity, cache.head_size]
-            element_type = int(signature.input_types[cache.past])
+            element_type = int(signature.inputs[cache.past].type)
             try:
                 buffer = allocate(shape, element_type, *gpu_inputs.get(cache.past, ()))
             except Exception as error:
@@ -116,6 +147,22 @@ class KVCache:
                 raise Error(f"cannot allocate a cache of {size:.1f} GB: {error}") from error
             self._binding.bind_ortvalue_input(cache.past, buffer)
             self._binding.bind_ortvalue_output(cache.present, buffer)
+
+
+def _vocabulary(signature: Signature) -> int:
+    shape = signature.logits.shape
+    if len(shape) != 3 or shape[2] is None or shape[1] not in (None, signature.fixed_tokens):
+        raise Error("KVCache needs logits of the shape [batch, tokens, fixed vocabulary]")
+    return shape[2]
+
+
+def _refuse_gaps(mask: Integers) -> None:
+    runs = mask[:, 0] + (mask[:, 1:] > mask[:, :-1]).sum(axis=1)
+    if runs.max() > 1:
+        raise Error(
+            f"row {runs.argmax()} would have padding between its tokens, and the model has no "
+            "position_ids to step over it; pad only the first step, or rows that have ended"
+        )
 
 
 def _array(name: str, value: ArrayLike) -> NDArray[Any]:

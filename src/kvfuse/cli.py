@@ -1,19 +1,21 @@
 """The `kvfuse` command. Results go to stdout; progress and figures go to stderr."""
 
+import json
+import math
 import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from . import devices, graph_passes, runtime, sessions, store
-from .cache import KVCache
+from . import comparison, devices, graph_passes, runtime, sessions, store
 from .generation import Generation
 from .graph_passes import Error, files
 from .text import Tokenizer, configured_end_tokens
@@ -34,13 +36,15 @@ class Dtype(StrEnum):
 DtypeOption = Annotated[
     Dtype | None, typer.Option(help="Store a float32 model's weights and cache in this type.")
 ]
+DeviceOption = Annotated[str, typer.Option(help="auto, cpu, gpu or gpu:N.")]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
 @app.command()
 def generate(
     model: Annotated[str, typer.Argument(help="An ONNX file or folder, or a Hugging Face id.")],
     prompt: Annotated[str, typer.Argument(help="What to ask.")],
-    device: Annotated[str, typer.Option(help="auto, cpu, gpu or gpu:N.")] = "auto",
+    device: DeviceOption = "auto",
     max_tokens: Annotated[int, typer.Option(min=1, help="Stop after this many tokens.")] = 256,
     raw: Annotated[bool, typer.Option("--raw", help="Do not apply the chat template.")] = False,
     dtype: DtypeOption = None,
@@ -74,8 +78,7 @@ def generate(
         summary = f"{left.total()} nodes on the CPU" + (f": {kinds}" if left else "")
         _note(f"Device: {chosen.id} ({chosen.name}), {summary}")
 
-    cache = KVCache(session, capacity=len(prompt_ids) + max_tokens)
-    generation = Generation(cache, prompt_ids, max_tokens, end_tokens)
+    generation = Generation(session, prompt_ids, max_tokens, end_tokens)
     try:
         for piece in text.stream(generation, prompt_ids):
             print(piece, end="", flush=True)
@@ -95,8 +98,33 @@ def rewrite(
     """Rewrite an exported model into kvfuse's ops, and say what fused."""
     with _progress("Rewriting the model"):
         report = graph_passes.rewrite(source, destination, dtype.value if dtype else None)
-    print("\n".join(map(_printable, str(report).splitlines())))
+    _print(report)
     if not report.fused_layers:
+        raise typer.Exit(1)
+
+
+@app.command()
+def verify(
+    original: Annotated[Path, typer.Argument(help="The exported ONNX file or folder.")],
+    rewritten: Annotated[Path, typer.Argument(help="What `kvfuse rewrite` made of it.")],
+    device: DeviceOption = "auto",
+    tolerance: Annotated[
+        float | None,
+        typer.Option(help="The relative error allowed.", show_default="set by the precision"),
+    ] = None,
+    prompt_tokens: Annotated[
+        int, typer.Option(min=1, help="The prompt's length; exceed a sliding window to test it.")
+    ] = comparison.PROMPT_TOKENS,
+    as_json: JsonOption = False,
+) -> None:
+    """Compare a rewritten model's logits with the original's. Exits with 1 on a mismatch."""
+    with _progress("Running both models"):
+        result = comparison.verify(original, rewritten, device, tolerance, prompt_tokens)
+    if as_json:
+        _print_json(result, "passed")
+    else:
+        _print(result)
+    if not result.passed:
         raise typer.Exit(1)
 
 
@@ -109,11 +137,24 @@ def main() -> None:
         sys.exit(1)
 
 
+def _print(result: object) -> None:
+    print("\n".join(map(_printable, str(result).splitlines())))
+
+
+def _print_json(result: Any, *properties: str) -> None:
+    def without_infinity(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+        return {name: None if value == math.inf else value for name, value in fields}
+
+    summary = {name: getattr(result, name) for name in properties}
+    print(json.dumps(summary | asdict(result, dict_factory=without_infinity), indent=2))
+
+
 def _figures(generation: Generation, prompt_tokens: int) -> str:
     figures = f"Prompt: {prompt_tokens} tokens in {generation.prefill_seconds:.2f} s. "
     figures += f"Answer: {generation.tokens} tokens"
     if not generation.reached_end:
-        figures += " (stopped by --max-tokens)"
+        limit = "the model's last position" if generation.is_cut_short else "--max-tokens"
+        figures += f" (stopped by {limit})"
     if generation.decode_steps:
         figures += f", {generation.decode_steps / generation.decode_seconds:.1f} tokens/s"
         figures += f", {generation.decode_bytes / generation.decode_seconds / 1e9:.1f} GB/s"

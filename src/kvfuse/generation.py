@@ -2,13 +2,17 @@
 
 import time
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .cache import KVCache
 from .graph_passes import Error
+from .signature import read_layout
+
+if TYPE_CHECKING:
+    from onnxruntime import InferenceSession
 
 PREFILL_CHUNK = 256  # tokens; bounds the memory that a long prompt's logits take
 
@@ -17,13 +21,22 @@ class Generation:
     """Iterates over the tokens that follow `prompt`, and keeps count of what they cost."""
 
     def __init__(
-        self, cache: KVCache, prompt: list[int], max_tokens: int, end_tokens: Collection[int]
+        self,
+        session: "InferenceSession",
+        prompt: list[int],
+        max_tokens: int,
+        end_tokens: Collection[int],
     ) -> None:
         if not prompt:
             raise Error("the prompt is empty")
-        self._cache = cache
+        layout = read_layout(session.get_modelmeta().custom_metadata_map)
+        slots = len(prompt) + max_tokens - 1  # the last token is never fed
+        positions = getattr(layout, "positions", None) or slots
+        if len(prompt) > positions:
+            raise Error(f"the prompt has {len(prompt)} tokens, and the model {positions} positions")
+        self.is_cut_short = slots > positions
+        self._cache = KVCache(session, capacity=min(slots, positions))
         self._prompt = prompt
-        self._max_tokens = max_tokens
         self._end_tokens = end_tokens
         self.tokens = 0
         self.reached_end = False
@@ -37,15 +50,16 @@ class Generation:
         while token not in self._end_tokens:
             self.tokens += 1
             yield token
-            if self.tokens >= self._max_tokens:
+            if self._cache.lengths[0] == self._cache.capacity:
                 return
             token = self._decode(token)
         self.reached_end = True
 
     def _prefill(self) -> int:
         start = time.perf_counter()
-        for first in range(0, len(self._prompt), PREFILL_CHUNK):
-            logits = self._cache.step([self._prompt[first : first + PREFILL_CHUNK]])
+        chunk = self._cache.fixed_tokens or PREFILL_CHUNK
+        for first in range(0, len(self._prompt), chunk):
+            logits = self._cache.step([self._prompt[first : first + chunk]])
         self.prefill_seconds = time.perf_counter() - start
         return _likeliest(logits[0, -1])
 

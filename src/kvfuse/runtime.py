@@ -1,11 +1,13 @@
 """ONNX Runtime, imported on first use: rewriting needs none, and the wheel is the user's choice."""
 
 from types import ModuleType
+from typing import Any
 
 from .graph_passes import Error
 
 LIBRARY_VERSION = (1, 22)
 PROVIDER_VERSION = (1, 24)
+FATAL_ONLY = 4  # ORT's log severity
 
 
 def onnxruntime(oldest: tuple[int, int] = LIBRARY_VERSION) -> ModuleType:
@@ -19,6 +21,13 @@ def onnxruntime(oldest: tuple[int, int] = LIBRARY_VERSION) -> ModuleType:
         raise Error(f"ONNX Runtime {ort.__version__} is too old: {remedy}")
     module: ModuleType = ort
     return module
+
+
+def run_options() -> Any:
+    options = onnxruntime().RunOptions()
+    options.log_severity_level = FATAL_ONLY  # a failure is raised instead
+    options.add_run_config_entry("gpu_graph_id", "-1")  # its absence costs 60 µs
+    return options
 
 
 def cause(error: Exception) -> str:

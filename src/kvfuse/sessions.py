@@ -1,6 +1,7 @@
 """Opening a model in ONNX Runtime, with kvfuse's kernels."""
 
 from collections import Counter
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from . import devices, runtime
@@ -37,6 +38,17 @@ def session(
     except Exception as error:  # ORT's exceptions share no narrower base
         if "Domain already set" in str(error):
             raise Error("options already hold the kvfuse library; pass new ones") from error
+        raise Error(f"{model}: {runtime.cause(error)}") from error
+
+
+def stock_session(model: Path) -> "InferenceSession":
+    """Opens an ONNX file on ORT's CPU provider, with nothing of kvfuse loaded."""
+    ort = runtime.onnxruntime()
+    options = ort.SessionOptions()
+    options.log_severity_level = runtime.FATAL_ONLY
+    try:
+        return ort.InferenceSession(model, options, [_CPU_PROVIDER], enable_fallback=False)
+    except Exception as error:
         raise Error(f"{model}: {runtime.cause(error)}") from error
 
 

@@ -3,7 +3,7 @@
 The states are immutable: a step that fails simply keeps the earlier one.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,25 +19,46 @@ class Step(NamedTuple):
     columns: Integers | None  # where each of the caller's tokens went, if any moved
     after: "SharedSlots | PackedSlots"
 
+    @property
+    def total(self) -> int:
+        """The slots that the longest row has in use once the step is run."""
+        return int(self.attention_mask.shape[1])
+
+    @property
+    def past(self) -> int:
+        return self.total - int(self.input_ids.shape[1])
+
+    def as_given(self, logits: NDArray[Any]) -> NDArray[Any]:
+        """The step's logits, in the order of the caller's tokens."""
+        if self.columns is None:
+            return logits
+        return logits[np.arange(len(logits))[:, None], self.columns]
+
 
 class SharedSlots(NamedTuple):
-    """For models that honour any mask: a token, real or not, takes the same slot in every row."""
+    """For models that honour any mask: a token, real or not, takes the same slot in every row.
+
+    Padding moves to the left of the step, so that a prompt leaves no gap before what follows it.
+    """
 
     lengths: Integers  # [batch, 1]
     mask: Integers  # [batch, slots in use]
 
     def plan(self, ids: Integers, real: Flags | None) -> Step:
-        batch, tokens = ids.shape
-        used = self.mask.shape[1]
-        mask = np.empty((batch, used + tokens), np.int64)
-        mask[:, :used] = self.mask
         if real is None:
-            mask[:, used:] = 1
-            positions = _positions(self.lengths, tokens)
-            return Step(ids, mask, positions, None, SharedSlots(self.lengths + tokens, mask))
-        mask[:, used:] = real
-        totals = self.lengths + real.cumsum(axis=1)
-        return Step(ids, mask, (totals - 1) * real, None, SharedSlots(totals[:, -1:].copy(), mask))
+            columns, after = None, self.lengths + ids.shape[1]
+            positions = _positions(self.lengths, ids.shape[1])
+        else:
+            order = np.argsort(real, axis=1, kind="stable")[:, -_widest(real) :]
+            columns = -real[:, ::-1].cumsum(axis=1)[:, ::-1] * real
+            ids, real = np.take_along_axis(ids, order, 1), np.take_along_axis(real, order, 1)
+            totals = self.lengths + real.cumsum(axis=1)
+            positions, after = (totals - 1) * real, totals[:, -1:].copy()
+        used = self.mask.shape[1]
+        mask = np.empty((len(ids), used + ids.shape[1]), np.int64)
+        mask[:, :used] = self.mask
+        mask[:, used:] = 1 if real is None else real
+        return Step(ids, mask, positions, columns, SharedSlots(after, mask))
 
 
 class PackedSlots(NamedTuple):
@@ -54,7 +75,7 @@ class PackedSlots(NamedTuple):
             columns, after = None, self.lengths + ids.shape[1]
         else:
             counts = real.sum(axis=1, keepdims=True)
-            order = np.argsort(~real, axis=1, kind="stable")[:, : max(counts.max(), 1)]
+            order = np.argsort(~real, axis=1, kind="stable")[:, : _widest(real)]
             ids = np.take_along_axis(ids, order, axis=1)
             columns, after = (real.cumsum(axis=1) - 1) * real, self.lengths + counts
         batch, tokens = ids.shape
@@ -70,6 +91,10 @@ def empty_slots(padding: str, batch: int) -> SharedSlots | PackedSlots:
     if padding == "anywhere":
         return SharedSlots(lengths, np.zeros((batch, 0), np.int64))
     return PackedSlots(lengths)
+
+
+def _widest(real: Flags) -> int:
+    return max(int(real.sum(axis=1).max()), 1)
 
 
 def _positions(lengths: Integers, tokens: int) -> Integers:

@@ -89,7 +89,7 @@ def _export(model_id: str, folder: Path, progress: Progress) -> None:
     logging.disable(logging.WARNING)
     try:
         huggingface_hub.snapshot_download(model_id, allow_patterns=_CHECKPOINT_FILES)
-        transformers.logging.disable_progress_bar()
+        transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
         with (
             progress(f"Exporting {model_id} to ONNX (once; this takes minutes)"),
             warnings.catch_warnings(action="ignore"),

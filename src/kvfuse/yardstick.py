@@ -1,0 +1,82 @@
+"""The original model in other precisions: what `verify` measures rounding errors against."""
+
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+_FLOAT = ir.DataType.FLOAT
+_SHORT_FLOATS = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+_TYPE_ATTRIBUTES = ("to", "dtype", "softmax_precision")
+_PRODUCTS = ("MatMul", "Gemm", "MatMulNBits")
+_MOST_FREQUENCIES = 256  # a 16-bit export keeps its rotary frequencies in float32
+
+
+def short_floats(model: ir.Model) -> set[ir.DataType]:
+    """The 16-bit types of the model's inputs and weights."""
+    values = (*model.graph.inputs, *_initializers(model))
+    return {value.dtype for value in values if value.dtype in _SHORT_FLOATS}
+
+
+def is_exact(model: ir.Model) -> bool:
+    """Whether the model computes in float32. An accuracy level above 1 rounds activations."""
+    levels = (node.attributes.get("accuracy_level") for node in _nodes(model))
+    return not (short_floats(model) or any(level and (level.value or 0) > 1 for level in levels))
+
+
+def widen(model: ir.Model) -> None:
+    """Makes the model compute in float32, with the same weights."""
+    for value in _initializers(model):
+        if value.const_value is not None and value.const_value.dtype in _SHORT_FLOATS:
+            value.const_value = _through(value.const_value, _FLOAT)
+    for node in _nodes(model):
+        node.attributes.pop("accuracy_level", None)
+        for name, attribute in list(node.attributes.items()):
+            if name in _TYPE_ATTRIBUTES and attribute.value in _SHORT_FLOATS:
+                node.attributes[name] = ir.AttrInt64(name, _FLOAT)
+            elif getattr(attribute.value, "dtype", None) in _SHORT_FLOATS:
+                node.attributes[name] = ir.AttrTensor(name, _through(attribute.value, _FLOAT))
+        for operand in (*node.inputs, *node.outputs):
+            if operand is not None and operand.dtype in _SHORT_FLOATS:
+                operand.dtype = _FLOAT
+
+
+def round_to(model: ir.Model, dtype: ir.DataType) -> None:
+    """Makes a float32 model round its weights and matrix products, as an export in `dtype` would.
+
+    The types stay float32, because ORT's CPU provider cannot run a bfloat16 model.
+    """
+    for value in _initializers(model):
+        tensor = value.const_value
+        if tensor is not None and tensor.dtype == _FLOAT and tensor.size > _MOST_FREQUENCIES:
+            value.const_value = _through(tensor, dtype)
+    for node in list(_nodes(model)):
+        product = node.outputs[0]
+        weights = [value for value in node.inputs if value is not None and value.is_initializer()]
+        if node.op_type in _PRODUCTS and weights and node.graph is not None:
+            name = f"{product.name}/rounded"
+            readers = list(product.uses())
+            down = ir.node("Cast", [product], {"to": dtype}, outputs=[ir.Value(name=f"{name}.0")])
+            up = ir.node("Cast", down.outputs, {"to": _FLOAT}, outputs=[ir.Value(name=name)])
+            node.graph.insert_after(node, [down, up])
+            for reader, index in readers:
+                reader.replace_input_with(index, up.outputs[0])
+
+
+def _through(tensor: ir.TensorProtocol, dtype: ir.DataType) -> ir.TensorProtocol:
+    """`tensor` in float32, by way of `dtype`. It is computed only as the model is saved."""
+
+    def compute() -> ir.TensorProtocol:
+        return ir.Tensor(tensor.numpy().astype(dtype.numpy()).astype(_FLOAT.numpy()))
+
+    return ir.LazyTensor(compute, _FLOAT, ir.Shape(tensor.shape.numpy()), name=tensor.name)
+
+
+def _initializers(model: ir.Model) -> Iterator[ir.Value]:
+    for graph in model.graphs():
+        yield from graph.initializers.values()
+
+
+def _nodes(model: ir.Model) -> Iterator[ir.Node]:
+    yield from model.graph.all_nodes()
+    for function in model.functions.values():
+        yield from function.all_nodes()
