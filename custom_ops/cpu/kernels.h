@@ -14,9 +14,11 @@ using ParallelFor = std::function<void(int64_t count, const std::function<void(i
 struct LocateArguments {
   StepSizes step;
   int batch;
-  bool mask_counts;
+  bool mask_counts, prompt_from_first;
   const int64_t* mask;
   const int32_t* seqlens;
+  RowInputs rows;
+  int64_t bias_width;
   const int64_t* position_ids;
   const int64_t* position_limit;
   Span* spans;

@@ -29,6 +29,7 @@ struct Verdict {
 
 struct LocateParams {
   Feed mask, seqlens, total_length, position_ids;  // total_length is in the width
+  Feed query_seqlens, write_indices, nonpad_kv_seqlen, bias;
   const long long* position_limit;
   long long tokens, past_length;
   Span* spans;
@@ -38,11 +39,25 @@ struct LocateParams {
   Verdict verdict;
 };
 
-struct RotaryParams {
-  Feed positions;
-  const void *cos_source, *sin_source;  // the tables; or the frequencies, twice
+struct LocatePagesParams {
+  Feed offsets, past_lengths, pages;
+  const long long* position_limit;
+  PagedSizes sizes;  // pages_per_row is the width of `pages`
+  Span* spans;
+  long long* positions;
+  Verdict verdict;
+};
+
+struct RotarySource {
+  const void *cos, *sin;  // the tables; or the frequencies, twice
+  long long rows;
   float amplitude;
-  long long table_rows, tokens;
+};
+
+struct RotaryParams {
+  Feed positions, length;  // the length is in the width
+  RotarySource usual, beyond;
+  long long switch_above, tokens;
   int pairs;
   float *cos, *sin;
   Verdict verdict;

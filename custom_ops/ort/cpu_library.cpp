@@ -72,24 +72,33 @@ struct Kernel {
 
 struct LocateKernel : Kernel {
   LocateKernel(const Attributes& attributes, cpu::IsaLevel)
-      : mask_counts(attributes.integer("mask_counts") != 0) {}
+      : mask_counts(attributes.integer("mask_counts") != 0),
+        prompt_from_first(attributes.integer("prompt_from_first") != 0) {}
 
   void compute(const Context& context) const override {
     using In = LocateInputs;
     const auto& in = context.inputs;
     const Tensor& total = in[In::kTotalLength];
     const StepSizes step =
-        check_locate(in, total.shape.elements() == 1 ? total.as<int32_t>() : nullptr);
+        check_locate(in, total.shape.elements() == 1 ? total.as<int32_t>() : nullptr, mask_counts);
     const int64_t batch = in[In::kTokens].shape[0];
-    cpu::locate({step, static_cast<int>(batch), mask_counts, in[In::kMask].as<int64_t>(),
-                 in[In::kSeqlens].as<int32_t>(), in[In::kPositionIds].as<int64_t>(),
+    cpu::locate({step,
+                 static_cast<int>(batch),
+                 mask_counts,
+                 prompt_from_first,
+                 in[In::kMask].as<int64_t>(),
+                 in[In::kSeqlens].as<int32_t>(),
+                 {in[In::kQuerySeqlens].as<int32_t>(), in[In::kWriteIndices].as<long long>(),
+                  in[In::kNonpadLengths].as<long long>()},
+                 in[In::kBias] ? in[In::kBias].shape.last() : kLongestCache,
+                 in[In::kPositionIds].as<int64_t>(),
                  in[In::kPositionLimit].as<int64_t>(),
                  context.output(0, DType::kInt32, {batch, 2}).as<Span>(),
                  context.output(1, DType::kInt64, {batch, step.tokens}).as<int64_t>(),
                  context.output(2, DType::kBool, {batch, step.capacity()}).as<bool>()});
   }
 
-  bool mask_counts;
+  bool mask_counts, prompt_from_first;
 };
 
 struct AppendKernel : Kernel {
@@ -101,6 +110,7 @@ struct AppendKernel : Kernel {
     const auto& in = context.inputs;
     settings.check(in);
     const Tensor& query = in[In::kQuery];
+    refuse_inputs_from(context, In::kQueryNorm);
     cpu::append({settings,
                  query,
                  in[In::kKey],
@@ -134,13 +144,16 @@ struct AppendKernel : Kernel {
 
 struct AttentionKernel : Kernel {
   AttentionKernel(const Attributes& attributes, cpu::IsaLevel level)
-      : settings(attributes), isa(cpu::select_isa(level, settings.heads.size)) {}
+      : settings(attributes), isa(cpu::select_isa(level, settings.heads.size)) {
+    require(settings.causal, "attention must be causal");
+  }
 
   void compute(const Context& context) const override {
     using In = AttentionInputs;
     const auto& in = context.inputs;
     settings.check(in);
     const Tensor& query = in[In::kQuery];
+    refuse_inputs_from(context, In::kBias);
     cpu::attention({settings, query, in[In::kKeys], in[In::kValues], in[In::kSpans].as<Span>(),
                     in[In::kOccupied].as<bool>(), context.output(0, query.type, query.shape)},
                    isa, context.pool());
@@ -230,6 +243,10 @@ struct Domain {
                     optional(kInt32),
                     optional(kInt64),
                     optional(kInt64),
+                    optional(kInt32),
+                    optional(kInt64),
+                    optional(kInt64),
+                    optional(kAny),
                     {kAny, INPUT_OUTPUT_VARIADIC}},
                    {kInt32, kInt64, kBool}});
     for (DType query : kFloatTypes) {
@@ -245,12 +262,28 @@ struct Domain {
                         {kInt32},
                         {kBool},
                         optional(kFloat),
-                        optional(kFloat)},
+                        optional(kFloat),
+                        optional(kAny),
+                        optional(kAny),
+                        optional(kFloat),
+                        optional(kFloat),
+                        optional(kInt32),
+                        optional(kInt32)},
                        {query, cache, cache}});
         ops.push_back({"Attention",
                        CustomOp::make<AttentionKernel>,
                        level,
-                       {{query}, {cache}, {cache}, {kInt32}, optional(kBool)},
+                       {{query},
+                        {cache},
+                        {cache},
+                        {kInt32},
+                        optional(kBool),
+                        optional(kAny),
+                        optional(kAny),
+                        optional(kFloat),
+                        optional(kFloat),
+                        optional(kInt32),
+                        optional(kInt32)},
                        {query}});
       }
     }

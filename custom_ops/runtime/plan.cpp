@@ -24,6 +24,7 @@ struct Signature {
 
 const std::map<std::string, Signature> kOps = {
     {"Locate", {LocateInputs::kFirstCache + 1, 3, make_locate}},
+    {"LocatePages", {LocatePagesInputs::kFirstCache + 1, 2, make_locate}},
     {"RotaryAngles", {2, 2, make_rotary}},
     {"RotaryLookup", {3, 2, make_rotary}},
     {"Embed", {2, 1, make_embed}},
@@ -31,8 +32,19 @@ const std::map<std::string, Signature> kOps = {
     {"Project",
      {2, 1,
       [](Builder& builder, const Node& node) { return make_project(builder, node, nullptr); }}},
-    {"Append", {AppendInputs::kOccupied + 1, 3, make_append}},
-    {"Attention", {AttentionInputs::kSpans + 1, 1, make_attention}},
+    {"Append",
+     {AppendInputs::kOccupied + 1, 3,
+      [](Builder& builder, const Node& node) {
+        refuse_inputs_from(node, AppendInputs::kQueryNorm);
+        return make_append(builder, node);
+      }}},
+    {"Attention",
+     {AttentionInputs::kSpans + 1, 1,
+      [](Builder& builder, const Node& node) {
+        refuse_inputs_from(node, AttentionInputs::kBias);
+        require(node.integer("causal"), "attention must be causal");
+        return make_attention(builder, node);
+      }}},
 };
 
 }  // namespace

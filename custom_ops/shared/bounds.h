@@ -7,19 +7,26 @@ enum class FaultKind : int {
   kNone,
   kNegativeLength,
   kAboveCapacity,
-  kAbovePrompt,
+  kAboveTotalLength,
   kBelowNewTokens,
   kBeyondPast,
   kPositionOutside,
   kMaskNotRightPadded,
   kTokenOutside,
   kSpanOutside,
+  kQueryLength,
+  kWriteIndex,
+  kNonpadLength,
+  kBiasTooNarrow,
+  kOffsets,
+  kPastLength,
+  kPageOutside,
 };
 
 struct Fault {
   FaultKind kind;
   int row;
-  long long value;  // seqlens_k, or the token id
+  long long value;  // of the input at fault: mostly seqlens_k
   long long limit;
   long long position;
 };
@@ -40,23 +47,87 @@ struct StepSizes {
     return past_length > total_length ? past_length : total_length;
   }
   constexpr long long start(long long total) const { return is_prompt() ? 0 : total - tokens; }
-
-  // As in GroupQueryAttention, a prompt's right padding is at position 1.
-  constexpr long long position(long long total, long long token) const {
-    return start(total) + token < total ? start(total) + token : 1;
-  }
 };
+
+// As in GroupQueryAttention, right padding is at position 1.
+constexpr long long position_of(Span span, long long token) {
+  return span.start + token < span.total ? span.start + token : 1;
+}
+
+// Wraps around like ONNX's Add: `first` has not been checked yet.
+constexpr long long count_up(long long first, long long token) {
+  return static_cast<long long>(static_cast<unsigned long long>(first) + token);
+}
 
 constexpr Fault check_length(const StepSizes& step, int row, long long total) {
   const long long value = total - 1;
   if (value < 0) return {FaultKind::kNegativeLength, row, value, 0, 0};
   if (total > step.capacity()) return {FaultKind::kAboveCapacity, row, value, step.capacity(), 0};
   if (step.is_prompt() && total > step.tokens)
-    return {FaultKind::kAbovePrompt, row, value, step.tokens, 0};
+    return {FaultKind::kAboveTotalLength, row, value, step.tokens, 0};
   if (step.start(total) < 0) return {FaultKind::kBelowNewTokens, row, value, step.tokens, 0};
   if (step.start(total) > step.past_length)
     return {FaultKind::kBeyondPast, row, value, step.past_length, step.start(total)};
   return {};
+}
+
+// With query_seqlens: `count` of the step's tokens are real, and the padding must fit too.
+constexpr Fault check_chunk(const StepSizes& step, int row, long long total, long long count) {
+  const long long value = total - 1, start = total - count;
+  const long long most = total < step.tokens ? total : step.tokens;
+  if (value < 0) return {FaultKind::kNegativeLength, row, value, 0, 0};
+  if (total > step.capacity()) return {FaultKind::kAboveCapacity, row, value, step.capacity(), 0};
+  if (total > step.total_length)
+    return {FaultKind::kAboveTotalLength, row, value, step.total_length, 0};
+  if (count < 0 || count > most) return {FaultKind::kQueryLength, row, value, most, count};
+  if (start > step.past_length)
+    return {FaultKind::kBeyondPast, row, value, step.past_length, start};
+  if (start + step.tokens > step.capacity())
+    return {FaultKind::kSpanOutside, row, value, step.capacity(), start};
+  return {};
+}
+
+// With write_indices. `total` points to the row's nonpad_kv_seqlen, if there is one.
+constexpr Fault check_write(const StepSizes& step, int row, long long start,
+                            const long long* total) {
+  if (start < 0 || start > step.capacity() - step.tokens)
+    return {FaultKind::kWriteIndex, row, start, step.capacity(), step.tokens};
+  if (total && (*total < start || *total > start + step.tokens))
+    return {FaultKind::kNonpadLength, row, *total, start + step.tokens, start};
+  return {};
+}
+
+constexpr Fault check_bias(int row, long long total, long long width) {
+  if (total <= width) return {};
+  return {FaultKind::kBiasTooNarrow, row, total - 1, width, 0};
+}
+
+// What Locate may be given besides a total. Each is null, or has one number a row.
+struct RowInputs {
+  const int* query_seqlens;
+  const long long *write_indices, *nonpad_kv_seqlen;
+};
+
+struct Placement {
+  Span span;  // empty after a fault
+  Fault fault;
+};
+
+// `total` is the row's by seqlens_k, the mask or the past; write_indices overrides it.
+constexpr Placement place_row(const StepSizes& step, const RowInputs& in, int row,
+                              long long total) {
+  if (in.write_indices) {
+    const long long start = in.write_indices[row];
+    const long long* end = in.nonpad_kv_seqlen ? in.nonpad_kv_seqlen + row : nullptr;
+    const Fault fault = check_write(step, row, start, end);
+    if (fault.kind != FaultKind::kNone) return {{}, fault};
+    return {{int(start), int(end ? *end : start + step.tokens)}, {}};
+  }
+  const int* count = in.query_seqlens ? in.query_seqlens + row : nullptr;
+  const Fault fault =
+      count ? check_chunk(step, row, total, *count) : check_length(step, row, total);
+  if (fault.kind != FaultKind::kNone) return {{}, fault};
+  return {{int(count ? total - *count : step.start(total)), int(total)}, {}};
 }
 
 // A length counted from a mask is right only if the row's tokens fill the slots from 0 on.
@@ -78,6 +149,33 @@ constexpr Fault check_span(int row, Span span, long long tokens, long long capac
       span.total <= span.start + tokens)
     return {};
   return {FaultKind::kSpanOutside, row, span.total - 1LL, capacity, span.start};
+}
+
+struct PagedSizes {
+  int batch;
+  long long tokens;  // of all rows
+  long long page_count, page_size;
+  long long pages_per_row;
+
+  constexpr long long capacity() const { return pages_per_row * page_size; }
+};
+
+// If every row passes, the offsets rise from 0 to the number of tokens.
+constexpr Fault check_offsets(const PagedSizes& step, int row, long long first, long long end) {
+  const bool covers = (row > 0 || first == 0) && (row + 1 < step.batch || end == step.tokens);
+  if (covers && first >= 0 && first <= end && end <= step.tokens) return {};
+  return {FaultKind::kOffsets, row, first, step.tokens, end};
+}
+
+constexpr Fault check_past_length(const PagedSizes& step, int row, long long past,
+                                  long long count) {
+  if (past >= 0 && past + count <= step.capacity()) return {};
+  return {FaultKind::kPastLength, row, past, step.capacity(), count};
+}
+
+constexpr Fault check_page(const PagedSizes& step, int row, long long column, long long page) {
+  if (page >= 0 && page < step.page_count) return {};
+  return {FaultKind::kPageOutside, row, page, step.page_count, column};
 }
 
 }  // namespace kvfuse

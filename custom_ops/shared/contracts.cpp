@@ -17,6 +17,55 @@ void expect_rank(const char* name, const Tensor& tensor, size_t rank) {
           " axes");
 }
 
+void expect_per_row(const char* name, const Tensor& tensor, int64_t batch) {
+  require(!tensor || tensor.shape.elements() == batch, name, " has shape ", tensor.shape,
+          " for a batch of ", batch);
+}
+
+void expect_floats(const char* name, const Tensor& tensor, int64_t count) {
+  require(!tensor || (is_float(tensor.type) && tensor.shape.elements() == count), name,
+          " must hold ", count, " floats; its shape is ", tensor.shape);
+}
+
+void check_scale(const char* name, const Tensor& scale, const Tensor& cache, const Heads& heads) {
+  require(bool(scale) == is_quantised(cache.type), name, " goes with an fp8 or int8 cache");
+  const int64_t count = scale.shape.elements();
+  require(!scale || (scale.type == DType::kFloat && (count == 1 || count == heads.kv_width())),
+          name, " must hold 1 or ", heads.kv_width(), " float32 numbers; its shape is ",
+          scale.shape);
+}
+
+// Returns the batch.
+int64_t check_block_table(const Tensor& pages, const Tensor& offsets, const Tensor& cache) {
+  expect_rank("block_table", pages, 2);
+  expect_rank("cumulative_sequence_length", offsets, 1);
+  expect_rank("a paged cache", cache, 4);
+  expect_shape("cumulative_sequence_length", offsets, {pages.shape[0] + 1});
+  require(pages.shape[0] > 0 && cache.shape[1] > 0, "a step needs a row, and a page a slot");
+  require(pages.shape[1] <= kLongestCache / cache.shape[1], "block_table exceeds the limit of ",
+          kLongestCache, " slots a row");
+  return pages.shape[0];
+}
+
+// What Append and Attention share: the query's axes, the caches, and how rows are told apart.
+void check_layout(const Heads& heads, const Tensor& query, const Tensor& keys, const Tensor& spans,
+                  const Tensor& occupied, const Tensor& pages, const Tensor& offsets) {
+  require(query && keys && spans, "the query, the caches and the spans are required");
+  if (pages || offsets) {
+    require(!occupied, "a paged cache has no `occupied`");
+    require(query.shape.rank() == 2 || (query.shape.rank() == 3 && query.shape[0] == 1),
+            "query has shape ", query.shape, ", not [tokens,width] or [1,tokens,width]");
+    expect_shape("spans", spans, {check_block_table(pages, offsets, keys), 2});
+    expect_shape("the key cache", keys, {keys.shape[0], keys.shape[1], heads.kv, heads.size});
+  } else {
+    expect_rank("query", query, 3);
+    expect_shape("spans", spans, {query.shape[0], 2});
+    expect_shape("the key cache", keys, {query.shape[0], heads.kv, keys.shape[2], heads.size});
+    require(keys.shape[2] <= kLongestCache, "the cache exceeds the limit of ", kLongestCache,
+            " slots");
+  }
+}
+
 std::string describe(const Fault& fault) {
   const std::string length = text("seqlens_k is ", fault.value, " in row ", fault.row, ": ");
   const long long total = fault.value + 1;
@@ -24,7 +73,7 @@ std::string describe(const Fault& fault) {
     case FaultKind::kNegativeLength: return text(length, "it must be at least 0");
     case FaultKind::kAboveCapacity:
       return text(length, total, " tokens exceed the cache's capacity of ", fault.limit);
-    case FaultKind::kAbovePrompt:
+    case FaultKind::kAboveTotalLength:
       return text(length, total, " tokens exceed the total_sequence_length of ", fault.limit);
     case FaultKind::kBelowNewTokens:
       return text(length, "a total of ", total, " is below the step's ", fault.limit,
@@ -41,6 +90,27 @@ std::string describe(const Fault& fault) {
     case FaultKind::kTokenOutside:
       return text("token id ", fault.value, " at index ", fault.row,
                   " is outside the vocabulary of ", fault.limit);
+    case FaultKind::kQueryLength:
+      return text(length, "query_seqlens is ", fault.position, ", outside 0 to ", fault.limit);
+    case FaultKind::kBiasTooNarrow:
+      return text(length, total, " tokens exceed attention_bias, which is ", fault.limit, " wide");
+    case FaultKind::kWriteIndex:
+      return text("write_indices is ", fault.value, " in row ", fault.row, ": ", fault.position,
+                  " tokens from there do not fit the cache's capacity of ", fault.limit);
+    case FaultKind::kNonpadLength:
+      return text("nonpad_kv_seqlen is ", fault.value, " in row ", fault.row,
+                  ", but the new tokens go from ", fault.position, " to ", fault.limit);
+    case FaultKind::kOffsets:
+      return text("cumulative_sequence_length goes from ", fault.value, " to ", fault.position,
+                  " in row ", fault.row, ": it must rise from 0 to the step's ", fault.limit,
+                  " tokens");
+    case FaultKind::kPastLength:
+      return text("past_seqlens is ", fault.value, " in row ", fault.row,
+                  ": it must be at least 0, and with ", fault.position,
+                  " new tokens fit the block table's capacity of ", fault.limit);
+    case FaultKind::kPageOutside:
+      return text("block_table is ", fault.value, " in row ", fault.row, ", column ",
+                  fault.position, ": the cache has ", fault.limit, " pages");
     default:
       return text(length, "the slots from ", fault.position, " on do not fit the capacity of ",
                   fault.limit);
@@ -68,7 +138,8 @@ void raise_overflow(const std::vector<Span>& spans, int64_t needed, int64_t capa
                    " exceeds the cache's capacity of ", capacity));
 }
 
-StepSizes check_locate(const std::vector<Tensor>& inputs, const int32_t* total_length) {
+StepSizes check_locate(const std::vector<Tensor>& inputs, const int32_t* total_length,
+                       bool mask_counts) {
   using In = LocateInputs;
   require(inputs.size() > In::kFirstCache, "Locate needs a cache");
   const Shape& tokens = inputs[In::kTokens].shape;
@@ -76,17 +147,27 @@ StepSizes check_locate(const std::vector<Tensor>& inputs, const int32_t* total_l
           "a step needs at least one row and one token; its shape is ", tokens);
   const int64_t batch = tokens[0];
   const Tensor &mask = inputs[In::kMask], &seqlens = inputs[In::kSeqlens];
+  const Tensor &starts = inputs[In::kWriteIndices], &counts = inputs[In::kQuerySeqlens];
+  require(bool(mask) + bool(seqlens) + bool(starts) <= 1,
+          "Locate takes only one of attention_mask, seqlens_k and write_indices");
+  require(!counts || seqlens || (mask && mask_counts), "query_seqlens goes with seqlens_k");
+  require(!inputs[In::kNonpadLengths] || starts, "nonpad_kv_seqlen goes with write_indices");
+  expect_per_row("seqlens_k", seqlens, batch);
+  expect_per_row("query_seqlens", counts, batch);
+  expect_per_row("write_indices", starts, batch);
+  expect_per_row("nonpad_kv_seqlen", inputs[In::kNonpadLengths], batch);
+  if (inputs[In::kBias]) expect_rank("attention_bias", inputs[In::kBias], 4);
   StepSizes step{tokens[1], inputs[In::kFirstCache].shape[2], 0};
   if (mask) {
     step.total_length = mask.shape[1];
     expect_shape("attention_mask", mask, {batch, step.total_length});
+  } else if (!seqlens) {
+    step.total_length = step.past_length + (starts ? 0 : step.tokens);
   } else {
-    require(seqlens && seqlens.shape.elements() == batch, "seqlens_k has shape ", seqlens.shape,
-            " for a batch of ", batch);
     require(total_length, "total_sequence_length must hold one number");
     step.total_length = *total_length;
   }
-  require(step.total_length >= step.tokens,
+  require(starts || step.total_length >= step.tokens,
           "seqlens_k cannot fit: ", mask ? "the width of attention_mask" : "total_sequence_length",
           " is ", step.total_length, ", below the step's ", step.tokens, " new tokens");
   require(step.capacity() <= kLongestCache, "seqlens_k cannot fit: a cache of ", step.capacity(),
@@ -103,6 +184,32 @@ StepSizes check_locate(const std::vector<Tensor>& inputs, const int32_t* total_l
   return step;
 }
 
+PagedSizes check_locate_pages(const std::vector<Tensor>& inputs, int64_t token_axis) {
+  using In = LocatePagesInputs;
+  require(inputs.size() > In::kFirstCache, "LocatePages needs a cache");
+  const Shape& tokens = inputs[In::kTokens].shape;
+  require((token_axis == 0 || token_axis == 1) && tokens[token_axis] > 0,
+          "a step needs at least one token; its shape is ", tokens);
+  const Tensor &pages = inputs[In::kPages], &first = inputs[In::kFirstCache];
+  const int64_t batch = check_block_table(pages, inputs[In::kOffsets], first);
+  require(bool(inputs[In::kPastLengths]), "LocatePages needs past_seqlens");
+  expect_per_row("past_seqlens", inputs[In::kPastLengths], batch);
+  const Tensor& limit = inputs[In::kPositionLimit];
+  require(!limit || limit.shape.elements() == 1, "position_limit must hold one number");
+  for (size_t index = In::kFirstCache; index < inputs.size(); ++index) {
+    const Shape& cache = inputs[index].shape;
+    require(cache.rank() == 4 && cache[0] == first.shape[0] && cache[1] == first.shape[1],
+            "a paged cache has shape ", cache, ", but the first has ", first.shape);
+  }
+  return {static_cast<int>(batch), tokens[token_axis], first.shape[0], first.shape[1],
+          pages.shape[1]};
+}
+
+PagedSizes paged_sizes(const Tensor& query, const Tensor& cache, const Tensor& pages) {
+  return {static_cast<int>(pages.shape[0]), query.shape[query.shape.rank() - 2], cache.shape[0],
+          cache.shape[1], pages.shape[1]};
+}
+
 Heads::Heads(const Attributes& attributes)
     : queries(bounded(attributes, "num_heads", 1, kMostHeads)),
       kv(bounded(attributes, "kv_num_heads", 1, kMostHeads)),
@@ -114,47 +221,63 @@ Heads::Heads(const Attributes& attributes)
 AppendSettings::AppendSettings(const Attributes& attributes)
     : heads(attributes),
       rotary_size(bounded(attributes, "rotary_size", 0, heads.size)),
-      interleaved(attributes.integer("interleaved") != 0) {
+      interleaved(attributes.integer("interleaved") != 0),
+      q_epsilon(attributes.real("q_epsilon")),
+      k_epsilon(attributes.real("k_epsilon")) {
   require(rotary_size % 2 == 0, "rotary_size is odd");
 }
 
 void AppendSettings::check(const std::vector<Tensor>& inputs) const {
   using In = AppendInputs;
   const Tensor &query = inputs[In::kQuery], &key = inputs[In::kKey], &past = inputs[In::kPastKey];
-  expect_rank("query", query, 3);
-  const int64_t batch = query.shape[0], tokens = query.shape[1];
+  const Tensor &occupied = inputs[In::kOccupied], &pages = inputs[In::kPages];
+  check_layout(heads, query, past, inputs[In::kSpans], occupied, pages, inputs[In::kOffsets]);
+  const size_t last = query.shape.rank() - 1;
+  const int64_t batch = pages ? 1 : query.shape[0], tokens = query.shape[last - 1];
   require(bool(key) == bool(inputs[In::kValue]), "key and value must come together");
   expect_shape("query", query,
-               {batch, tokens, heads.query_width() + (key ? 0 : 2 * heads.kv_width())});
-  expect_shape("key", key, {batch, tokens, heads.kv_width()});
-  expect_shape("value", inputs[In::kValue], {batch, tokens, heads.kv_width()});
-  expect_shape("past_key", past, {batch, heads.kv, past.shape[2], heads.size});
-  expect_shape("past_value", inputs[In::kPastValue], past.shape);
-  expect_shape("spans", inputs[In::kSpans], {batch, 2});
-  const Tensor& occupied = inputs[In::kOccupied];
+               query.shape.with(last, heads.query_width() + (key ? 0 : 2 * heads.kv_width())));
+  expect_shape("key", key, query.shape.with(last, heads.kv_width()));
+  expect_shape("value", inputs[In::kValue], key.shape);
+  expect_shape("the value cache", inputs[In::kPastValue], past.shape);
+  require(occupied || pages, "Append needs `occupied`, or pages");
   expect_shape("occupied", occupied, {batch, std::max(occupied.shape[1], past.shape[2])});
   for (int index : {In::kCos, In::kSin}) {
     require(bool(inputs[index]) == (rotary_size > 0), "cos and sin go with a rotary_size");
     expect_shape("cos or sin", inputs[index], {batch, tokens, rotary_size / 2});
   }
+  expect_floats("q_norm_weight", inputs[In::kQueryNorm], heads.size);
+  expect_floats("k_norm_weight", inputs[In::kKeyNorm], heads.size);
+  check_scale("k_scale", inputs[In::kKeyScale], past, heads);
+  check_scale("v_scale", inputs[In::kValueScale], past, heads);
 }
 
 AttentionSettings::AttentionSettings(const Attributes& attributes)
     : heads(attributes),
       scale(attributes.real("scale")),
       softcap(attributes.real("softcap")),
-      window(bounded(attributes, "window", 0, INT32_MAX)) {}
+      window(bounded(attributes, "window", 0, INT32_MAX)),
+      causal(attributes.integer("causal") != 0) {}
 
-void AttentionSettings::check(const std::vector<Tensor>& inputs) const {
+void AttentionSettings::check(const std::vector<Tensor>& given) const {
   using In = AttentionInputs;
-  const Tensor &query = inputs[In::kQuery], &keys = inputs[In::kKeys];
-  const int64_t batch = query.shape[0], capacity = keys.shape[2];
-  expect_shape("query", query, {batch, query.shape[1], heads.query_width()});
-  expect_shape("key_cache", keys, {batch, heads.kv, capacity, heads.size});
-  expect_shape("value_cache", inputs[In::kValues], keys.shape);
-  expect_shape("spans", inputs[In::kSpans], {batch, 2});
-  expect_shape("occupied", inputs[In::kOccupied], {batch, capacity});
-  require(capacity <= kLongestCache, "the cache exceeds the limit of ", kLongestCache, " slots");
+  std::vector<Tensor> inputs = given;
+  inputs.resize(In::kAll);
+  const Tensor &query = inputs[In::kQuery], &keys = inputs[In::kKeys], &pages = inputs[In::kPages];
+  const Tensor &occupied = inputs[In::kOccupied], &bias = inputs[In::kBias];
+  check_layout(heads, query, keys, inputs[In::kSpans], occupied, pages, inputs[In::kOffsets]);
+  expect_shape("query", query, query.shape.with(query.shape.rank() - 1, heads.query_width()));
+  expect_shape("the value cache", inputs[In::kValues], keys.shape);
+  expect_shape("occupied", occupied, {query.shape[0], keys.shape[2]});
+  if (bias) {
+    require(!pages && is_float(bias.type), "attention_bias must be float, and the cache not paged");
+    expect_shape("attention_bias", bias,
+                 {bias.shape[0] == 1 ? 1 : query.shape[0], bias.shape[1] == 1 ? 1 : heads.queries,
+                  query.shape[1], bias.shape[3]});
+  }
+  expect_floats("head_sink", inputs[In::kSinks], heads.queries);
+  check_scale("k_scale", inputs[In::kKeyScale], keys, heads);
+  check_scale("v_scale", inputs[In::kValueScale], keys, heads);
 }
 
 }  // namespace kvfuse

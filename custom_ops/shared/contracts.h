@@ -26,17 +26,75 @@ void raise_if(const Fault& fault);
 [[noreturn]] void raise_overflow(const std::vector<Span>& spans, int64_t needed, int64_t capacity);
 
 struct LocateInputs {
-  enum { kTokens, kMask, kSeqlens, kTotalLength, kPositionIds, kPositionLimit, kFirstCache };
+  enum {
+    kTokens,
+    kMask,
+    kSeqlens,
+    kTotalLength,
+    kPositionIds,
+    kPositionLimit,
+    kQuerySeqlens,
+    kWriteIndices,
+    kNonpadLengths,
+    kBias,
+    kFirstCache
+  };
+};
+struct LocatePagesInputs {
+  enum { kTokens, kOffsets, kPastLengths, kPages, kPositionLimit, kFirstCache };
 };
 struct AppendInputs {
-  enum { kQuery, kKey, kValue, kPastKey, kPastValue, kSpans, kOccupied, kCos, kSin, kCount };
+  enum {
+    kQuery,
+    kKey,
+    kValue,
+    kPastKey,
+    kPastValue,
+    kSpans,
+    kOccupied,
+    kCos,
+    kSin,
+    kQueryNorm,
+    kKeyNorm,
+    kKeyScale,
+    kValueScale,
+    kPages,
+    kOffsets,
+    kCount
+  };
 };
 struct AttentionInputs {
-  enum { kQuery, kKeys, kValues, kSpans, kOccupied, kCount };
+  enum {
+    kQuery,
+    kKeys,
+    kValues,
+    kSpans,
+    kOccupied,
+    kBias,
+    kSinks,
+    kKeyScale,
+    kValueScale,
+    kPages,
+    kOffsets,
+    kAll,
+    kCount = kBias  // those that the GPU's kernel takes
+  };
 };
 
 // `total_length` points to the value of total_sequence_length, if that is an input.
-StepSizes check_locate(const std::vector<Tensor>& inputs, const int32_t* total_length);
+StepSizes check_locate(const std::vector<Tensor>& inputs, const int32_t* total_length,
+                       bool mask_counts);
+PagedSizes check_locate_pages(const std::vector<Tensor>& inputs, int64_t token_axis);
+
+// Of a paged Append or Attention whose shapes have been checked.
+PagedSizes paged_sizes(const Tensor& query, const Tensor& cache, const Tensor& pages);
+
+// For a back end that has no kernel for a node's later inputs.
+template <class Node>
+void refuse_inputs_from(const Node& node, size_t first) {
+  for (size_t index = first; index < node.inputs.size(); ++index)
+    require(!node.inputs[index], "there is no kernel for input ", index);
+}
 
 struct Heads {
   explicit Heads(const Attributes& attributes);
@@ -54,6 +112,7 @@ struct AppendSettings {
   Heads heads;
   int rotary_size;
   bool interleaved;
+  float q_epsilon, k_epsilon;
 };
 
 struct AttentionSettings {
@@ -63,6 +122,7 @@ struct AttentionSettings {
   Heads heads;
   float scale, softcap;
   int window;
+  bool causal;
 };
 
 }  // namespace kvfuse

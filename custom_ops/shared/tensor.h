@@ -40,14 +40,23 @@ enum class DType {
   kUndefined = 0,
   kFloat = 1,
   kUint8 = 2,
+  kInt8 = 3,
   kInt32 = 6,
   kInt64 = 7,
   kBool = 9,
   kHalf = 10,
   kBFloat = 16,
+  kFloat8 = 17,  // E4M3FN
 };
 
 constexpr DType kFloatTypes[] = {DType::kFloat, DType::kHalf, DType::kBFloat};
+constexpr DType kCacheTypes[] = {DType::kFloat, DType::kHalf, DType::kBFloat, DType::kFloat8,
+                                 DType::kInt8};
+
+constexpr bool is_float(DType type) {
+  return type == DType::kFloat || type == DType::kHalf || type == DType::kBFloat;
+}
+constexpr bool is_quantised(DType type) { return type == DType::kFloat8 || type == DType::kInt8; }
 
 constexpr int64_t size_of(DType type) {
   switch (type) {

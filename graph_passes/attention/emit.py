@@ -53,6 +53,7 @@ def _emit_group(
             lengths.total_sequence_length,
             lengths.position_ids,
             _position_limit(editor, [source for source in sources if isinstance(source, Tables)]),
+            *[None] * 4,
             *(past for layer in layers for past in layer.pasts),
         ],
         [ir.DataType.INT32, _INT64, ir.DataType.BOOL],

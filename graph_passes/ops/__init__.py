@@ -9,6 +9,7 @@ from .append import APPEND
 from .attention import ATTENTION
 from .definition import CONTRIB, DOMAIN, OLDEST_ONNX_OPSET, VERSION, Op, Setting
 from .locate import LOCATE
+from .pages import LOCATE_PAGES
 from .project import EMBED, PROJECT, RMS_NORM
 from .rotary import ROTARY_ANGLES, ROTARY_LOOKUP
 
@@ -19,6 +20,7 @@ __all__ = [
     "DOMAIN",
     "EMBED",
     "LOCATE",
+    "LOCATE_PAGES",
     "OLDEST_ONNX_OPSET",
     "OPS",
     "PROJECT",
@@ -33,7 +35,17 @@ __all__ = [
 
 OPS = {
     op.name: op
-    for op in (LOCATE, ROTARY_ANGLES, ROTARY_LOOKUP, APPEND, ATTENTION, EMBED, RMS_NORM, PROJECT)
+    for op in (
+        LOCATE,
+        LOCATE_PAGES,
+        ROTARY_ANGLES,
+        ROTARY_LOOKUP,
+        APPEND,
+        ATTENTION,
+        EMBED,
+        RMS_NORM,
+        PROJECT,
+    )
 }
 _IR_VERSION_WITH_OVERLOADS = 10
 _OPSET_IF_NONE = 21

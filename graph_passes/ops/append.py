@@ -1,11 +1,12 @@
-"""Append: rotary embedding, and the store of K and V into the cache."""
+"""Append: head norms, rotary embedding, and the store of K and V into the cache."""
 
 from typing import Any
 
 import onnx_ir as ir
 from onnxscript import OpBuilder
 
-from .definition import Op, arange, cast, dim, to_float, to_long
+from .definition import Op, arange, cast, dim, reduce, to_float, to_long
+from .pages import token_places
 
 
 def _rotate(
@@ -24,13 +25,45 @@ def _rotate(
     return op.Gather(op.Concat(*parts, axis=3), [order.index(c) for c in range(size)], axis=3)
 
 
-def _store(op: OpBuilder, past: ir.Value, new: ir.Value, slots: ir.Value, length: ir.Value) -> Any:
-    growth = op.Mul(op.Sub(length, dim(op, past, 2)), [0, 0, 0, 0, 0, 0, 1, 0])
+def _normalise(op: OpBuilder, x: ir.Value, weight: ir.Value | None, epsilon: float) -> Any:
+    if weight is None:
+        return x
+    root = op.Sqrt(op.Add(reduce(op, "ReduceMean", op.Mul(x, x), 3), epsilon))
+    return op.Mul(op.Div(x, root), op.Reshape(to_float(op, weight), [-1]))
+
+
+def _quantise(op: OpBuilder, x: ir.Value, scale: ir.Value | None, past: ir.Value) -> Any:
+    """x [B,S,kv_heads,size] in units of `scale`. A Cast to fp8 rounds and saturates by itself."""
+    if scale is None:
+        return x
+    units = op.Reshape(op.Div(op.Reshape(x, [0, 0, -1]), op.Reshape(scale, [-1])), op.Shape(x))
+    if past.dtype != ir.DataType.INT8:
+        return units
+    return op.Where(op.IsNaN(units), 0.0, op.Clip(op.Round(units), -128.0, 127.0))
+
+
+def _store(
+    op: OpBuilder, past: ir.Value, new: ir.Value, start: ir.Value, occupied: ir.Value
+) -> Any:
+    slots = op.Unsqueeze(op.Add(op.Unsqueeze(start, [1]), arange(op, dim(op, new, 1))), [1, 3])
+    growth = op.Mul(op.Sub(dim(op, occupied, 1), dim(op, past, 2)), [0, 0, 0, 0, 0, 0, 1, 0])
     new = op.Transpose(new, perm=[0, 2, 1, 3])
-    present = op.ScatterElements(
-        op.Pad(to_float(op, past), growth), op.Expand(slots, op.Shape(new)), new, axis=2
-    )
-    return op.Cast(present, to=past.dtype)
+    return op.ScatterElements(op.Pad(past, growth), op.Expand(slots, op.Shape(new)), new, axis=2)
+
+
+def _store_in_pages(
+    op: OpBuilder,
+    past: ir.Value,
+    new: ir.Value,
+    start: ir.Value,
+    pages: ir.Value,
+    offsets: ir.Value,
+) -> Any:
+    rows, indices = (op.Unsqueeze(x, [1]) for x in token_places(op, offsets, dim(op, new, 1)))
+    slots, page_size = op.Add(op.Gather(start, rows), indices), dim(op, past, 1)
+    page = op.GatherND(to_long(op, pages), op.Concat(rows, op.Div(slots, page_size), axis=1))
+    places = op.Concat(op.Unsqueeze(page, [1]), op.Mod(slots, page_size), axis=1)
+    return op.ScatterND(past, places, op.Squeeze(new, [0]))
 
 
 def _body(
@@ -41,44 +74,83 @@ def _body(
     past_key: ir.Value,
     past_value: ir.Value,
     spans: ir.Value,
-    occupied: ir.Value,
+    occupied: ir.Value | None,
     cos: ir.Value | None,
     sin: ir.Value | None,
+    q_norm_weight: ir.Value | None,
+    k_norm_weight: ir.Value | None,
+    k_scale: ir.Value | None,
+    v_scale: ir.Value | None,
+    pages: ir.Value | None,
+    offsets: ir.Value | None,
     *,
     num_heads: int,
     kv_num_heads: int,
     head_size: int,
     rotary_size: int,
     interleaved: int,
+    q_epsilon: float,
+    k_epsilon: float,
 ) -> Any:
-    """Rotates Q and K, and stores K and V from each row's first new slot on.
+    """Normalises and rotates Q and K, and stores K and V from each row's first new slot on.
 
     `query` is [B,S,heads*size]; without `key` and `value` it holds Q, K and V side by side. The
-    caches are [B,kv_heads,length,size], and each present is as long as `occupied` is wide. `cos`
-    and `sin` [B,S,rotary_size/2] rotate the first `rotary_size` channels of each head.
+    caches are [B,kv_heads,length,size], and each present is as long as `occupied` is wide. A norm
+    weight [size] asks for an RMS norm over each head. Then `cos` and `sin` [B,S,rotary_size/2]
+    rotate the first `rotary_size` channels of each head.
+
+    An fp8 or int8 cache holds x / scale, rounded to even and saturated; each scale has 1 or
+    kv_heads*size elements. With `pages` and `offsets` in place of `occupied`, the caches are paged
+    as LocatePages describes, and `query` is [T,width] or [1,T,width].
     """
+    widths = [heads * head_size for heads in (num_heads, kv_num_heads, kv_num_heads)]
     if key is None or value is None:
-        widths = [heads * head_size for heads in (num_heads, kv_num_heads, kv_num_heads)]
-        parts = op.Split(to_float(op, query), widths, axis=2, _outputs=3)
+        parts = op.Split(to_float(op, query), widths, axis=-1, _outputs=3)
     else:
         parts = [to_float(op, part) for part in (query, key, value)]
-    q, k, v = (op.Reshape(part, [0, 0, -1, head_size]) for part in parts)
+    q, k, v = (
+        op.Reshape(part, [*([0, 0] if pages is None else [1, -1]), width // head_size, head_size])
+        for part, width in zip(parts, widths, strict=True)
+    )
+    q, k = _normalise(op, q, q_norm_weight, q_epsilon), _normalise(op, k, k_norm_weight, k_epsilon)
     if cos is not None and sin is not None:
         q, k = (_rotate(op, x, cos, sin, head_size, rotary_size, interleaved) for x in (q, k))
 
-    start = op.Gather(to_long(op, spans), [0], axis=1)
-    slots = op.Unsqueeze(op.Add(start, arange(op, dim(op, query, 1))), [1, 3])
-    length = dim(op, occupied, 1)
+    start = op.Gather(to_long(op, spans), op.Constant(value_int=0), axis=1)
+
+    def present(past: ir.Value, new: ir.Value, scale: ir.Value | None) -> Any:
+        old, new = to_float(op, past), _quantise(op, new, scale, past)
+        if pages is not None and offsets is not None:
+            return op.Cast(_store_in_pages(op, old, new, start, pages, offsets), to=past.dtype)
+        assert occupied is not None
+        return op.Cast(_store(op, old, new, start, occupied), to=past.dtype)
+
     return (
-        cast(op, op.Reshape(q, [0, 0, -1]), query.dtype),
-        _store(op, past_key, k, slots, length),
-        _store(op, past_value, v, slots, length),
+        cast(op, op.Reshape(q, op.Shape(parts[0])), query.dtype),
+        present(past_key, k, k_scale),
+        present(past_value, v, v_scale),
     )
 
 
 APPEND = Op(
     "Append",
-    inputs=("query", "key", "value", "past_key", "past_value", "spans", "occupied", "cos", "sin"),
+    inputs=(
+        "query",
+        "key",
+        "value",
+        "past_key",
+        "past_value",
+        "spans",
+        "occupied",
+        "cos",
+        "sin",
+        "q_norm_weight",
+        "k_norm_weight",
+        "k_scale",
+        "v_scale",
+        "pages",
+        "offsets",
+    ),
     outputs=("rotated_query", "present_key", "present_value"),
     attributes={
         "num_heads": 0,
@@ -86,6 +158,8 @@ APPEND = Op(
         "head_size": 0,
         "rotary_size": 0,
         "interleaved": 0,
+        "q_epsilon": 1e-6,
+        "k_epsilon": 1e-6,
     },
     body=_body,
 )

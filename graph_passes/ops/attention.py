@@ -7,6 +7,27 @@ import onnx_ir as ir
 from onnxscript import OpBuilder
 
 from .definition import Op, arange, cast, dim, reduce, to_float, to_long
+from .pages import row_bounds, token_places
+
+
+def _softmax(op: OpBuilder, scores: ir.Value, sinks: ir.Value | None) -> Any:
+    """Over the last axis and the sinks. A row with nothing above -inf gives zeros."""
+    highest = op.Max(reduce(op, "ReduceMax", scores, 4), float(np.finfo(np.float32).min))
+    if sinks is not None:
+        highest = op.Max(highest, sinks)
+    weights = op.Exp(op.Sub(scores, highest))
+    total = op.ReduceSum(weights, [4])
+    if sinks is not None:
+        total = op.Add(total, op.Exp(op.Sub(sinks, highest)))
+    return op.Div(weights, op.Max(total, 1.0))
+
+
+def _padded_rows(op: OpBuilder, packed: ir.Value, offsets: ir.Value) -> Any:
+    """[T,width] as [B,longest row,width]."""
+    firsts, ends = row_bounds(op, offsets)
+    indices = arange(op, op.ReduceMax(op.Sub(ends, firsts), keepdims=0))
+    tokens = op.Add(op.Unsqueeze(firsts, [1]), indices)
+    return op.Gather(packed, op.Min(tokens, op.Sub(dim(op, packed, 0), 1)))
 
 
 def _body(
@@ -16,6 +37,12 @@ def _body(
     value_cache: ir.Value,
     spans: ir.Value,
     occupied: ir.Value | None,
+    bias: ir.Value | None,
+    sinks: ir.Value | None,
+    k_scale: ir.Value | None,
+    v_scale: ir.Value | None,
+    pages: ir.Value | None,
+    offsets: ir.Value | None,
     *,
     num_heads: int,
     kv_num_heads: int,
@@ -23,43 +50,86 @@ def _body(
     scale: float,
     window: int,
     softcap: float,
+    causal: int,
 ) -> Any:
     """Each query of [B,S,heads*size] attends to the slots up to its own, below its row's total.
 
-    With `occupied`, only to the slots marked there. A `window` of W keeps W slots, its own
-    included. A query that sees nothing gives zeros. Other slots never reach the result.
+    With `occupied`, only to the slots marked there; with `causal=0`, to later slots too. A `window`
+    of W hides all but W of the slots up to its own. A query that sees nothing gives zeros. Other
+    slots never reach the result. Scores are scaled, capped, then added to `bias`
+    [B or 1, heads or 1, S, T]. `sinks` [heads] is one more logit, with no value. The scales,
+    `pages` and `offsets` are as for Append.
     """
     start, total = (op.Gather(to_long(op, spans), [i], axis=1) for i in (0, 1))
     longest = reduce(op, "ReduceMax", total, 0, keepdims=0)
     slots = arange(op, op.Squeeze(longest))
+    q = to_float(op, query)
+    if offsets is not None:
+        packed = op.Reshape(q, [-1, num_heads * head_size])
+        q = _padded_rows(op, packed, offsets)
+
     held = op.Less(slots, total)
     if occupied is not None:
         held = op.And(held, op.Slice(occupied, [0], longest, [1]))
-    own = op.Unsqueeze(op.Add(start, arange(op, dim(op, query, 1))), [2])
-    visible = op.And(op.Unsqueeze(held, [1]), op.LessOrEqual(slots, own))
+    own = op.Unsqueeze(op.Add(start, arange(op, dim(op, q, 1))), [2])
+    visible = op.Unsqueeze(held, [1])
+    if causal:
+        visible = op.And(visible, op.LessOrEqual(slots, own))
     if window:
         visible = op.And(visible, op.Greater(slots, op.Sub(own, window)))
         held = op.And(held, op.Greater(slots, op.Sub(start, window)))
-    visible = op.Unsqueeze(visible, [1, 2])
 
-    def live(cache: ir.Value) -> Any:
-        rows = to_float(op, op.Slice(cache, [0], longest, [2]))
+    def live(cache: ir.Value, cache_scale: ir.Value | None) -> Any:
+        if pages is None:
+            rows = op.Slice(to_float(op, cache), [0], longest, [2])
+        else:
+            page_size = dim(op, cache, 1)
+            page = op.Gather(to_long(op, pages), op.Div(slots, page_size), axis=1)
+            places = op.Where(held, op.Add(op.Mul(page, page_size), op.Mod(slots, page_size)), 0)
+            flat = op.Reshape(to_float(op, cache), [-1, kv_num_heads, head_size])
+            rows = op.Transpose(op.Gather(flat, places), perm=[0, 2, 1, 3])
+        if cache_scale is not None:
+            scales = op.Expand(op.Reshape(cache_scale, [-1]), [kv_num_heads * head_size])
+            rows = op.Mul(rows, op.Reshape(scales, [kv_num_heads, 1, head_size]))
         return op.Unsqueeze(op.Where(op.Unsqueeze(held, [1, 3]), rows, 0.0), [2])
 
-    grouped = [0, 0, kv_num_heads, num_heads // kv_num_heads, head_size]
-    q = op.Transpose(op.Reshape(to_float(op, query), grouped), perm=[0, 2, 3, 1, 4])
-    scores = op.Mul(op.MatMul(q, op.Transpose(live(key_cache), perm=[0, 1, 2, 4, 3])), scale)
+    groups = [kv_num_heads, num_heads // kv_num_heads]
+    q = op.Transpose(op.Reshape(q, [0, 0, *groups, head_size]), perm=[0, 2, 3, 1, 4])
+    keys = op.Transpose(live(key_cache, k_scale), perm=[0, 1, 2, 4, 3])
+    scores = op.Mul(op.MatMul(q, keys), scale)
     if softcap:
         scores = op.Mul(op.Tanh(op.Div(scores, softcap)), softcap)
-    lowest = op.Constant(value_float=float(np.finfo(np.float32).min))
-    weights = op.Where(visible, op.Softmax(op.Where(visible, scores, lowest), axis=-1), 0.0)
-    mixed = op.Transpose(op.MatMul(weights, live(value_cache)), perm=[0, 3, 1, 2, 4])
-    return cast(op, op.Reshape(mixed, [0, 0, -1]), query.dtype)
+    if bias is not None:
+        added = op.Gather(to_float(op, bias), slots, axis=3, _name="seqlens_k_exceeds_the_bias")
+        added = op.Expand(added, [1, num_heads, 1, 1])
+        shape = op.Concat(op.Constant(value_ints=[0, *groups, -1]), longest, axis=0)
+        scores = op.Add(scores, op.Reshape(added, shape))
+    if sinks is not None:
+        sinks = op.Reshape(to_float(op, sinks), [*groups, 1, 1])
+    hidden = op.Constant(value_float=-np.inf)
+    weights = _softmax(op, op.Where(op.Unsqueeze(visible, [1, 2]), scores, hidden), sinks)
+    mixed = op.Transpose(op.MatMul(weights, live(value_cache, v_scale)), perm=[0, 3, 1, 2, 4])
+    if offsets is not None:
+        places = (op.Unsqueeze(x, [1]) for x in token_places(op, offsets, dim(op, packed, 0)))
+        mixed = op.GatherND(mixed, op.Concat(*places, axis=1))
+    return cast(op, op.Reshape(mixed, op.Shape(query)), query.dtype)
 
 
 ATTENTION = Op(
     "Attention",
-    inputs=("query", "key_cache", "value_cache", "spans", "occupied"),
+    inputs=(
+        "query",
+        "key_cache",
+        "value_cache",
+        "spans",
+        "occupied",
+        "bias",
+        "sinks",
+        "k_scale",
+        "v_scale",
+        "pages",
+        "offsets",
+    ),
     outputs=("output",),
     attributes={
         "num_heads": 0,
@@ -68,6 +138,7 @@ ATTENTION = Op(
         "scale": 1.0,
         "window": 0,
         "softcap": 0.0,
+        "causal": 1,
     },
     body=_body,
 )

@@ -5,16 +5,8 @@ from typing import Any
 import onnx_ir as ir
 from onnxscript import OpBuilder
 
+from .checks import after, either, failure, outside, position_failure
 from .definition import Op, arange, dim, reduce, to_long
-
-
-def _failure(op: OpBuilder, name: str, bad: ir.Value, value: ir.Value) -> Any:
-    """Zero, or an error whose text holds `name`: ONNX has no assert, but Gather checks indices."""
-    index = op.Where(bad, op.Where(op.Equal(value, 0), -2, value), 0)
-    zero = op.Gather(
-        op.Constant(value_ints=[0]), op.Where(op.Equal(index, -1), -2, index), _name=name
-    )
-    return op.ReduceSum(zero, keepdims=0)
 
 
 def _body(
@@ -25,63 +17,106 @@ def _body(
     total_sequence_length: ir.Value | None,
     position_ids: ir.Value | None,
     position_limit: ir.Value | None,
+    query_seqlens: ir.Value | None,
+    write_indices: ir.Value | None,
+    nonpad_kv_seqlen: ir.Value | None,
+    bias: ir.Value | None,
     *caches: ir.Value,
     mask_counts: int,
+    prompt_from_first: int,
 ) -> Any:
     """Checks a step's lengths and says where its S tokens go. Every store depends on it.
 
     A row's total is `seqlens_k + 1`; or, given `attention_mask` instead, its number of ones
-    (`mask_counts=1`) or its width. The width then stands for `total_sequence_length`.
+    (`mask_counts=1`) or its width. The width then stands for `total_sequence_length`. The new
+    tokens are the row's last S, or its last `query_seqlens`; on a first prompt they start at 0.
+    Given `write_indices` instead, they start there in a cache that never grows, and the total is
+    `nonpad_kv_seqlen` or else their end. Given none of these, they follow the whole past.
+    No total may exceed the width of `bias`, of which only the shape is read.
 
     Outputs: `spans` [B,2], each row's first new slot and its total; `positions` [B,S], which are
     `position_ids` or else the slots; `occupied` [B,C], the slots that hold a real token after the
     step. C is the present's length: the larger of the past's and `total_sequence_length`.
+
+    `prompt_from_first=1` is GroupQueryAttention's reading of `position_ids`: without
+    `query_seqlens`, every row of a first prompt counts up from the first element of the first row.
     """
     batch, count, past_length = dim(op, tokens, 0), dim(op, tokens, 1), dim(op, caches[0], 2)
     column = op.Concat(op.Unsqueeze(batch, [0]), op.Constant(value_ints=[1]), axis=0)
-    if attention_mask is None:
-        assert seqlens_k is not None
-        assert total_sequence_length is not None
-        width = op.ReduceSum(to_long(op, total_sequence_length), keepdims=0)
-        total = op.Add(op.Reshape(to_long(op, seqlens_k), column), 1)
-    else:
+
+    def per_row(lengths: ir.Value) -> Any:
+        return op.Reshape(to_long(op, lengths), column)
+
+    if attention_mask is not None:
         width = dim(op, attention_mask, 1)
         real = op.Cast(attention_mask, to=ir.DataType.BOOL)
         ones = op.ReduceSum(to_long(op, real), [1])
-        total = op.Reshape(ones, column) if mask_counts else op.Expand(width, column)
+        total = per_row(ones) if mask_counts else op.Expand(width, column)
+    elif seqlens_k is not None:
+        assert total_sequence_length is not None
+        width = op.ReduceSum(to_long(op, total_sequence_length), keepdims=0)
+        total = op.Add(per_row(seqlens_k), 1)
+    else:
+        width = op.Add(past_length, count) if write_indices is None else past_length
+        total = op.Expand(width, column)
 
     capacity = op.Max(past_length, width)
+    last_start = op.Min(past_length, op.Sub(capacity, count))
     is_prompt = op.Equal(count, width)
-    start = op.Where(is_prompt, 0, op.Sub(total, count))
-    bad = op.Or(op.Less(total, 1), op.Greater(total, op.Where(is_prompt, count, capacity)))
-    bad = op.Or(bad, op.Or(op.Less(start, 0), op.Greater(start, past_length)))
-    failures = [_failure(op, "seqlens_k_is_out_of_bounds", bad, op.Sub(total, 1))]
+    failures = []
+    if write_indices is not None:
+        start = per_row(write_indices)
+        bad = outside(op, start, 0, last_start)
+        failures.append(failure(op, "write_indices_is_out_of_bounds", bad, start))
+        total = op.Add(start, count)
+        if nonpad_kv_seqlen is not None:
+            end, total = total, per_row(nonpad_kv_seqlen)
+            bad = outside(op, total, start, end)
+            failures.append(failure(op, "nonpad_kv_seqlen_is_out_of_bounds", bad, total))
+    else:
+        if query_seqlens is None:
+            start = op.Where(is_prompt, 0, op.Sub(total, count))
+            longest = op.Where(is_prompt, count, capacity)
+        else:
+            fresh = per_row(query_seqlens)
+            bad = outside(op, fresh, 0, count)
+            failures.append(failure(op, "query_seqlens_is_out_of_bounds", bad, fresh))
+            start, longest = op.Sub(total, fresh), width
+        bad = either(
+            op,
+            outside(op, total, 1, longest),
+            outside(op, start, 0, last_start),
+            op.Less(width, count),
+        )
+        failures.append(failure(op, "seqlens_k_is_out_of_bounds", bad, op.Sub(total, 1)))
 
     slots = op.Add(start, arange(op, count))
-    # As in GroupQueryAttention, a prompt's right padding is at position 1.
+    # As in GroupQueryAttention, right padding is at position 1.
     positions = op.Where(op.Less(slots, total), slots, 1) if position_ids is None else position_ids
+    if position_ids is not None and prompt_from_first and query_seqlens is None:
+        first = op.Gather(op.Reshape(position_ids, [-1]), [0])
+        positions = op.Where(is_prompt, op.Add(first, slots), positions)
     if position_limit is not None:
-        outside = op.Or(op.Less(positions, 0), op.GreaterOrEqual(positions, position_limit))
-        name = "seqlens_k_gives_a_position_outside_the_rotary_table"
-        failures.append(_failure(op, name, outside, positions))
+        failures.append(position_failure(op, positions, position_limit))
+    if bias is not None:
+        bad = op.Greater(total, dim(op, bias, 3))
+        failures.append(failure(op, "seqlens_k_exceeds_attention_bias", bad, op.Sub(total, 1)))
     for index, cache in enumerate(caches[1:], 1):
         length = dim(op, cache, 2)
         differs = op.Not(op.Equal(length, past_length))
-        failures.append(_failure(op, f"cache_{index}_differs_in_length", differs, length))
+        failures.append(failure(op, f"cache_{index}_differs_in_length", differs, length))
 
     occupied = op.Less(arange(op, capacity), total)
     if attention_mask is not None and mask_counts:
         end = reduce(op, "ReduceMax", op.Where(real, op.Add(arange(op, width), 1), 0), 1)
         left_padded = op.Equal(op.Gather(attention_mask, [0], axis=1), 0)
         gap = op.Or(left_padded, op.And(is_prompt, op.Greater(end, total)))
-        failures.append(_failure(op, "attention_mask_must_be_right_padded", gap, total))
+        failures.append(failure(op, "attention_mask_must_be_right_padded", gap, total))
     elif attention_mask is not None:
         last = op.Sub(width, 1)
         occupied = op.And(occupied, op.Gather(real, op.Min(arange(op, capacity), last), axis=1))
 
-    spans = op.Concat(start, total, axis=1)
-    for zero in failures:
-        spans = op.Add(spans, zero)
+    spans = after(op, failures, op.Concat(start, total, axis=1))
     checked = op.Mul(op.Gather(spans, [0], axis=1), 0)
     return op.Cast(spans, to=ir.DataType.INT32), op.Add(positions, checked), occupied
 
@@ -95,9 +130,13 @@ LOCATE = Op(
         "total_sequence_length",
         "position_ids",
         "position_limit",
+        "query_seqlens",
+        "write_indices",
+        "nonpad_kv_seqlen",
+        "bias",
         "caches",
     ),
     outputs=("spans", "positions", "occupied"),
-    attributes={"mask_counts": 0},
+    attributes={"mask_counts": 0, "prompt_from_first": 0},
     body=_body,
 )

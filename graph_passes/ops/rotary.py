@@ -5,23 +5,93 @@ from typing import Any
 import onnx_ir as ir
 from onnxscript import OpBuilder
 
-from .definition import Op, to_float
+from .checks import after, position_failure
+from .definition import Op, dim, to_float, to_long
 
 
-def _angles(op: OpBuilder, positions: ir.Value, frequencies: ir.Value, *, amplitude: float) -> Any:
-    """`amplitude` times the cosine and sine of positions [B,S] times frequencies [R/2]."""
+def _is_long(
+    op: OpBuilder, positions: ir.Value, mask: ir.Value | None, total: ir.Value | None, above: int
+) -> Any:
+    if mask is not None:
+        return op.Greater(dim(op, mask, 1), above)
+    if total is not None:
+        return op.Greater(op.ReduceSum(to_long(op, total), keepdims=0), above)
+    return op.GreaterOrEqual(op.ReduceMax(positions, keepdims=0), above)
+
+
+def _angles(
+    op: OpBuilder,
+    positions: ir.Value,
+    frequencies: ir.Value,
+    long_frequencies: ir.Value | None,
+    attention_mask: ir.Value | None,
+    total_sequence_length: ir.Value | None,
+    *,
+    amplitude: float,
+    long_amplitude: float,
+    switch_above: int,
+) -> Any:
+    """`amplitude` times the cosine and sine of positions [B,S] times frequencies [R/2].
+
+    Given `long_frequencies`, the whole step uses them and `long_amplitude` if its length exceeds
+    `switch_above`. The length is the width of `attention_mask`, or `total_sequence_length`, or
+    without either the largest position plus one.
+    """
+    gain = op.Constant(value_float=amplitude)
+    if long_frequencies is not None:
+        is_long = _is_long(op, positions, attention_mask, total_sequence_length, switch_above)
+        frequencies = op.Where(is_long, long_frequencies, frequencies)
+        gain = op.Where(is_long, op.Constant(value_float=long_amplitude), gain)
     angles = op.Mul(op.Unsqueeze(to_float(op, positions), [2]), frequencies)
-    return op.Mul(op.Cos(angles), amplitude), op.Mul(op.Sin(angles), amplitude)
+    return op.Mul(op.Cos(angles), gain), op.Mul(op.Sin(angles), gain)
 
 
-def _lookup(op: OpBuilder, positions: ir.Value, cos_table: ir.Value, sin_table: ir.Value) -> Any:
-    """The rows of two [positions, R/2] tables, as float. Locate has checked the positions."""
-    return [to_float(op, op.Gather(table, positions)) for table in (cos_table, sin_table)]
+def _lookup(
+    op: OpBuilder,
+    positions: ir.Value,
+    cos_table: ir.Value,
+    sin_table: ir.Value,
+    long_cos_table: ir.Value | None,
+    long_sin_table: ir.Value | None,
+    attention_mask: ir.Value | None,
+    total_sequence_length: ir.Value | None,
+    *,
+    switch_above: int,
+) -> Any:
+    """The rows of two [positions, R/2] tables, as float. Locate has checked the positions.
 
+    Given long tables, the step chooses as RotaryAngles does, and checks against its choice.
+    """
+    tables = cos_table, sin_table
+    if long_cos_table is None or long_sin_table is None:
+        return [to_float(op, op.Gather(table, positions)) for table in tables]
+    is_long = _is_long(op, positions, attention_mask, total_sequence_length, switch_above)
+    limit = op.Where(is_long, dim(op, long_cos_table, 0), dim(op, cos_table, 0))
+    positions = after(op, [position_failure(op, positions, limit)], positions)
+    in_short, in_long = op.Where(is_long, 0, positions), op.Where(is_long, positions, 0)
+    return [
+        op.Where(
+            is_long,
+            to_float(op, op.Gather(long, in_long)),
+            to_float(op, op.Gather(short, in_short)),
+        )
+        for short, long in zip(tables, (long_cos_table, long_sin_table), strict=True)
+    ]
+
+
+_LENGTHS = ("attention_mask", "total_sequence_length")
 
 ROTARY_ANGLES = Op(
-    "RotaryAngles", ("positions", "frequencies"), ("cos", "sin"), {"amplitude": 1.0}, _angles
+    "RotaryAngles",
+    inputs=("positions", "frequencies", "long_frequencies", *_LENGTHS),
+    outputs=("cos", "sin"),
+    attributes={"amplitude": 1.0, "long_amplitude": 1.0, "switch_above": 0},
+    body=_angles,
 )
 ROTARY_LOOKUP = Op(
-    "RotaryLookup", ("positions", "cos_table", "sin_table"), ("cos", "sin"), {}, _lookup
+    "RotaryLookup",
+    inputs=("positions", "cos_table", "sin_table", "long_cos_table", "long_sin_table", *_LENGTHS),
+    outputs=("cos", "sin"),
+    attributes={"switch_above": 0},
+    body=_lookup,
 )

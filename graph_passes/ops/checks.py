@@ -1,0 +1,34 @@
+"""Bounds checks for function bodies. ONNX has no assert, but Gather checks its indices."""
+
+from functools import reduce
+from typing import Any
+
+import onnx_ir as ir
+from onnxscript import OpBuilder
+
+
+def failure(op: OpBuilder, name: str, bad: ir.Value, value: ir.Value) -> Any:
+    """Zero, or, if anything is `bad`, an error whose text holds `name` and mostly `value`."""
+    index = op.Where(bad, op.Where(op.Equal(value, 0), -2, value), 0)
+    zero = op.Gather(
+        op.Constant(value_ints=[0]), op.Where(op.Equal(index, -1), -2, index), _name=name
+    )
+    return op.ReduceSum(zero, keepdims=0)
+
+
+def either(op: OpBuilder, *conditions: ir.Value) -> Any:
+    return reduce(op.Or, conditions)
+
+
+def outside(op: OpBuilder, x: ir.Value, lowest: ir.Value | int, highest: ir.Value) -> Any:
+    return op.Or(op.Less(x, lowest), op.Greater(x, highest))
+
+
+def position_failure(op: OpBuilder, positions: ir.Value, limit: ir.Value) -> Any:
+    bad = op.Or(op.Less(positions, 0), op.GreaterOrEqual(positions, limit))
+    return failure(op, "seqlens_k_gives_a_position_outside_the_rotary_table", bad, positions)
+
+
+def after(op: OpBuilder, failures: list[ir.Value], x: ir.Value) -> Any:
+    """The integers `x`, once every check has passed."""
+    return reduce(op.Add, failures, x)

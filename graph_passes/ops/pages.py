@@ -1,0 +1,88 @@
+"""The paged cache: LocatePages, and how other bodies find a packed token's row and page."""
+
+from typing import Any
+
+import onnx_ir as ir
+from onnxscript import OpBuilder
+
+from .checks import after, either, failure, outside, position_failure
+from .definition import Op, arange, dim, to_long
+
+_END = 2**62
+
+
+def row_bounds(op: OpBuilder, offsets: ir.Value) -> tuple[Any, Any]:
+    """Each row's first token, and the one after its last, as [B]."""
+    offsets = to_long(op, offsets)
+    return op.Slice(offsets, [0], [-1]), op.Slice(offsets, [1], [_END])
+
+
+def token_places(op: OpBuilder, offsets: ir.Value, count: ir.Value) -> tuple[Any, Any]:
+    """The row of each of `count` packed tokens, and its index within that row."""
+    firsts, ends = row_bounds(op, offsets)
+    tokens = arange(op, count)
+    passed = op.Cast(op.LessOrEqual(ends, op.Unsqueeze(tokens, [1])), to=ir.DataType.INT64)
+    rows = op.ReduceSum(passed, [1], keepdims=0)
+    return rows, op.Sub(tokens, op.Gather(firsts, rows))
+
+
+def _body(
+    op: OpBuilder,
+    tokens: ir.Value,
+    offsets: ir.Value,
+    past_lengths: ir.Value,
+    pages: ir.Value,
+    position_limit: ir.Value | None,
+    *caches: ir.Value,
+    token_axis: int,
+) -> Any:
+    """Checks a step over a paged cache [pages, page size, kv_heads, size]. Stores depend on it.
+
+    The step has T tokens, the size of `token_axis` of `tokens`. Row b owns those from `offsets[b]`
+    to `offsets[b+1]`, which follow its `past_lengths[b]` cached ones. Its slot s lies in page
+    `pages[b, s / page size]`; entries past its last slot may hold anything.
+
+    Outputs: `spans` [B,2], each row's first new slot and its total; `positions` [1,T], the slots.
+    """
+    count = dim(op, tokens, token_axis)
+    page_count, page_size = dim(op, caches[0], 0), dim(op, caches[0], 1)
+    firsts, ends = row_bounds(op, offsets)
+    disordered = either(
+        op,
+        op.Less(ends, firsts),
+        op.Not(op.Equal(op.Gather(firsts, [0]), 0)),
+        op.Not(op.Equal(op.Gather(ends, [-1]), count)),
+    )
+    ordered = failure(op, "cumulative_sequence_length_is_out_of_bounds", disordered, ends)
+    start = op.Reshape(to_long(op, past_lengths), op.Shape(firsts))
+    total = op.Add(start, op.Sub(ends, firsts))
+    page_starts = op.Mul(arange(op, dim(op, pages, 1)), page_size)
+    ids = to_long(op, pages)
+    too_long = op.Or(op.Less(start, 0), op.Greater(total, op.Mul(dim(op, pages, 1), page_size)))
+    unmapped = op.And(
+        op.Less(page_starts, op.Unsqueeze(total, [1])), outside(op, ids, 0, op.Sub(page_count, 1))
+    )
+    failures = [
+        failure(op, "past_seqlens_is_out_of_bounds", too_long, op.Add(start, ordered)),
+        failure(op, "block_table_is_out_of_bounds", unmapped, op.Add(ids, ordered)),
+    ]
+    for index, cache in enumerate(caches[1:], 1):
+        sizes, expected = (op.Slice(op.Shape(x), [0], [2]) for x in (cache, caches[0]))
+        differs = op.Not(op.Equal(sizes, expected))
+        failures.append(failure(op, f"cache_{index}_differs_in_pages", differs, sizes))
+
+    rows, indices = token_places(op, offsets, after(op, failures, count))
+    positions = op.Unsqueeze(op.Add(op.Gather(start, rows), indices), [0])
+    if position_limit is not None:
+        failures.append(position_failure(op, positions, position_limit))
+    spans = op.Concat(op.Unsqueeze(start, [1]), op.Unsqueeze(total, [1]), axis=1)
+    return op.Cast(after(op, failures, spans), to=ir.DataType.INT32), after(op, failures, positions)
+
+
+LOCATE_PAGES = Op(
+    "LocatePages",
+    inputs=("tokens", "offsets", "past_lengths", "pages", "position_limit", "caches"),
+    outputs=("spans", "positions"),
+    attributes={"token_axis": 1},
+    body=_body,
+)
