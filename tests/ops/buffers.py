@@ -19,8 +19,8 @@ def bits(array):
 def _gpu_of(session):
     if "kvfuse" not in session.get_providers():
         return None
-    memory = next(info for info in session.get_input_memory_infos() if info.name != "Cpu")
-    return "gpu", memory.device_id, memory.device_vendor_id
+    memories = (info for info in session.get_input_memory_infos() if info.name != "Cpu")
+    return next((("gpu", info.device_id, info.device_vendor_id) for info in memories), None)
 
 
 class _Buffer:

@@ -1,0 +1,69 @@
+"""Compiled kernels are kept on disk, and a bad cache costs only a compile."""
+
+import shutil
+
+import pytest
+
+import kvfuse
+from tests.ops.attention_models import AttentionModel
+from tests.ops.layers import Layer
+from tests.ops.sequences import Sequences
+from tests.simulator.trace import tracing
+
+MODEL = AttentionModel([Layer("fp32", heads=1, kv_heads=1, size=8)], extras=())
+
+
+def run_with(cache, device="gpu:0"):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("KVFUSE_CACHE", str(cache))
+        Sequences(MODEL, kvfuse.session(MODEL.rewritten, device), [3], 4).step(1)
+
+
+def entries(cache):
+    """A file that was written again has another inode."""
+    return {path.name: path.stat().st_ino for path in cache.glob("kernels/*")}
+
+
+@pytest.fixture(scope="session")
+def first_cache(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cache")
+    run_with(folder)
+    return folder
+
+
+@pytest.fixture
+def cache(first_cache, tmp_path):
+    return shutil.copytree(first_cache, tmp_path / "cache")
+
+
+def test_a_second_session_reads_the_first_one_s_binary(cache):
+    before = entries(cache)
+    assert sorted(name.rpartition(".")[2] for name in before) == ["bin", "hip"]
+    run_with(cache)
+    assert entries(cache) == before
+
+
+@pytest.mark.simulator
+def test_only_another_architecture_compiles_again(cache):
+    for device, compiles in [("gpu:0", 0), ("gpu:1", 1), ("gpu:1", 0)]:
+        with tracing() as trace:
+            run_with(cache, device)
+        assert trace.kinds().count("compile") == compiles
+
+
+@pytest.mark.parametrize("damage", ["cut", "flipped"])
+def test_a_damaged_binary_is_replaced(cache, damage):
+    (binary,) = cache.glob("kernels/*.bin")
+    content = bytearray(binary.read_bytes())
+    content[len(content) // 2] ^= 1
+    binary.write_bytes(content[:9] if damage == "cut" else content)
+    before = entries(cache)
+    run_with(cache)
+    assert entries(cache).keys() == before.keys()
+    assert entries(cache)[binary.name] != before[binary.name]
+
+
+def test_a_cache_that_cannot_be_written_is_a_warning(tmp_path, capfd):
+    (tmp_path / "file").touch()
+    run_with(tmp_path / "file")
+    assert f'cannot write to "{tmp_path / "file" / "kernels"}"' in capfd.readouterr().err
