@@ -1,7 +1,5 @@
 """Models of independent attention layers that share their lengths. One compile serves them all."""
 
-import numpy as np
-
 from .graphs import Model
 from .layers import HEAD_NORM_EPSILON
 
@@ -36,20 +34,15 @@ class AttentionModel(Model):
             self._add_layer(graph, index, layer, shared)
 
     def operands(self, graph, index, layer):
-        widths = [count * layer.size for count in (layer.heads, layer.kv_heads, layer.kv_heads)]
-        named = {"qkv": sum(widths)} if layer.packed else dict(zip("qkv", widths, strict=True))
         return [
             graph.input(f"{name}.{index}", layer.dtype, ["batch", "tokens", width])
-            for name, width in named.items()
+            for name, width in layer.operand_widths.items()
         ]
 
     def draw(self, index, layer, shape, sample):
         """The feeds of `operands`, and the Q, K and V that they stand for."""
-        counts = (layer.heads, layer.kv_heads, layer.kv_heads)
-        qkv = [sample(n, (*shape, c * layer.size)) for n, c in zip("qkv", counts, strict=True)]
-        if layer.packed:
-            return {f"qkv.{index}": np.concatenate(qkv, -1)}, qkv
-        return {f"{name}.{index}": x for name, x in zip("qkv", qkv, strict=True)}, qkv
+        qkv = [sample(name, (*shape, w)) for name, w in zip("qkv", layer.widths, strict=True)]
+        return {f"{name}.{index}": x for name, x in layer.operands(qkv).items()}, qkv
 
     def _add_layer(self, graph, index, layer, shared):
         def cache_shape(length):
@@ -72,45 +65,53 @@ def _axis(graph, value, axis):
     return graph.op("Gather", graph.op("Shape", value), axis)
 
 
-def _group_query_attention(graph, index, layer, operands, pasts, shared):
-    def constants(arrays, wanted, dtype=layer.dtype):
-        return [graph.constant(array, dtype) if wanted else None for array in arrays]
+def constants(graph, arrays, dtype, wanted):
+    return [graph.constant(array, dtype) if wanted else None for array in arrays]
 
+
+def settings_of(layer):
+    """The attributes that GroupQueryAttention and PagedAttention share."""
+    mode = layer.cache and ("PER_CHANNEL" if layer.scales == "channel" else "PER_TENSOR")
     settings = {
+        "num_heads": layer.heads,
+        "kv_num_heads": layer.kv_heads,
         "scale": layer.scale,
         "softcap": layer.softcap,
         "local_window_size": layer.window,
         "do_rotary": int(layer.rotary > 0),
         "rotary_interleaved": int(layer.interleaved),
-        "smooth_softmax": int(layer.sinks == "smooth"),
         "qk_norm_epsilon": HEAD_NORM_EPSILON * layer.head_norm,
+        "k_quant_type": mode,
+        "v_quant_type": mode,
     }
-    scales = layer.cache_scales
+    return {name: value for name, value in settings.items() if value}
+
+
+def _group_query_attention(graph, index, layer, operands, pasts, shared):
+    settings, bias = settings_of(layer), None
+    if layer.sinks == "smooth":
+        settings["smooth_softmax"] = 1
     if layer.cache:
-        mode = "PER_CHANNEL" if layer.scales == "channel" else "PER_TENSOR"
-        settings |= {"k_quant_type": mode, "v_quant_type": mode, "kv_cache_bit_width": 8}
-        scales = [scale[None] if scale.ndim == 3 else scale for scale in scales]
-    bias = None
+        settings["kv_cache_bit_width"] = 8
     if layer.bias:
         rows, heads = "batch" if layer.bias[0] else 1, layer.heads if layer.bias[1] else 1
         bias = graph.input(f"bias.{index}", layer.dtype, [rows, heads, "tokens", "total"])
+    scales = [scale[None] if scale.ndim == 3 else scale for scale in layer.cache_scales]
     return graph.op(
         "com.microsoft:GroupQueryAttention",
         *[*operands, None, None][:3],
         *pasts,
         shared["seqlens_k"],
         shared["total"],
-        *constants(layer.tables, layer.rotary),
+        *constants(graph, layer.tables, layer.dtype, layer.rotary),
         shared.get("position_ids") if layer.rotary else None,
         bias,
-        *constants([layer.sink_logits], layer.sinks == "learned"),
-        *constants(scales, layer.cache, "fp32"),
-        *constants(layer.norm_weights, layer.head_norm),
+        *constants(graph, [layer.sink_logits], layer.dtype, layer.sinks == "learned"),
+        *constants(graph, scales, "fp32", layer.cache),
+        *constants(graph, layer.norm_weights, layer.dtype, layer.head_norm),
         shared.get("query_seqlens"),
         outputs=3,
-        num_heads=layer.heads,
-        kv_num_heads=layer.kv_heads,
-        **{name: value for name, value in settings.items() if value},
+        **settings,
     )
 
 

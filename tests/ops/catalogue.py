@@ -2,6 +2,7 @@
 
 from .attention_models import AttentionModel
 from .layers import Layer
+from .paged import PagedModel
 
 EVERYDAY = AttentionModel(
     [
@@ -28,3 +29,27 @@ CONCAT = AttentionModel(
 )
 # Nothing but the node, with seqlens_k as an input.
 BARE = AttentionModel([Layer("fp16")], extras=())
+FEATURES = AttentionModel(
+    [
+        Layer("fp16", packed=True, rotary=64, head_norm=True, sinks="learned", window=5),
+        Layer("fp32", heads=3, kv_heads=1, size=80, rotary=32, head_norm=True, bias=(True, False)),
+        Layer("bf16", size=16, sinks="smooth", softcap=2.0, bias=(False, True)),
+        Layer("fp32", size=16, sinks="learned", softcap=2.0, window=9, bias=(True, True)),
+    ]
+)
+QUANTISED = AttentionModel(
+    [
+        Layer("fp16", packed=True, rotary=64, cache="fp8", scales="tensor"),
+        Layer("fp32", 2, 1, 256, cache="fp8", scales="channel", window=6, softcap=2.0),
+        Layer("bf16", size=24, cache="fp8", scales="channel", sinks="learned", head_norm=True),
+        Layer("fp16", size=32, rotary=16, cache="int8", scales="channel", window=40),
+        Layer("fp32", size=8, cache="int8", scales="tensor", sinks="smooth"),
+    ]
+)
+PAGED = PagedModel(
+    [
+        Layer("fp16", packed=True, rotary=64),
+        Layer("bf16", size=16, window=7, softcap=2.0, sinks="learned", head_norm=True),
+        Layer("fp16", size=32, rotary=16, interleaved=True, cache="fp8", scales="channel"),
+    ]
+)

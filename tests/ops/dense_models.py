@@ -72,6 +72,7 @@ class Block:
     inputs: int
     outputs: int
     build: Callable
+    launches: int = 1  # on a GPU, for one row
 
 
 def projection(dtype, inputs, outputs, **settings):

@@ -39,6 +39,20 @@ class Layer:
     def cache_type(self):
         return self.cache or self.dtype
 
+    @property
+    def widths(self):
+        return [count * self.size for count in (self.heads, self.kv_heads, self.kv_heads)]
+
+    @property
+    def operand_widths(self):
+        if self.packed:
+            return {"qkv": sum(self.widths)}
+        return dict(zip("qkv", self.widths, strict=True))
+
+    def operands(self, qkv):
+        arrays = [np.concatenate(qkv, -1)] if self.packed else qkv
+        return dict(zip(self.operand_widths, arrays, strict=True))
+
     def _uniform(self, name, low, high, shape):
         return np.random.default_rng(zlib.crc32(name.encode())).uniform(low, high, shape)
 

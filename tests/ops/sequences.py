@@ -10,6 +10,8 @@ from .graphs import TOLERANCES, TYPES, assert_close, typed
 
 KINDS = ("key", "value")
 
+both_ways = pytest.mark.parametrize("in_place", [True, False], ids=["in_place", "copying"])
+
 
 @dataclass
 class Step:
@@ -30,11 +32,17 @@ class Step:
         return np.take_along_axis(held, self.slots, 1)
 
 
+def start(model, backend, lengths, capacity=16, in_place=True):
+    return Sequences(model, model.session(backend), lengths, capacity if in_place else None)
+
+
 class Sequences:
     """Rows that begin with `lengths` random tokens; every other slot is poisoned.
 
     With a `capacity`, one buffer is past and present. Without, each step copies an exact past.
     """
+
+    padding_is_finite = True
 
     def __init__(self, model, session, lengths, capacity=None):
         self.model, self.buffers, self.in_place = model, Buffers(session), capacity is not None
@@ -149,7 +157,8 @@ class Sequences:
         for kind, values in zip(KINDS, new, strict=True):
             self._check_cache(index, kind, step, values, f"{kind} of {what}")
         output = self.buffers[f"output.{index}"]
-        assert np.isfinite(output.astype(np.float32)).all(), f"{what}: the output is not finite"
+        if self.padding_is_finite:
+            assert np.isfinite(output[~real].astype(np.float32)).all(), f"the padding of {what}"
         for row, tokens in enumerate(real):
             # From the cache as stored, so that a coarse cache needs no coarse tolerance.
             expected = layer.attend(

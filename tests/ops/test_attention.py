@@ -7,13 +7,7 @@ import pytest
 
 from .attention_models import AttentionModel
 from .catalogue import BARE, CONCAT, COUNTED, EVERYDAY, HEAD_SHAPES
-from .sequences import Sequences
-
-both_ways = pytest.mark.parametrize("in_place", [True, False], ids=["in_place", "copying"])
-
-
-def start(model, backend, lengths, capacity, in_place=True):
-    return Sequences(model, model.session(backend), lengths, capacity if in_place else None)
+from .sequences import Sequences, both_ways, start
 
 
 @pytest.mark.parametrize("model", [EVERYDAY, COUNTED, CONCAT], ids=["seqlens", "ones", "concat"])
@@ -117,6 +111,12 @@ def test_a_concat_model_with_whole_tiles_of_padding(backend):
     rows = start(CONCAT, backend, [0, 0], 160)
     rows.step(150, real=[np.arange(150) >= 140, (np.arange(150) < 3) | (np.arange(150) > 135)])
     for tokens in (1, 1, 1, 2):
+        rows.step(tokens)
+
+
+def test_a_short_row_in_a_large_cache(backend):
+    rows = start(BARE, backend, [127], 32768)
+    for tokens in (1, 10):
         rows.step(tokens)
 
 

@@ -8,7 +8,7 @@ import pytest
 from .attention_models import AttentionModel
 from .catalogue import BARE, CONCAT, COUNTED, EVERYDAY
 from .layers import Layer
-from .sequences import Sequences
+from .sequences import start
 
 LARGEST, SMALLEST = 2**31 - 1, -(2**31)
 
@@ -16,10 +16,6 @@ _LAYERS = [Layer(size=16), Layer(size=16, rotary=16, table_rows=8), Layer(size=1
 SHORT_TABLE = AttentionModel(_LAYERS)
 BARE_SHORT_TABLE = AttentionModel(_LAYERS, extras=())
 GIVEN_POSITIONS = AttentionModel(_LAYERS, extras=("input_ids", "position_ids"))
-
-
-def start(model, backend, lengths, capacity=16):
-    return Sequences(model, model.session(backend), lengths, capacity)
 
 
 def assert_names(message, backend, row, value, *limits):
@@ -42,7 +38,7 @@ def test_a_length_outside_the_cache(backend, model, value, limit):
 
 @pytest.mark.parametrize("value", [-1, 6, LARGEST])
 def test_a_length_outside_a_copied_past(backend, value):
-    rows = start(EVERYDAY, backend, [5, 2], capacity=None)
+    rows = start(EVERYDAY, backend, [5, 2], in_place=False)
     assert_names(rows.refuse(1, seqlens_k=[5, value]), backend, 1, value)
     rows.step(1)
 
