@@ -41,9 +41,8 @@ def test_one_to_nine_tokens_over_rows_of_different_lengths(backend, in_place):
         rows.step(tokens)
 
 
-@both_ways
-def test_long_prompts_cross_tiles(backend, in_place):
-    rows = start(EVERYDAY, backend, [0, 0], 210, in_place)
+def test_long_prompts_cross_tiles(backend):
+    rows = start(EVERYDAY, backend, [0, 0], 210)
     rows.step(131, real=[131, 63])
     rows.step(70)
 

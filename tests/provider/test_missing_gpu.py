@@ -1,6 +1,6 @@
 """Without a usable GPU, the error says what is missing. Each case needs a process of its own."""
 
-import ctypes.util
+import ctypes
 import os
 import subprocess
 import sys
@@ -23,8 +23,16 @@ except kvfuse.Error as error:
 print(kvfuse.session(sys.argv[1], "auto").get_providers())
 """
 
+
+def _is_installed(library):
+    try:
+        return bool(ctypes.CDLL(library))
+    except OSError:
+        return False
+
+
 without_drivers = pytest.mark.skipif(
-    Path("/opt/rocm").exists() or any(map(ctypes.util.find_library, ["cuda", "hiprtc"])),
+    Path("/opt/rocm").exists() or any(map(_is_installed, ["libcuda.so.1", "libhiprtc.so.6"])),
     reason="the provider would find this machine's own driver",
 )
 
