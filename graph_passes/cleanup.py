@@ -1,25 +1,84 @@
 """Removes the spellings that differ between exporters and change no value."""
 
+import math
+
+import onnx_ir as ir
 from onnx_ir.passes import common
 
 from .editor import Editor
-from .graph import attribute, is_op, operand
+from .graph import attribute, is_constant, is_op, is_unread, operand, optional
+from .moves import drop_idle_moves, unflatten_tokens
+from .weights import load_small_tensors, shape_of
+
+_LONGEST_FOLDED_VECTOR = 2**16
+_FOLDED = (
+    *("Add", "Sub", "Mul", "Div", "Neg", "Pow", "Sqrt", "Reciprocal", "Cast", "CastLike"),
+    *("Reshape", "Squeeze", "Unsqueeze", "Concat", "Slice", "Gather", "Expand", "ConstantOfShape"),
+)
 
 
 def simplify(editor: Editor) -> None:
-    """Leaves constants as initializers, and no Identity or Cast that does nothing."""
+    """Leaves constants as initializers, no Gemm, and no Identity or Cast that does nothing."""
     common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(editor.model)
+    load_small_tensors(editor.model)
     editor.tidy()
+    products = [node for node in editor.graph if _is_plain_gemm(node)]
+    _drop_idle_casts(editor)
+    for node in products:
+        _lower_gemm(editor, node)
+    if products:
+        editor.tidy()
+        unflatten_tokens(editor)
+
+
+def simplify_the_rest(editor: Editor) -> None:
+    """What is worth doing only to the few nodes that attention leaves."""
+    _fold_vectors(editor)
+    _drop_idle_casts(editor)
+    drop_idle_moves(editor)
+    editor.tidy()
+
+
+def _drop_idle_casts(editor: Editor) -> None:
     for node in list(editor.graph):
-        if not is_op(node, "Identity", "Cast"):
+        if is_op(node, "Identity") or (
+            is_op(node, "Cast") and attribute(node, "to") == editor.dtype(operand(node, 0))
+        ):
+            editor.substitute(node.outputs[0], operand(node, 0))
+            if is_unread(*node.outputs):
+                editor.graph.remove(node, safe=True)
+
+
+def _is_plain_gemm(node: ir.Node) -> bool:
+    return (
+        is_op(node, "Gemm")
+        and attribute(node, "alpha", 1) == attribute(node, "beta", 1) == 1
+        and not attribute(node, "transA")
+    )
+
+
+def _lower_gemm(editor: Editor, node: ir.Node) -> None:
+    dtype, weight = editor.dtype(node.outputs[0]), operand(node, 1)
+    if attribute(node, "transB"):
+        weight = editor.standard("Transpose", dtype, weight, perm=[1, 0])
+    y = editor.standard("MatMul", dtype, operand(node, 0), weight)
+    if bias := optional(node, 2):
+        y = editor.standard("Add", dtype, y, bias)
+    editor.replace(node.outputs[0], y)
+
+
+def _fold_vectors(editor: Editor) -> None:
+    """Gemma's gain of 1 + w, say. Matrices are left to the passes that can stream them."""
+    for node in list(editor.graph):
+        result = node.outputs[0]
+        if not is_op(node, *_FOLDED) or result.is_graph_output():
             continue
-        source, result = operand(node, 0), node.outputs[0]
-        if is_op(node, "Cast") and attribute(node, "to") != editor.dtype(source):
+        if not all(v is None or (is_constant(v) and _is_vector(shape_of(v))) for v in node.inputs):
             continue
-        if not result.is_graph_output():
-            result.replace_all_uses_with(source)
-        elif source.producer() is not None and not source.is_graph_output():
-            editor.replace(result, source)
-        else:
-            continue
-        editor.graph.remove(node, safe=True)
+        fact = editor.probes.short[0][result]
+        if fact.shape is not None and _is_vector(fact.shape) and (array := fact.array) is not None:
+            result.replace_all_uses_with(editor.initializer("constant", array))
+
+
+def _is_vector(shape: tuple[int, ...]) -> bool:
+    return math.prod(shape) == max(shape, default=1) <= _LONGEST_FOLDED_VECTOR

@@ -53,6 +53,11 @@ class Editor:
         """Adds an ordinary ONNX node with one output."""
         return self._add(ir.node(op_type, inputs, attributes), [op_type], [dtype])[0]
 
+    def copy(self, node: ir.Node, inputs: Sequence[ir.Value | None]) -> ir.Value:
+        """Adds a node like `node`, but with other inputs and only its first output."""
+        twin = ir.Node(node.domain, node.op_type, inputs, list(node.attributes.values()))
+        return self._add(twin, [node.op_type], [self.dtype(node.outputs[0])])[0]
+
     def cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
         if self.dtype(value) == dtype:
             return value
@@ -71,8 +76,8 @@ class Editor:
                 value.dtype = dtype
         # A custom op kernel cannot see the model's op sets, so each node carries the version.
         attributes = {**op.attributes, **settings, "version": VERSION}
-        node = ir.node(op.name, inputs, attributes, domain=DOMAIN, num_outputs=len(op.outputs))
-        return self._add(node, op.outputs, types)
+        node = ir.node(op.name, inputs, attributes, domain=DOMAIN, num_outputs=len(types))
+        return self._add(node, op.outputs[: len(types)], types)
 
     def replace(self, old: ir.Value, new: ir.Value) -> None:
         """Makes `new`, which equals `old`, take its place and its name."""
@@ -80,6 +85,13 @@ class Editor:
         new.shape = old.shape or new.shape
         old.name, new.name = new.name, old.name
         old.replace_all_uses_with(new, replace_graph_outputs=True)
+
+    def substitute(self, old: ir.Value, equal: ir.Value) -> None:
+        """Makes the readers of `old` read an existing value, unless both have names to keep."""
+        if not old.is_graph_output():
+            old.replace_all_uses_with(equal)
+        elif equal.producer() is not None and not equal.is_graph_output():
+            self.replace(old, equal)
 
     def tidy(self) -> None:
         self.graph.sort()

@@ -9,6 +9,7 @@ from pathlib import Path
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
+from . import bands
 from .errors import Error
 from .ops import DOMAIN, VERSION
 
@@ -53,6 +54,30 @@ def load(path: Path) -> ir.Model:
         if not file.is_file() or file.stat().st_size < (tensor.offset or 0) + tensor.nbytes:
             raise Error(f"{path}: its external data {file} is missing or cut off")
     return model
+
+
+def open_external_data(path: Path, model: ir.Model) -> None:
+    """Checks that the weights may be read: a model must not name files outside its folder.
+
+    In the Hugging Face cache, a model and its data are links into one other folder.
+    """
+    home, readable = path.resolve().parent, set()
+    for graph in model.graphs():
+        for value in graph.initializers.values():
+            tensor = value.const_value
+            if not isinstance(tensor, ir.ExternalTensor):
+                continue
+            if path.is_symlink() and (file := Path(tensor.path).resolve()).parent == home:
+                extent = tensor.offset, tensor.length, tensor.dtype
+                value.const_value = tensor = ir.ExternalTensor(
+                    file.name, *extent, shape=tensor.shape, name=tensor.name, base_dir=home
+                )
+            if tensor.size and tensor.path not in readable:
+                try:
+                    bands.view(tensor, [1]).numpy()
+                except (OSError, ValueError) as error:
+                    raise Error(f"{path}: its external data cannot be read ({error})") from error
+                readable.add(tensor.path)
 
 
 def source_files(path: Path, model: ir.Model) -> set[Path]:

@@ -59,6 +59,10 @@ def scalar(value: ir.Value | None) -> float | None:
     return float(constant(value).item()) if value.const_value.size == 1 else None
 
 
+def is_unread(*values: ir.Value) -> bool:
+    return not any(value.uses() or value.is_graph_output() for value in values)
+
+
 def only_reader(value: ir.Value) -> ir.Node | None:
     """The one node that reads `value`, if nothing else can see it."""
     readers = value.consumers()

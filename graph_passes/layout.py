@@ -1,13 +1,15 @@
 """What a caller must know to run a rewritten model in place. It travels in the model's metadata."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Literal
 
 import onnx_ir as ir
 
-from .graph import attribute, is_constant, operand
-from .ops import APPEND, DOMAIN, LOCATE, PROJECT
+from .graph import attribute, is_constant, is_op, operand, scalar
+from .ops import APPEND, ATTENTION, DOMAIN, EMBED, LOCATE, PROJECT, ROTARY_LOOKUP
+from .probe import POSITIONS
 
 METADATA_KEY = "kvfuse.layout"
 
@@ -26,6 +28,10 @@ class Layout:
     padding: Literal["anywhere", "right"]  # where attention_mask may hold zeros
     unfused_layers: int
     weight_bytes: int  # read by every step
+    positions: int | None = None  # the rows of the shortest table that positions index
+    windowed: bool = False  # whether a layer has a sliding window
+    in_place: bool = True  # whether nothing would take a buffer's capacity for the length
+    rotary_switch: int | None = None  # the length above which the rotation changes
 
     @classmethod
     def of(cls, model: ir.Model, unfused_layers: int) -> "Layout":
@@ -50,7 +56,17 @@ class Layout:
             for value in node.inputs
             if value is not None and value.const_value is not None and is_constant(value)
         )
-        return cls(caches, "anywhere" if by_width else "right", unfused_layers, weight_bytes)
+        switches = [above for node in nodes if (above := attribute(node, "switch_above"))]
+        return cls(
+            caches,
+            "anywhere" if by_width else "right",
+            unfused_layers,
+            weight_bytes,
+            positions=min(_position_limits(model.graph), default=None),
+            windowed=any(attribute(node, "window") for node in filter(ATTENTION.matches, nodes)),
+            in_place=all(map(_ignores_capacity, nodes)),
+            rotary_switch=min(switches, default=None),
+        )
 
     @classmethod
     def from_json(cls, text: str) -> "Layout":
@@ -59,3 +75,35 @@ class Layout:
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
+
+
+def _position_limits(graph: ir.Graph) -> Iterator[int]:
+    for node in graph:
+        if LOCATE.matches(node) and (limit := scalar(LOCATE.input(node, "position_limit"))):
+            yield int(limit)
+        elif EMBED.matches(node) and _are_positions(operand(node, 0)):
+            yield attribute(node, "out_features")
+        elif is_op(node, "Gather") and _are_positions(operand(node, 1)):
+            yield from _size(node.inputs[0], attribute(node, "axis", 0))
+        elif ROTARY_LOOKUP.matches(node):
+            yield from _size(ROTARY_LOOKUP.input(node, "long_cos_table"), 0)
+
+
+def _size(table: ir.Value | None, axis: int) -> Iterator[int]:
+    if table is not None and table.shape and isinstance(size := table.shape[axis], int):
+        yield size
+
+
+def _are_positions(value: ir.Value) -> bool:
+    return value.name == POSITIONS or LOCATE.matches(value.producer())
+
+
+def _ignores_capacity(node: ir.Node) -> bool:
+    if LOCATE.matches(node):
+        lengths = [LOCATE.input(node, name) for name in ("seqlens_k", "total_sequence_length")]
+        are_given = all(value is not None and value.is_graph_input() for value in lengths)
+        return are_given or LOCATE.input(node, "attention_mask") is not None
+    if APPEND.matches(node):
+        caches = [*(APPEND.input(node, n) for n in ("past_key", "past_value")), *node.outputs[1:]]
+        return all(r.domain == DOMAIN for cache in caches if cache for r in cache.consumers())
+    return True

@@ -6,16 +6,18 @@ import onnx_ir as ir
 
 from . import files
 from .attention import fuse_attention
-from .cleanup import simplify
+from .cleanup import simplify, simplify_the_rest
 from .editor import Editor
 from .errors import Error
 from .layout import METADATA_KEY, Layout
 from .norms import fuse_norms
 from .ops import attach_functions
+from .pointwise import fuse_pointwise
 from .precision import DTYPES, convert_precision
 from .projections import fuse_projections
 from .report import Report
-from .stages import fuse_stages
+from .selections import fold_selections
+from .stages import fold_biases, fold_norms, pack_siblings
 
 
 def rewrite(src: files.StrPath, dst: files.StrPath, dtype: str | None = None) -> Report:
@@ -26,6 +28,7 @@ def rewrite(src: files.StrPath, dst: files.StrPath, dtype: str | None = None) ->
     """
     source = files.find_model(src)
     model = files.load(source)
+    files.open_external_data(source, model)
     destination = files.output_path(src, dst, files.source_files(source, model))
     report = rewrite_model(model, dtype)
     files.save(model, destination)
@@ -43,9 +46,7 @@ def rewrite_model(model: ir.Model, dtype: str | None = None) -> Report:
     simplify(editor)
     fuse_attention(editor)
     if report.fused_layers:
-        fuse_norms(editor)
-        fuse_projections(editor)
-        fuse_stages(editor)
+        fuse_dense(editor)
         if dtype is not None:
             convert_precision(editor, dtype)
         attach_functions(model)
@@ -55,3 +56,15 @@ def rewrite_model(model: ir.Model, dtype: str | None = None) -> Report:
         raise Error(f"cannot convert to {dtype}. {report}")
     report.nodes_after = len(model.graph)
     return report
+
+
+def fuse_dense(editor: Editor) -> None:
+    """Everything between the attention layers. Each pass works on what those before it leave."""
+    simplify_the_rest(editor)
+    fuse_norms(editor)
+    fuse_projections(editor)
+    fold_biases(editor)
+    fuse_pointwise(editor)
+    fold_selections(editor)
+    pack_siblings(editor)
+    fold_norms(editor)

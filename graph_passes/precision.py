@@ -3,11 +3,12 @@
 import numpy as np
 import onnx_ir as ir
 
+from . import bands
 from .editor import Editor
 from .errors import Error
-from .graph import Array, constant, is_op, operand
+from .graph import Array, is_op, operand
 from .ops import APPEND, DOMAIN, EMBED, PROJECT
-from .weights import derived, shape_of
+from .weights import tensor_of
 
 DTYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 
@@ -33,6 +34,8 @@ def convert_precision(editor: Editor, name: str) -> None:
             ):
                 raise Error(f"cannot convert to {name}: {cache.name!r} is read outside attention")
             cache.type = ir.TensorType(dtype)
+    details = editor.report.details
+    details[:] = [layer.with_cache(dtype) if layer.fused else layer for layer in details]
     editor.tidy()
 
 
@@ -43,15 +46,10 @@ def _needs_converting(value: ir.Value, name: str) -> bool:
 
 
 def _rounded(editor: Editor, weight: ir.Value, name: str) -> ir.Value:
-    def compute() -> Array:
-        exact = constant(weight)
-        with np.errstate(over="ignore"):
-            rounded = exact.astype(DTYPES[name].numpy())
-        if (
-            name == "fp16"
-            and (largest := max(exact.max(), -exact.min())) > np.finfo(np.float16).max
-        ):
+    def convert(exact: Array) -> Array:
+        largest = max(exact.max(), -exact.min())
+        if name == "fp16" and largest > np.finfo(np.float16).max:
             raise Error(f"a weight of {largest:g} does not fit in fp16; use bf16")
-        return rounded
+        return exact.astype(DTYPES[name].numpy())
 
-    return derived(editor, DTYPES[name], shape_of(weight), compute)
+    return editor.initializer("weight", bands.mapped(tensor_of(weight), DTYPES[name], convert))

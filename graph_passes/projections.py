@@ -1,6 +1,8 @@
 """Turns lookups in and products with constant weights into Embed and Project."""
 
 import math
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import onnx_ir as ir
 
@@ -17,8 +19,10 @@ from .graph import (
     producer,
     scalar,
 )
-from .ops import CONTRIB, EMBED, PROJECT
+from .ops import CONTRIB, EMBED, LOCATE, PROJECT, Setting
 from .weights import Matrices, reshaped, shape_of
+
+ROW_WISE = ("weight", "scales", "zero_points", "bias")  # one row for each output feature
 
 _NBITS_ATTRIBUTES = {"K", "N", "bits", "block_size", "accuracy_level"}
 _GATHER_ATTRIBUTES = {"bits", "block_size", "gather_axis", "quantize_axis"}
@@ -41,9 +45,31 @@ def fuse_projections(editor: Editor) -> None:
     editor.tidy()
 
 
+def whole_project(value: ir.Value) -> ir.Node | None:
+    """The Project whose only output is `value`."""
+    node = value.producer()
+    return node if node and PROJECT.matches(node) and len(node.outputs) == 1 else None
+
+
+def changed_project(
+    editor: Editor, node: ir.Node, inputs: Mapping[str, ir.Value | None], **changes: Setting
+) -> Sequence[ir.Value]:
+    """A copy of a Project with some inputs and attributes changed."""
+    settings: dict[str, Any] = {
+        name: changes.get(name, attribute(node, name)) for name in PROJECT.attributes
+    }
+    return editor.fused(
+        PROJECT,
+        [inputs.get(name) or PROJECT.input(node, name) for name in PROJECT.inputs],
+        [node.outputs[0].dtype] * len(settings["widths"]),
+        **settings,
+    )
+
+
 def _embedding(editor: Editor, matrices: Matrices, node: ir.Node) -> None:
     ids, dtype = operand(node, 1), editor.dtype(node.outputs[0])
-    if attribute(node, "axis", 0) or not ids.is_graph_input() or dtype is None:
+    are_tokens = ids.is_graph_input() or LOCATE.matches(ids.producer())
+    if attribute(node, "axis", 0) or not are_tokens or dtype is None:
         return
     if dtype in FLOAT_TYPES and (table := matrices.embedding(operand(node, 0))):
         rows, width = shape_of(table)
@@ -56,7 +82,8 @@ def _product(editor: Editor, matrices: Matrices, node: ir.Node) -> None:
     dtype = editor.dtype(x)
     if dtype in FLOAT_TYPES and (weight := matrices.projection(operand(node, 1))):
         rows, width = shape_of(weight)
-        y = editor.fused(PROJECT, [x, weight], [dtype], in_features=width, out_features=rows)
+        sizes = {"in_features": width, "out_features": rows}
+        y = editor.fused(PROJECT, [x, weight], [dtype], **sizes, widths=(rows,))
         editor.replace(node.outputs[0], *y)
 
 
@@ -76,6 +103,7 @@ def _quantised_product(editor: Editor, node: ir.Node) -> None:
     if editor.dtype(x) not in FLOAT_TYPES or (bias and not is_constant(bias)):
         raise Declined(node, "its input's type is not known, or its bias is not constant")
     settings["accuracy_level"] = attribute(node, "accuracy_level", 0)
+    settings["widths"] = (settings["out_features"],)
     y = editor.fused(PROJECT, [x, *weights, bias], [editor.dtype(x)], **settings)
     editor.replace(node.outputs[0], *y)
 

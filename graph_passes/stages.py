@@ -1,127 +1,107 @@
-"""Folds each projection's neighbours into it, so that a layer is four Projects and attention."""
+"""Folds each projection's neighbours into it, so that a layer is about four Projects."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
+import numpy as np
 import onnx_ir as ir
 
 from .editor import Editor
-from .graph import attribute, both_orders, is_constant, is_op, only_reader, operand, producer
-from .ops import APPEND, PROJECT, RMS_NORM, Setting
-from .weights import shape_of, stacked
-
-_ROW_WISE = ("weight", "scales", "zero_points", "bias")
-
-
-def fuse_stages(editor: Editor) -> None:
-    """Needs `fuse_norms` and `fuse_projections`. The order is the order of Project's own parts."""
-    for fold in (_fold_biases, _pack_qkv, _fold_gates, _fold_residuals, _fold_norms):
-        fold(editor)
-        editor.tidy()
+from .graph import attribute, both_orders, is_constant, is_op, only_reader, operand, optional
+from .ops import APPEND, NORM, POINTWISE, PROJECT
+from .projections import ROW_WISE, changed_project, whole_project
+from .weights import reshaped, shape_of, stacked
 
 
-def _private_project(value: ir.Value | None, *without: str) -> ir.Node | None:
-    """The Project that makes `value` for one reader, and has none of these parts yet."""
-    node = value.producer() if value is not None and only_reader(value) else None
-    if node is None or not PROJECT.matches(node):
-        return None
-    taken = (
-        PROJECT.input(node, part) if part in PROJECT.inputs else attribute(node, part)
-        for part in without
+def fold_biases(editor: Editor) -> None:
+    for add in [node for node in editor.graph if is_op(node, "Add")]:
+        for y, bias in both_orders(add):
+            node = whole_project(y) if only_reader(y) and is_constant(bias) else None
+            if node is None or PROJECT.input(node, "bias"):
+                continue
+            *ones, width = shape_of(bias) or (0,)
+            adds_no_axis = not ones or editor.probes.shapes(y) == editor.probes.shapes(*add.outputs)
+            if width == attribute(node, "out_features") and set(ones) <= {1} and adds_no_axis:
+                inputs = {"bias": reshaped(editor, bias, [width])}
+                editor.replace(add.outputs[0], *changed_project(editor, node, inputs))
+    editor.tidy()
+
+
+def pack_siblings(editor: Editor) -> None:
+    """Projects of one input become one: Q, K and V, or the two halves of a gated MLP."""
+    for append in editor.nodes(APPEND):
+        private = [value for value in append.inputs[:3] if value and only_reader(value)]
+        projects = [node for node in map(whole_project, private) if node]
+        if len(set(projects)) == 3 and len({_form(node) for node in projects}) == 1:
+            rows = sum(attribute(node, "out_features") for node in projects)
+            for index, value in enumerate((*_side_by_side(editor, projects, [rows]), None, None)):
+                append.replace_input_with(index, value)
+    editor.tidy()
+
+    groups: dict[Hashable, list[ir.Node]] = {}
+    for node in editor.nodes(PROJECT):
+        if len(node.outputs) == 1:
+            groups.setdefault((_form(node), _stage_fed(node.outputs[0])[0]), []).append(node)
+    for group in groups.values():
+        group.sort(key=lambda node: _stage_fed(node.outputs[0])[1])
+        for start in range(0, len(group) - 1, len(PROJECT.outputs)):
+            nodes = group[start : start + len(PROJECT.outputs)]
+            results = _side_by_side(editor, nodes, [attribute(n, "out_features") for n in nodes])
+            for node, result in zip(nodes, results, strict=True):
+                editor.replace(node.outputs[0], result)
+    editor.tidy()
+
+
+def fold_norms(editor: Editor) -> None:
+    """A Norm that only Projects read moves into them."""
+    for norm in editor.nodes(NORM):
+        readers = norm.outputs[0].consumers()
+        can_take_it = all(PROJECT.matches(n) and not attribute(n, "norm") for n in readers)
+        if norm.outputs[0].is_graph_output() or not can_take_it:
+            continue
+        inputs = {"x": operand(norm, 0), "norm_weight": norm.inputs[1]}
+        inputs["norm_bias"] = optional(norm, 2)
+        settings = {name: attribute(norm, name) for name in NORM.attributes}
+        for node in readers:
+            results = changed_project(editor, node, inputs, **settings)
+            for old, new in zip(node.outputs, results, strict=True):
+                editor.replace(old, new)
+    editor.tidy()
+
+
+def _stage_fed(value: ir.Value) -> tuple[ir.Node | None, int]:
+    """The Append or Pointwise that could share a kernel with `value`'s Project, and which input."""
+    reader = only_reader(value)
+    if reader is not None and POINTWISE.matches(reader):
+        append, index = _stage_fed(reader.outputs[0])
+        if APPEND.matches(append):
+            return append, index
+    elif reader is None or not APPEND.matches(reader):
+        return None, 0
+    return reader, reader.inputs.index(value)
+
+
+def _form(node: ir.Node) -> Hashable:
+    """Equal for Projects that differ only in their rows."""
+    parts = {name: PROJECT.input(node, name) for name in PROJECT.inputs if name != "bias"}
+    own = ("out_features", "widths")
+    return (
+        *(part.dtype if part and name in ROW_WISE else part for name, part in parts.items()),
+        *(attribute(node, name) for name in PROJECT.attributes if name not in own),
     )
-    return None if any(taken) else node
-
-
-def _extended(
-    editor: Editor, node: ir.Node, inputs: dict[str, ir.Value], **settings: Setting
-) -> ir.Value:
-    """A copy of a Project with some inputs and attributes changed."""
-    (y,) = editor.fused(
-        PROJECT,
-        [inputs.get(name) or PROJECT.input(node, name) for name in PROJECT.inputs],
-        [node.outputs[0].dtype],
-        **{name: attribute(node, name) for name in PROJECT.attributes} | settings,
-    )
-    return y
 
 
 def _side_by_side(
-    editor: Editor, nodes: Sequence[ir.Node | None], **settings: Setting
-) -> ir.Value | None:
-    """One Project whose outputs are those of `nodes` in turn, if they differ only in their rows."""
-
-    def form(node: ir.Node) -> object:
-        parts = [PROJECT.input(node, name) for name in PROJECT.inputs]
-        return (
-            [
-                p and (p.dtype if n in _ROW_WISE else p)
-                for n, p in zip(PROJECT.inputs, parts, strict=True)
-            ],
-            [attribute(node, name) for name in PROJECT.attributes if name != "out_features"],
-        )
-
-    projects = [node for node in nodes if node is not None]
-    if len(projects) < len(nodes) or any(form(node) != form(projects[0]) for node in projects):
-        return None
-    inputs = {
-        name: stacked(editor, parts)
-        for name in _ROW_WISE
-        if (parts := [part for node in projects if (part := PROJECT.input(node, name))])
-    }
-    rows = sum(attribute(node, "out_features") for node in projects)
-    return _extended(editor, projects[0], inputs, out_features=rows, **settings)
-
-
-def _fold_biases(editor: Editor) -> None:
-    for add in [node for node in editor.graph if is_op(node, "Add")]:
-        for y, bias in both_orders(add):
-            node = _private_project(y, "bias", "gate", "residual")
-            if node and is_constant(bias) and shape_of(bias) == (attribute(node, "out_features"),):
-                editor.replace(add.outputs[0], _extended(editor, node, {"bias": bias}))
-
-
-def _pack_qkv(editor: Editor) -> None:
-    for append in editor.nodes(APPEND):
-        projects = [_private_project(value, "gate", "residual") for value in append.inputs[:3]]
-        if packed := _side_by_side(editor, projects):
-            for index, value in enumerate((packed, None, None)):
-                append.replace_input_with(index, value)
-
-
-def _silu_input(value: ir.Value) -> ir.Value | None:
-    """x, if `value` is x * sigmoid(x) and nothing else reads any of it."""
-    mul = producer(value, "Mul") if only_reader(value) else None
-    for x, gate in both_orders(mul) if mul else []:
-        sigmoid = producer(gate, "Sigmoid") if only_reader(gate) else None
-        if sigmoid and sigmoid.inputs[0] is x and len(x.uses()) == 2 and not x.is_graph_output():
-            return x
-    return None
-
-
-def _fold_gates(editor: Editor) -> None:
-    for mul in [node for node in editor.graph if is_op(node, "Mul")]:
-        for activated, up in both_orders(mul):
-            gates = _silu_input(activated)
-            first, second = gates and gates.producer(), _private_project(up, "gate", "residual")
-            if not (first and second and PROJECT.matches(first)):
-                continue
-            same_width = attribute(first, "out_features") == attribute(second, "out_features")
-            if same_width and (y := _side_by_side(editor, [first, second], gate="silu")):
-                editor.replace(mul.outputs[0], y)
-
-
-def _fold_residuals(editor: Editor) -> None:
-    for add in [node for node in editor.graph if is_op(node, "Add")]:
-        for y, residual in both_orders(add):
-            node, shapes = _private_project(y, "residual"), editor.probes.shapes(y)
-            if node and y is not residual and shapes and shapes == editor.probes.shapes(residual):
-                editor.replace(add.outputs[0], _extended(editor, node, {"residual": residual}))
-                break
-
-
-def _fold_norms(editor: Editor) -> None:
-    for node in editor.nodes(PROJECT):
-        norm = operand(node, 0).producer()
-        if norm and RMS_NORM.matches(norm) and not PROJECT.input(node, "norm_weight"):
-            inputs = {"x": operand(norm, 0), "norm_weight": operand(norm, 1)}
-            y = _extended(editor, node, inputs, epsilon=attribute(norm, "epsilon"))
-            editor.replace(node.outputs[0], y)
+    editor: Editor, nodes: Sequence[ir.Node], widths: Sequence[int]
+) -> Sequence[ir.Value]:
+    inputs: dict[str, ir.Value | None] = {}
+    for name in ROW_WISE:
+        parts = [PROJECT.input(node, name) for node in nodes]
+        if given := next(filter(None, parts), None):
+            assert given.dtype is not None
+            sizes = (attribute(node, "out_features") for node in nodes)
+            filled = [  # only a bias can be missing from some
+                part or editor.initializer("bias", np.zeros(size, given.dtype.numpy()))
+                for part, size in zip(parts, sizes, strict=True)
+            ]
+            inputs[name] = stacked(editor, filled)
+    return changed_project(editor, nodes[0], inputs, out_features=sum(widths), widths=tuple(widths))

@@ -1,43 +1,63 @@
-"""Weights in Project's format. New tensors are lazy: each is computed only while it is saved."""
+"""Weights in Project's format, as initializers that are computed only while they are saved."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
 
+from . import bands
 from .editor import Editor
-from .graph import Array, attribute, constant, is_constant, operand, producer
+from .graph import FLOAT_TYPES, Array, attribute, constant, is_constant, operand, producer
 
-_TRANSPOSE_BAND = 64  # rows; a plain transposed copy misses the cache on every element
+_LARGEST_LOADED = 64 << 10  # bytes
+
+
+def tensor_of(value: ir.Value) -> ir.TensorProtocol:
+    assert value.const_value is not None
+    return value.const_value
 
 
 def shape_of(value: ir.Value) -> tuple[int, ...]:
-    assert value.const_value is not None
-    return value.const_value.shape.numpy()
+    return tuple(tensor_of(value).shape.numpy())
 
 
-def derived(
-    editor: Editor, dtype: ir.DataType | None, shape: Sequence[int], compute: Callable[[], Array]
-) -> ir.Value:
-    assert dtype is not None
-    tensor = ir.LazyTensor(lambda: ir.Tensor(compute(), dtype), dtype, ir.Shape(shape))
-    return editor.initializer("weight", tensor)
+def load_small_tensors(model: ir.Model) -> None:
+    """Passes read them, and each one read in place would hold a file open."""
+    for graph in model.graphs():
+        for value in graph.initializers.values():
+            tensor = value.const_value
+            if isinstance(tensor, ir.ExternalTensor) and tensor.nbytes <= _LARGEST_LOADED:
+                (value.const_value,) = ir.external_data.convert_tensors_from_external([tensor])
 
 
 def reshaped(editor: Editor, value: ir.Value, shape: Sequence[int]) -> ir.Value:
+    tensor = tensor_of(value)
     if shape_of(value) == tuple(shape):
         return value
-    return derived(editor, editor.dtype(value), shape, lambda: constant(value).reshape(shape))
+    if isinstance(tensor, ir.ExternalTensor):
+        return editor.initializer("weight", bands.view(tensor, shape))
+    lazy = ir.LazyTensor(
+        lambda: ir.Tensor(constant(value).reshape(shape), tensor.dtype),
+        tensor.dtype,
+        ir.Shape(shape),
+    )
+    return editor.initializer("weight", lazy)
 
 
 def stacked(editor: Editor, values: Sequence[ir.Value]) -> ir.Value:
-    shape = (sum(shape_of(value)[0] for value in values), *shape_of(values[0])[1:])
-    dtype = editor.dtype(values[0])
-    return derived(editor, dtype, shape, lambda: np.concatenate([constant(v) for v in values]))
+    return editor.initializer("weight", bands.stacked([tensor_of(value) for value in values]))
+
+
+def taken(editor: Editor, value: ir.Value, rows: Array) -> ir.Value:
+    return editor.initializer("weight", bands.taken(tensor_of(value), rows))
+
+
+def row_range(editor: Editor, value: ir.Value, start: int, stop: int) -> ir.Value:
+    return taken(editor, value, np.arange(start, stop))
 
 
 class Matrices:
-    """Finds constant matrices behind Transpose nodes, and stores each orientation once."""
+    """Finds constant matrices behind Transposes and widening Casts; stores each way round once."""
 
     def __init__(self, editor: Editor) -> None:
         self._editor = editor
@@ -52,33 +72,23 @@ class Matrices:
     def projection(self, value: ir.Value) -> ir.Value | None:
         """The transpose of `value`; an equal embedding if there is one, as optimum unties them."""
         weight = self._find(value, transposed=True)
-        for table in self._embeddings if weight else []:
-            assert weight is not None
-            alike = shape_of(table) == shape_of(weight) and table.dtype == weight.dtype
-            if table is weight or (alike and np.array_equal(constant(table), constant(weight))):
+        for table in self._embeddings:
+            if weight and (table is weight or bands.are_equal(tensor_of(table), tensor_of(weight))):
                 return table
         return weight
 
     def _find(self, value: ir.Value, transposed: bool) -> ir.Value | None:
-        while (node := producer(value, "Transpose")) and tuple(attribute(node, "perm", (1, 0))) == (
-            1,
-            0,
-        ):
-            value, transposed = operand(node, 0), not transposed
-        if not is_constant(value) or len(shape_of(value)) != 2:
+        while node := producer(value, "Transpose", "Cast"):
+            if node.op_type == "Transpose" and tuple(attribute(node, "perm", (1, 0))) == (1, 0):
+                transposed = not transposed
+            elif attribute(node, "to") != ir.DataType.FLOAT:
+                break
+            value = operand(node, 0)
+        if not is_constant(value) or len(shape_of(value)) != 2 or not tensor_of(value).size:
+            return None
+        if tensor_of(value).dtype not in FLOAT_TYPES:
             return None
         if transposed and value not in self._transposes:
-            self._transposes[value] = derived(
-                self._editor,
-                self._editor.dtype(value),
-                shape_of(value)[::-1],
-                lambda: _transpose(constant(value)),
-            )
+            tensor = bands.transposed(tensor_of(value))
+            self._transposes[value] = self._editor.initializer("weight", tensor)
         return self._transposes[value] if transposed else value
-
-
-def _transpose(matrix: Array) -> Array:
-    result = np.empty(matrix.shape[::-1], matrix.dtype)
-    for row in range(0, len(matrix), _TRANSPOSE_BAND):
-        result[:, row : row + _TRANSPOSE_BAND] = matrix[row : row + _TRANSPOSE_BAND].T
-    return result

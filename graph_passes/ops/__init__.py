@@ -10,7 +10,8 @@ from .attention import ATTENTION
 from .definition import CONTRIB, DOMAIN, OLDEST_ONNX_OPSET, VERSION, Op, Setting
 from .locate import LOCATE
 from .pages import LOCATE_PAGES
-from .project import EMBED, PROJECT, RMS_NORM
+from .pointwise import POINTWISE
+from .project import EMBED, NORM, PROJECT
 from .rotary import ROTARY_ANGLES, ROTARY_LOOKUP
 
 __all__ = [
@@ -21,10 +22,11 @@ __all__ = [
     "EMBED",
     "LOCATE",
     "LOCATE_PAGES",
+    "NORM",
     "OLDEST_ONNX_OPSET",
     "OPS",
+    "POINTWISE",
     "PROJECT",
-    "RMS_NORM",
     "ROTARY_ANGLES",
     "ROTARY_LOOKUP",
     "VERSION",
@@ -43,8 +45,9 @@ OPS = {
         APPEND,
         ATTENTION,
         EMBED,
-        RMS_NORM,
+        NORM,
         PROJECT,
+        POINTWISE,
     )
 }
 _IR_VERSION_WITH_OVERLOADS = 10

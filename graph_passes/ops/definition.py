@@ -12,7 +12,7 @@ VERSION = 1
 OLDEST_ONNX_OPSET = 13
 CONTRIB = "com.microsoft"
 
-Setting = int | float | str
+Setting = int | float | str | tuple[int, ...]
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The ops that read weights. Their bodies compute in float32, which every ORT CPU build has."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -9,17 +10,37 @@ from .definition import CONTRIB, Op, cast, reduce, to_float
 
 # A weight is [out_features, in_features], or MatMulNBits' blocks when `bits` is not 0.
 _WEIGHT_ATTRIBUTES = {"in_features": 0, "out_features": 0, "bits": 0, "block_size": 0}
+_OPSET_WITH_LAYER_NORM = 17
 
 
-def _normalise(op: OpBuilder, x: ir.Value, weight: ir.Value, epsilon: float) -> Any:
-    # ORT turns exactly this spelling into its one-pass kernel.
+def _normalise(
+    op: OpBuilder, x: ir.Value, weight: ir.Value, bias: ir.Value | None, norm: str, epsilon: float
+) -> Any:
+    gain, shift = to_float(op, weight), bias and to_float(op, bias)
+    if norm == "layer" and (op.version or 0) >= _OPSET_WITH_LAYER_NORM:
+        return op.LayerNormalization(x, gain, shift, axis=-1, epsilon=epsilon)
+    # ORT turns exactly these spellings into its one-pass kernels.
+    if norm == "layer":
+        x = op.Sub(x, reduce(op, "ReduceMean", x, -1))
     mean_square = reduce(op, "ReduceMean", op.Pow(x, op.Constant(value_float=2.0)), -1)
-    return op.Mul(op.Div(x, op.Sqrt(op.Add(mean_square, epsilon))), to_float(op, weight))
+    y = op.Mul(op.Div(x, op.Sqrt(op.Add(mean_square, epsilon))), gain)
+    return y if shift is None else op.Add(y, shift)
 
 
-def _rms_norm(op: OpBuilder, x: ir.Value, weight: ir.Value, *, epsilon: float) -> Any:
-    """x / sqrt(mean(x²) + epsilon) * weight, over the last axis."""
-    return cast(op, _normalise(op, to_float(op, x), weight, epsilon), x.dtype)
+def _norm(
+    op: OpBuilder,
+    x: ir.Value,
+    weight: ir.Value,
+    bias: ir.Value | None,
+    *,
+    norm: str,
+    epsilon: float,
+) -> Any:
+    """x / sqrt(mean(x²) + epsilon) * weight + bias, over the last axis.
+
+    `norm` is "rms", or "layer" to subtract the mean from x first.
+    """
+    return cast(op, _normalise(op, to_float(op, x), weight, bias, norm, epsilon), x.dtype)
 
 
 def _project(
@@ -30,23 +51,24 @@ def _project(
     zero_points: ir.Value | None,
     bias: ir.Value | None,
     norm_weight: ir.Value | None,
-    residual: ir.Value | None,
+    norm_bias: ir.Value | None,
     *,
     in_features: int,
     out_features: int,
     bits: int,
     block_size: int,
     accuracy_level: int,
+    norm: str,
     epsilon: float,
-    gate: str,
+    widths: Sequence[int],
 ) -> Any:
-    """residual + gate(RmsNorm(x) · weightᵀ + bias), each part but the product optional.
+    """Norm(x) · weightᵀ + bias, the norm and the bias optional.
 
-    With `gate="silu"` the result is half as wide: silu(first half) * second half.
+    The result is split along its last axis into one to three outputs of these `widths`.
     """
     y = to_float(op, x)
     if norm_weight is not None:
-        y = _normalise(op, y, norm_weight, epsilon)
+        y = _normalise(op, y, norm_weight, norm_bias, norm, epsilon)
     if scales is None:
         y = op.MatMul(y, op.Transpose(to_float(op, weight), perm=[1, 0]))
     else:
@@ -65,12 +87,8 @@ def _project(
         )
     if bias is not None:
         y = op.Add(y, to_float(op, bias))
-    if gate:
-        gates, ups = op.Split(y, [out_features // 2] * 2, axis=-1, _outputs=2)
-        y = op.Mul(op.Mul(gates, op.Sigmoid(gates)), ups)
-    if residual is not None:
-        y = op.Add(y, to_float(op, residual))
-    return cast(op, y, x.dtype)
+    parts = op.Split(y, list(widths), axis=-1, _outputs=len(widths)) if len(widths) > 1 else [y]
+    return [cast(op, part, x.dtype) for part in parts]
 
 
 def _embed(
@@ -104,12 +122,18 @@ def _embed(
     return op.Cast(op.Slice(rows, [0], [in_features], [-1]), to=to)
 
 
-RMS_NORM = Op("RmsNorm", ("x", "weight"), ("y",), {"epsilon": 0.0}, _rms_norm)
+NORM = Op("Norm", ("x", "weight", "bias"), ("y",), {"norm": "rms", "epsilon": 0.0}, _norm)
 PROJECT = Op(
     "Project",
-    inputs=("x", "weight", "scales", "zero_points", "bias", "norm_weight", "residual"),
-    outputs=("y",),
-    attributes={**_WEIGHT_ATTRIBUTES, "accuracy_level": 0, "epsilon": 0.0, "gate": ""},
+    inputs=("x", "weight", "scales", "zero_points", "bias", "norm_weight", "norm_bias"),
+    outputs=("y", "y", "y"),
+    attributes={
+        **_WEIGHT_ATTRIBUTES,
+        "accuracy_level": 0,
+        "norm": "",
+        "epsilon": 0.0,
+        "widths": (),
+    },
     body=_project,
 )
 EMBED = Op(
