@@ -90,8 +90,6 @@ class KVCache:
         limit = getattr(self.layout, "positions", None)
         if limit is not None and (last := step.position_ids.max()) >= limit:
             return f"the model has {limit} positions, and {last + 1} are needed ({cause})"
-        if (highest := step.input_ids.max()) >= self.vocabulary:
-            return f"token id {highest} is outside the vocabulary of {self.vocabulary}"
         return cause
 
     def _check_model(self) -> None:
@@ -100,15 +98,18 @@ class KVCache:
                 f"{unfused} of the model's attention layers are not fused, so its cache cannot be "
                 "written in place; `kvfuse inspect` says why"
             )
-        if not (self._signature.takes_padding and getattr(self.layout, "in_place", True)):
+        signature = self._signature
+        if signature.has_full_mask or not (
+            signature.takes_padding and getattr(self.layout, "in_place", True)
+        ):
             raise Error(
                 "the model does not take its length from attention_mask or seqlens_k, so its cache "
                 "cannot be written in place; call the session's `run` as for the original"
             )
-        if others := self._signature.other_inputs(self.layout):
+        if others := signature.other_inputs(self.layout):
             names = ", ".join(tensor.name for tensor in others)
             raise Error(f"KVCache cannot feed the model's inputs {names}")
-        if (fixed := self._signature.fixed_batch) not in (None, self.batch):
+        if (fixed := signature.fixed_batch) not in (None, self.batch):
             raise Error(f"the model was exported for a batch of {fixed}, not {self.batch}")
 
     def _checked(
@@ -124,14 +125,17 @@ class KVCache:
         if attention_mask is not None:
             mask = _array("attention_mask", attention_mask)
             if mask.shape != ids.shape:
-                raise Error(f"attention_mask has the shape {mask.shape}, and input_ids {ids.shape}")
+                raise Error(
+                    f"attention_mask has the shape {mask.shape}, and input_ids {ids.shape}; "
+                    "it covers only this step's tokens"
+                )
             real = mask == 1
             if not (real | (mask == 0)).all():
                 raise Error("attention_mask must hold only 0 and 1")
             ids = ids * real  # padding may hold any id
-        # ONNX's Gather would count a negative id from the end.
-        if (lowest := ids.item(ids.argmin())) < 0:
-            raise Error(f"token id {lowest} is outside the vocabulary of {self.vocabulary}")
+        # ORT counts a negative id from the end, and a quantised table takes any id.
+        if not 0 <= (worst := ids.item(ids.view(np.uint64).argmax())) < self.vocabulary:
+            raise Error(f"token id {worst} is outside the vocabulary of {self.vocabulary}")
         return ids, real
 
     def _bind_caches(self, signature: Signature) -> None:

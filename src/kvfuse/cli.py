@@ -18,7 +18,7 @@ from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from . import comparison, devices, graph_passes, runtime, sessions, store
 from .generation import Generation
 from .graph_passes import Error, files
-from .text import Tokenizer, configured_end_tokens
+from .text import Tokenizer, companions_folder, configured_end_tokens
 
 app = typer.Typer(
     help="Makes exported ONNX language models decode at the speed of memory.",
@@ -42,7 +42,9 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object.
 
 @app.command()
 def generate(
-    model: Annotated[str, typer.Argument(help="An ONNX file or folder, or a Hugging Face id.")],
+    model: Annotated[
+        str, typer.Argument(help="An ONNX file or folder, or a Hugging Face id or checkpoint.")
+    ],
     prompt: Annotated[str, typer.Argument(help="What to ask.")],
     device: DeviceOption = "auto",
     max_tokens: Annotated[int, typer.Option(min=1, help="Stop after this many tokens.")] = 256,
@@ -55,17 +57,18 @@ def generate(
     """Answer a prompt, greedily."""
     runtime.onnxruntime()  # whatever is missing shows before a long export
     chosen = devices.choose(device)
-    if store.is_hub_id(model):
+    if store.is_hub_id(model) or store.is_checkpoint(model):
         source = files.find_model(store.exported(model, _progress))
         dtype = dtype or (None if chosen is devices.CPU else Dtype.fp16)
     else:
         source = files.find_model(model)
 
-    text = Tokenizer(tokenizer or source.parent)
+    configs = companions_folder(source)
+    text = Tokenizer(tokenizer or configs)
     if not raw and not text.has_chat_template:
         _note("The model has no chat template, so it continues the prompt as it is.")
     prompt_ids = text.encode(prompt, chat=text.has_chat_template and not raw)
-    end_tokens = text.end_tokens | configured_end_tokens(source.parent)
+    end_tokens = text.end_tokens | configured_end_tokens(configs)
 
     path = store.rewritten(source, dtype.value if dtype else None, _progress)
     with _progress("Loading the model"):

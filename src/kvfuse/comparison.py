@@ -4,6 +4,7 @@ import math
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 
 from . import devices, sessions, yardstick
 from .cache import KVCache
-from .copying import CopyingCache
+from .copying import CopyingCache, padding_of
 from .graph_passes import Error, files
 from .graph_passes.layout import METADATA_KEY, Layout
 from .signature import Signature, read_layout
@@ -29,6 +30,7 @@ PADDED = "padded batch"
 _DECODE_STEPS = 4
 _SECOND_TURN_TOKENS = 6
 _PADDED_LENGTHS = (9, 2, 6)
+_SPARE_SLOTS = 5  # so that a capacity taken for the length shows
 
 Logits = dict[str, NDArray[np.float32]]  # by stage: [real tokens, vocabulary]
 
@@ -154,6 +156,7 @@ class _Script:
 
     def __init__(self, signature: Signature, layout: Layout, prompt_tokens: int) -> None:
         self._layout = layout
+        self._padding = padding_of(signature, layout)
         self._one_at_a_time = signature.fixed_tokens == 1
         self._random = np.random.default_rng(0)
         # Without a fixed vocabulary, ids that any model has.
@@ -177,21 +180,18 @@ class _Script:
             self._conversations.append([self._turn(PADDED, lengths) for lengths in rows])
 
     def copying(self, session: "InferenceSession") -> Logits:
-        return self._play(lambda batch, _: CopyingCache(session, self._layout, batch))
+        return self._play(partial(CopyingCache, session, self._layout))
 
     def in_place(self, session: "InferenceSession") -> Logits:
-        return self._play(lambda batch, slots: KVCache(session, batch, slots + 5))
+        return self._play(partial(KVCache, session))
 
     def original(self, path: Path) -> Logits:
         """GroupQueryAttention misreads left padding, so there each row is run alone."""
         session = sessions.stock_session(path)
-
-        def make(batch: int, _: int) -> Any:
-            if self._layout.padding == "anywhere":
-                return CopyingCache(session, self._layout, batch)
-            return _RowsAlone([CopyingCache(session, self._layout) for _ in range(batch)])
-
-        return self._play(make)
+        if self._padding == "anywhere":
+            return self.copying(session)
+        row = partial(CopyingCache, session, self._layout, 1)
+        return self._play(lambda batch, slots: _RowsAlone([row(slots) for _ in range(batch)]))
 
     def _turn(self, stage: str, lengths: list[int]) -> _Turn:
         real = np.arange(max(lengths))[::-1] < np.array(lengths)[:, None]
@@ -200,7 +200,8 @@ class _Script:
     def _play(self, make_cache: Callable[[int, int], Any]) -> Logits:
         stages: dict[str, list[NDArray[np.float32]]] = {}
         for turns in self._conversations:
-            cache = make_cache(len(turns[0].ids), sum(turn.ids.shape[1] for turn in turns))
+            slots = sum(turn.ids.shape[1] for turn in turns) + _SPARE_SLOTS
+            cache = make_cache(len(turns[0].ids), slots)
             for stage, all_ids, all_real in turns:
                 steps = all_ids.shape[1] if self._one_at_a_time else 1
                 for ids, real in zip(

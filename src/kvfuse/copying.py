@@ -11,7 +11,7 @@ from . import runtime
 from .graph_passes import Error
 from .graph_passes.layout import Layout
 from .signature import Signature, Tensor
-from .slots import Flags, Integers, empty_slots
+from .slots import Flags, Integers, Step, empty_slots
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession
@@ -24,26 +24,33 @@ class CopyingCache:
 
     `layout` is that of the model's rewritten form. Inputs that are neither a step's nor a cache,
     such as an encoder's states, get made-up values: the same ones for every row and model.
+    `capacity` is the length of a static cache that does not fix one.
     """
 
-    def __init__(self, session: "InferenceSession", layout: Layout, batch: int = 1) -> None:
+    def __init__(
+        self, session: "InferenceSession", layout: Layout, batch: int = 1, capacity: int = 64
+    ) -> None:
         self._session = session
         self._signature = signature = Signature(session)
         self._presents = signature.presents(layout)
-        self._slots = empty_slots(layout.padding, batch)
+        self._slots = empty_slots(padding_of(signature, layout), batch)
+        self._static_length = _static_length(signature, self._presents, capacity)
         self._values = {
             tensor.name: _made_up(tensor, batch) for tensor in signature.other_inputs(layout)
         }
         sizes = {cache.past: (cache.heads, cache.head_size) for cache in layout.caches}
         for name in self._presents:
             # genai leaves the head size open, and then all layers have the same one.
-            known = sizes.get(name, next(iter(sizes.values())))
-            self._values[name] = _empty_cache(signature.inputs[name], batch, *known)
+            heads, head_size = sizes.get(name, next(iter(sizes.values()), (1, 1)))
+            shape = batch, heads, self._static_length or 0, head_size
+            self._values[name] = _zeros(signature.inputs[name], shape)
 
     def step(self, input_ids: Integers, real: Flags | None = None) -> NDArray[Any]:
         ort = runtime.onnxruntime()
         step = self._slots.plan(input_ids, real)
         feed = self._signature.feed(step)
+        if mask := self._signature.step_inputs.get("attention_mask"):
+            feed[mask.name] = self._mask(step, mask)
         values = {name: ort.OrtValue.ortvalue_from_numpy(array) for name, array in feed.items()}
         outputs = [self._signature.logits.name, *self._presents.values()]
         try:
@@ -56,11 +63,40 @@ class CopyingCache:
         self._slots = step.after
         return step.as_given(_array(logits))
 
+    def _mask(self, step: Step, tensor: Tensor) -> NDArray[Any]:
+        width, dtype = self._static_length or step.total, tensor.type.numpy()
+        if step.total > width:
+            raise Error(f"its static cache has {width} slots, and {step.total} are needed")
+        mask = np.pad(step.attention_mask, [(0, 0), (0, width - step.total)])
+        if not self._signature.has_full_mask:
+            return mask.astype(dtype)
+        keys, queries = np.arange(width), np.arange(step.past, step.total)[:, None]
+        seen = (mask[:, None, None] == 1) & (keys < queries) | (keys == queries)
+        if tensor.type.is_floating_point():
+            return np.where(seen, 0, tensor.type.min).astype(dtype)
+        return np.asarray(seen, dtype)
 
-def _empty_cache(tensor: Tensor, batch: int, heads: int, head_size: int) -> Any:
-    if len(tensor.shape) != 4:
-        raise Error(f"{tensor.name} is not a cache of the shape [batch, heads, length, head size]")
-    defaults = batch, heads, 0, head_size
+
+def padding_of(signature: Signature, layout: Layout) -> str:
+    """Rows may differ in length only if the model counts each row's tokens."""
+    is_counted = getattr(layout, "in_place", True) and not signature.has_full_mask
+    return layout.padding if is_counted else "anywhere"
+
+
+def _static_length(signature: Signature, presents: dict[str, str], capacity: int) -> int | None:
+    """The length of a cache that does not grow."""
+    is_told_slots = signature.has_full_mask or "cache_position" in signature.step_inputs
+    for name, present_name in presents.items():
+        past, present = signature.inputs[name], signature.outputs[present_name]
+        is_same = len(past.axes) == 4 and past.axes[2:3] == present.axes[2:3] != (None,)
+        if is_same and (past.shape[2] or is_told_slots):
+            return past.shape[2] or capacity
+    return None
+
+
+def _zeros(tensor: Tensor, cache_shape: tuple[int, ...]) -> Any:
+    """An empty cache, or the start of other state, such as a static cache's counter."""
+    defaults = cache_shape if len(tensor.shape) == 4 else cache_shape[:1] * len(tensor.shape)
     shape = [size or default for size, default in zip(tensor.shape, defaults, strict=True)]
     return _value(np.zeros(shape, tensor.type.numpy()), tensor.type)
 

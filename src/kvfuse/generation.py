@@ -79,6 +79,8 @@ def _likeliest(logits: NDArray[Any]) -> int:
     token = int(logits.view(f"i{logits.itemsize}").argmax())
     if not logits[token] > 0:
         token = int(logits.argmax())
-    if not np.isfinite(logits[token]):
+    unsigned = f"u{logits.itemsize}"
+    has_negative_nan = logits.view(unsigned).max() > np.array(-np.inf, logits.dtype).view(unsigned)
+    if has_negative_nan or not np.isfinite(logits[token]):
         raise Error("the logits are not finite; if the model overflows fp16, use --dtype bf16")
     return token

@@ -37,13 +37,14 @@ class Tensor:
     name: str
     type: ir.DataType
     shape: tuple[int | None, ...]
+    axes: tuple[int | str | None, ...]  # as declared: a size or a name
 
     @classmethod
     def of(cls, value: Any) -> "Tensor":
         if not (match := re.fullmatch(r"tensor\((\w+)\)", value.type)):
             raise Error(f"the model's {value.name} is a {value.type}, not a tensor")
         shape = tuple(size if isinstance(size, int) else None for size in value.shape)
-        return cls(value.name, ir.DataType[match[1].upper()], shape)
+        return cls(value.name, ir.DataType[match[1].upper()], shape, tuple(value.shape))
 
 
 class Signature:
@@ -59,7 +60,7 @@ class Signature:
         }
         if "input_ids" not in self.step_inputs:
             raise Error(f"the model has no input_ids, only {', '.join(self.inputs)}")
-        for role in self.step_inputs.keys() & {"input_ids", "attention_mask", "position_ids"}:
+        for role in self.step_inputs.keys() & {"input_ids", "position_ids"}:
             if len((tensor := self.step_inputs[role]).shape) != 2:
                 raise Error(f"the model's {tensor.name} must have two axes, [batch, tokens]")
         logits = [tensor for tensor in self.outputs.values() if _role(tensor.name) == "logits"]
@@ -75,6 +76,12 @@ class Signature:
     @property
     def takes_padding(self) -> bool:
         return "attention_mask" in self.step_inputs or "seqlens_k" in self.step_inputs
+
+    @property
+    def has_full_mask(self) -> bool:
+        """Whether attention_mask is [batch, 1, tokens, slots], causality being the caller's."""
+        mask = self.step_inputs.get("attention_mask")
+        return mask is not None and len(mask.shape) == 4
 
     def feed(self, step: Step) -> dict[str, NDArray[Any]]:
         """The inputs that describe `step`, in the model's own types and ranks."""

@@ -6,13 +6,13 @@ import os
 import re
 import tempfile
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from pathlib import Path
 
+from . import graph_passes
 from .graph_passes import Error, files, rewrite
 from .graph_passes.layout import METADATA_KEY
-from .version import __version__
 
 Progress = Callable[[str], AbstractContextManager[object]]
 
@@ -30,9 +30,18 @@ def is_hub_id(model: str) -> bool:
     return bool(_HUB_ID.fullmatch(model)) and not (model.endswith(".onnx") or Path(model).exists())
 
 
-def exported(model_id: str, progress: Progress) -> Path:
-    """The folder that holds the float32 export of a Hugging Face model."""
-    return _entry(model_id, "export", lambda folder: _export(model_id, folder, progress))
+def is_checkpoint(model: str) -> bool:
+    """Whether `model` is a folder that transformers saved, with no ONNX file in it."""
+    folder = Path(model)
+    return any(folder.glob("*.safetensors")) and not any(folder.glob("*.onnx"))
+
+
+def exported(model: str, progress: Progress) -> Path:
+    """The folder that holds the float32 export of a Hugging Face id or checkpoint folder."""
+    label, key = model, "export"
+    if (local := Path(model).resolve()).is_dir():
+        label, key = local.name, _stamps(file for file in local.iterdir() if file.is_file())
+    return _entry(label, key, lambda folder: _export(model, folder, progress))
 
 
 def rewritten(path: Path, dtype: str | None, progress: Progress) -> Path:
@@ -42,8 +51,7 @@ def rewritten(path: Path, dtype: str | None, progress: Progress) -> Path:
         if dtype is not None:
             raise Error(f"{path} is already rewritten; to get {dtype}, name the original export")
         return path
-    sources = sorted(file.resolve() for file in files.source_files(path, model))
-    stamps = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in sources]
+    stamps = _stamps(files.source_files(path, model))
     del model
 
     def write(folder: Path) -> None:
@@ -53,8 +61,19 @@ def rewritten(path: Path, dtype: str | None, progress: Progress) -> Path:
             reason = f" Left {report.declined[0]}" if report.declined else ""
             raise Error(f"{path} cannot run in place. {str(report).splitlines()[0]}{reason}")
 
-    key = repr((stamps, dtype, __version__))
+    key = repr((stamps, dtype, _passes_digest()))
     return _entry(f"{path.absolute().parent.name}-{dtype or 'fused'}", key, write) / "model.onnx"
+
+
+def _stamps(sources: Iterable[Path]) -> str:
+    paths = sorted(file.resolve() for file in sources)
+    return repr([(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in paths])
+
+
+def _passes_digest() -> str:
+    """Unlike the version, it also changes between two installs from a working tree."""
+    sources = sorted(Path(graph_passes.__file__).parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in sources)).hexdigest()
 
 
 def _entry(label: str, key: str, write: Callable[[Path], None]) -> Path:
@@ -76,6 +95,8 @@ def _entry(label: str, key: str, write: Callable[[Path], None]) -> Path:
 
 
 def _export(model_id: str, folder: Path, progress: Progress) -> None:
+    is_local = Path(model_id).is_dir()
+    subject = f"{model_id} " + ("holds no ONNX file" if is_local else "is no file or folder")
     try:
         import huggingface_hub
         import transformers
@@ -83,12 +104,13 @@ def _export(model_id: str, folder: Path, progress: Progress) -> None:
         from .export import export_dynamo
     except ImportError as error:
         raise Error(
-            f"{model_id} is no file or folder, and exporting a Hugging Face model needs kvfuse's "
+            f"{subject}, and exporting a Hugging Face model needs kvfuse's "
             f"`export` extra: pip install torch transformers ({error})"
         ) from error
     logging.disable(logging.WARNING)
     try:
-        huggingface_hub.snapshot_download(model_id, allow_patterns=_CHECKPOINT_FILES)
+        if not is_local:
+            huggingface_hub.snapshot_download(model_id, allow_patterns=_CHECKPOINT_FILES)
         transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
         with (
             progress(f"Exporting {model_id} to ONNX (once; this takes minutes)"),
@@ -97,8 +119,6 @@ def _export(model_id: str, folder: Path, progress: Progress) -> None:
             export_dynamo(model_id, folder)
     except Exception as error:  # the hub, transformers and torch share no narrower base
         summary = " ".join(str(error).strip().splitlines()[:3])
-        raise Error(
-            f"{model_id} is no file or folder, and exporting it failed: {summary}"
-        ) from error
+        raise Error(f"{subject}, and exporting it failed: {summary}") from error
     finally:
         logging.disable(logging.NOTSET)

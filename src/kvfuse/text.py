@@ -3,11 +3,14 @@
 import json
 from collections.abc import Iterable, Iterator
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
 import tokenizers
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from .graph_passes import Error
@@ -23,8 +26,9 @@ class Tokenizer:
         file = folder / "tokenizer.json"
         if not file.is_file():
             raise Error(f"{folder} holds no tokenizer.json; name its folder with --tokenizer")
+        text = _read_text(file)
         try:
-            self._tokenizer = tokenizers.Tokenizer.from_file(str(file))
+            self._tokenizer = tokenizers.Tokenizer.from_str(text)
         except Exception as error:  # tokenizers raises the base class
             raise Error(f"{file}: not a tokenizer ({error})") from error
         self._tokenizer.no_truncation()
@@ -32,12 +36,12 @@ class Tokenizer:
         config = _read_json(folder / "tokenizer_config.json")
         self._special_tokens = {
             name: token.get("content") if isinstance(token, dict) else token
-            for name, token in config.items()
+            for name, token in (_read_json(folder / "special_tokens_map.json") | config).items()
             if name.endswith("_token") and isinstance(token, str | dict)
         }
         self._template = _chat_template(folder, config)
         self.end_tokens = configured_end_tokens(folder)
-        end = self._tokenizer.token_to_id(self._special_tokens.get("eos_token") or "")
+        end = self._tokenizer.token_to_id(str(self._special_tokens.get("eos_token") or ""))
         if end is not None:
             self.end_tokens.add(end)
 
@@ -77,8 +81,9 @@ class Tokenizer:
     def _render(self, prompt: str) -> str:
         # The template comes with the model, so it runs sandboxed, set up as in transformers.
         environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
+        environment.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
         try:
             return environment.from_string(self._template or "").render(
                 self._special_tokens,
@@ -93,14 +98,31 @@ class Tokenizer:
             raise Error(f"the chat template failed ({error}); --raw does without it") from error
 
 
+class _GenerationTag(Extension):
+    """`{% generation %}` marks an answer for training, and renders as its content."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def companions_folder(model: Path) -> Path:
+    """Where the configs of an ONNX file are. Hugging Face repositories keep it in onnx/."""
+    folder = model.absolute().parent
+    is_nested = folder.name == "onnx" and not (folder / "tokenizer.json").exists()
+    return folder.parent if is_nested else model.parent
+
+
 def configured_end_tokens(folder: Path) -> set[int]:
     """Every end token that the model's configs in `folder` name."""
     configs = (
         _read_json(folder / "generation_config.json"),
-        _read_json(folder / "genai_config.json").get("model", {}),
+        _read_json(folder / "genai_config.json").get("model"),
         _read_json(folder / "config.json"),
     )
-    entries = [config.get("eos_token_id") for config in configs]
+    entries = [config.get("eos_token_id") for config in configs if isinstance(config, dict)]
     return {
         token
         for entry in entries
@@ -111,11 +133,21 @@ def configured_end_tokens(folder: Path) -> set[int]:
 
 def _chat_template(folder: Path, config: dict[str, Any]) -> str | None:
     if (file := folder / "chat_template.jinja").is_file():
-        return file.read_text("utf-8", errors="replace")
+        return _read_text(file)
     template = config.get("chat_template")
     if isinstance(template, list):
-        template = {entry["name"]: entry["template"] for entry in template}.get("default")
-    return str(template) if template else None
+        named = [entry for entry in template if isinstance(entry, dict)]
+        template = next((e.get("template") for e in named if e.get("name") == "default"), template)
+    if template and not isinstance(template, str):
+        raise Error(f"{folder / 'tokenizer_config.json'}: chat_template has no default template")
+    return template or None
+
+
+def _read_text(file: Path) -> str:
+    try:
+        return file.read_text("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise Error(f"{file}: not UTF-8; save it again in that encoding") from error
 
 
 def _read_json(file: Path) -> dict[str, Any]:

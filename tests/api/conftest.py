@@ -1,0 +1,59 @@
+import functools
+import sys
+import warnings
+from typing import NamedTuple
+
+import pytest
+
+import kvfuse
+from kvfuse import cli
+from models.exports import export
+
+
+@pytest.fixture(scope="session")
+def rewritten(tmp_path_factory):
+    """The folder of a tiny export after the rewrite. Tests must not change it."""
+
+    @functools.cache
+    def rewrite(exporter="optimum", family="tiny", dtype=None):
+        folder = tmp_path_factory.mktemp(f"{family}-{exporter}")
+        kvfuse.rewrite(export(exporter, family), folder, dtype)
+        return folder
+
+    return rewrite
+
+
+@pytest.fixture(scope="session")
+def opened(rewritten):
+    @functools.cache
+    def open_session(exporter="optimum", device="cpu", family="tiny"):
+        return kvfuse.session(rewritten(exporter, family), device)
+
+    return open_session
+
+
+@pytest.fixture
+def store_root(tmp_path, monkeypatch):
+    """An empty store of models. Compiled kernels stay where all tests share them."""
+    monkeypatch.setattr("kvfuse.store.root", lambda: tmp_path / "store")
+    return tmp_path / "store"
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def command(monkeypatch, capfd, store_root):
+    """Runs the `kvfuse` command in this process."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["kvfuse", *map(str, arguments)])
+        capfd.readouterr()
+        with warnings.catch_warnings(), pytest.raises(SystemExit) as stop:
+            cli.main()
+        return Outcome(stop.value.code or 0, *capfd.readouterr())
+
+    return run

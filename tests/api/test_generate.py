@@ -1,0 +1,171 @@
+"""`kvfuse generate`, and the store of exported and rewritten models behind it."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import tokenizers
+
+import kvfuse
+from kvfuse import generation, store
+from models.exports import checkpoint, export
+
+from . import stock
+
+TOKENS = 12
+
+
+def answer(prompt, end=(2,)):
+    """The original's greedy continuation, and its tokens."""
+    tokenizer = tokenizers.Tokenizer.from_file(str(checkpoint() / "tokenizer.json"))
+    tokens = stock.greedy(tokenizer.encode(prompt).ids, TOKENS)
+    length = min(index for index, token in enumerate([*tokens, end[0]]) if token in end)
+    return tokenizer.decode(tokens[:length]) + "\n", tokens
+
+
+@pytest.fixture
+def generate(command):
+    def run(model, *options, device="cpu"):
+        return command(
+            "generate", model, "Hi", f"--max-tokens={TOKENS}", "--device", device, *options
+        )
+
+    return run
+
+
+@pytest.fixture
+def copy(tmp_path):
+    return shutil.copytree(export("optimum"), tmp_path / "my model")
+
+
+@pytest.mark.parametrize("exporter", ["optimum", "genai-fp32"])
+def test_it_answers_as_the_original_does(generate, exporter, device):
+    status, out, err = generate(export(exporter), device=device)
+    assert (status, out) == (0, answer("<s>user: Hi</s><s>")[0])
+    assert f"Device: {device}" in err
+    assert ("0 nodes on the CPU" in err) == (device != "cpu")
+    assert re.search(r"12 tokens \(stopped by --max-tokens\), [\d.]+ tokens/s, [\d.]+ GB/s", err)
+
+
+def test_it_stops_at_an_end_token(generate, copy):
+    end = answer("Hi")[1][5]
+    (copy / "generation_config.json").write_text(json.dumps({"eos_token_id": [end]}))
+    status, out, err = generate(copy, "--raw")
+    assert (status, out) == (0, answer("Hi", (2, end))[0])
+    assert "stopped by" not in err
+
+
+def test_a_model_with_no_chat_template(generate, copy):
+    for name in ("tokenizer_config.json", "chat_template.jinja"):
+        (copy / name).unlink(missing_ok=True)
+    _, out, err = generate(copy)
+    assert out == answer("Hi")[0]
+    assert "no chat template" in err
+
+
+def test_a_tokenizer_elsewhere(generate, copy):
+    for name in ("onnx", "other"):
+        (copy / name).mkdir()
+        shutil.copy(copy / "model.onnx", copy / name)
+    expected = answer("<s>user: Hi</s><s>")[0]
+    assert generate(copy / "onnx").out == expected
+    assert "name its folder with --tokenizer" in generate(copy / "other").err
+    assert generate(copy / "other", "--tokenizer", copy).out == expected
+
+
+def test_a_model_is_rewritten_once_and_again_when_it_changes(generate, copy, store_root):
+    before = sorted(copy.iterdir())
+    assert "Rewriting" in generate(copy).err
+    assert "Rewriting" not in generate(copy / "model.onnx").err
+    assert "Rewriting" in generate(copy, "--dtype=bf16").err
+    os.utime(copy / "model.onnx", (0, 0))
+    assert "Rewriting" in generate(copy).err
+    assert len(list((store_root / "models").iterdir())) == 3
+    assert sorted(copy.iterdir()) == before
+
+
+def test_a_rewritten_model_is_used_as_it_is(generate, rewritten, store_root):
+    assert generate(rewritten(), "--raw").out == answer("Hi")[0]
+    assert not store_root.exists()
+    assert "name the original export" in generate(rewritten(), "--dtype=fp16").err
+
+
+def test_a_store_that_cannot_be_written(generate, store_root):
+    store_root.touch()
+    status, _, err = generate(export("optimum"))
+    assert status == 1
+    assert "set KVFUSE_CACHE" in err
+
+
+def test_a_checkpoint_is_exported_once(generate):
+    first, second = (generate(checkpoint(), "--raw") for _ in range(2))
+    assert first.out == second.out == answer("Hi")[0]
+    assert "Exporting" in first.err
+    assert "Exporting" not in second.err
+
+
+def test_a_failed_download_leaves_nothing_behind(generate, monkeypatch, store_root):
+    def refuse(*_, **__):
+        raise OSError("Repository Not Found")
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", refuse)
+    status, _, err = generate("nobody/nothing")
+    assert status == 1
+    assert "no file or folder, and exporting it failed: Repository Not Found" in err
+    assert list((store_root / "models").iterdir()) == []
+
+
+def test_a_hub_id_without_the_export_extra(generate, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert "`export` extra" in generate("nobody/nothing").err
+
+
+@pytest.mark.parametrize(
+    ("model", "is_id"),
+    [("gpt2", True), ("a/b-1.5B", True), ("a/b.onnx", False), ("./a", False), ("a/b/c", False)],
+)
+def test_what_counts_as_a_hub_id(model, is_id):
+    assert store.is_hub_id(model) == is_id
+
+
+def test_an_empty_prompt(command, rewritten):
+    status, _, err = command("generate", rewritten(), "", "--raw", "--device=cpu")
+    assert status == 1
+    assert err.endswith("error: the prompt is empty\n")
+
+
+def test_a_long_prompt_goes_in_chunks(opened):
+    prompt = np.random.default_rng(0).integers(256, size=generation.PREFILL_CHUNK + 1).tolist()
+    assert list(generation.Generation(opened(), prompt, 3, ())) == stock.greedy(prompt, 3)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_the_likeliest_token(dtype):
+    for logits in ([-3, 2, 1, 2], [-3, -1, -2], [-1, -0.0, -5], [-np.inf, 1e-7, 0]):
+        assert generation._likeliest(np.array(logits, dtype)) == 1
+    for bad in (np.nan, -np.nan, np.inf):
+        with pytest.raises(kvfuse.Error, match="not finite"):
+            generation._likeliest(np.array([1, bad, 2], dtype))
+
+
+@pytest.mark.simulator
+def test_no_usable_gpu(rewritten, tmp_path):
+    def run(device):
+        arguments = ["generate", rewritten(), "Hi", "--max-tokens=1", f"--device={device}"]
+        hidden = dict.fromkeys(("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"), "-1")
+        return subprocess.run(
+            [sys.executable, "-m", "kvfuse", *arguments],
+            env=os.environ | hidden | {"ROCM_PATH": str(tmp_path)},
+            capture_output=True,
+            text=True,
+        )
+
+    refused = run("gpu")
+    assert refused.returncode == 1
+    assert re.fullmatch(r"error: no usable GPU: .*(ROCm|HIP|hip).*\n", refused.stderr)
+    assert "Device: cpu" in run("auto").stderr
