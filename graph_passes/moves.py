@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import onnx_ir as ir
 
 from .editor import Editor
@@ -28,7 +29,7 @@ def unflatten_tokens(editor: Editor) -> None:
             if source in twins and _same_shape(editor, twins[source], result):
                 editor.substitute(result, twins[source])
             elif _flattens_tokens(editor, source, result):
-                twins[result] = source
+                twins[result] = _as_token_rows(editor, source, result)
         elif any(value in twins for value in node.inputs) and _is_row_wise(editor, node, twins):
             twins[result] = editor.copy(node, [v and twins.get(v, v) for v in node.inputs])
     editor.tidy()
@@ -94,7 +95,16 @@ def _flattens_tokens(editor: Editor, source: ir.Value, result: ir.Value) -> bool
     if after is None or len(after[0]) != 2 or not editor.probes.is_activation(source):
         return False
     before = editor.probes.shapes(source) or []
-    return after == [(math.prod(shape[:2]), shape[2]) for shape in before if len(shape) == 3]
+    flat = [(math.prod(shape[:2]), math.prod(shape[2:])) for shape in before if len(shape) > 2]
+    return after == flat and editor.probes.width(result) is not None
+
+
+def _as_token_rows(editor: Editor, source: ir.Value, flat: ir.Value) -> ir.Value:
+    """[B,S,W] of `source`, which may also be [B,S,heads,size]."""
+    if len(editor.probes.short[0][source].shape or ()) == 3:
+        return source
+    shape = editor.initializer("shape", np.array([0, 0, editor.probes.width(flat)], np.int64))
+    return editor.standard("Reshape", editor.dtype(source), source, shape)
 
 
 def _is_row_wise(editor: Editor, node: ir.Node, twins: dict[ir.Value, ir.Value]) -> bool:

@@ -68,13 +68,15 @@ def changed_project(
 
 def _embedding(editor: Editor, matrices: Matrices, node: ir.Node) -> None:
     ids, dtype = operand(node, 1), editor.dtype(node.outputs[0])
-    are_tokens = ids.is_graph_input() or LOCATE.matches(ids.producer())
+    source = operand(cast, 0) if (cast := producer(ids, "Cast")) else ids
+    are_tokens = source.is_graph_input() or LOCATE.matches(source.producer())
     if attribute(node, "axis", 0) or not are_tokens or dtype is None:
         return
     if dtype in FLOAT_TYPES and (table := matrices.embedding(operand(node, 0))):
         rows, width = shape_of(table)
         settings = {"in_features": width, "out_features": rows, "to": int(dtype)}
-        editor.replace(node.outputs[0], *editor.fused(EMBED, [ids, table], [dtype], **settings))
+        inputs = [editor.cast(ids, ir.DataType.INT64), table]
+        editor.replace(node.outputs[0], *editor.fused(EMBED, inputs, [dtype], **settings))
 
 
 def _product(editor: Editor, matrices: Matrices, node: ir.Node) -> None:
@@ -124,7 +126,8 @@ def _quantised_embedding(editor: Editor, node: ir.Node) -> None:
         result, width = trimmed
     settings = {"in_features": width, "out_features": rows, "bits": bits, "block_size": block_size}
     weights = _blocks(editor, node, table, **settings)
-    y = editor.fused(EMBED, [operand(node, 1), *weights], [dtype], **settings, to=int(dtype))
+    ids = editor.cast(operand(node, 1), ir.DataType.INT64)
+    y = editor.fused(EMBED, [ids, *weights], [dtype], **settings, to=int(dtype))
     editor.replace(result, *y)
 
 

@@ -22,9 +22,11 @@ def _optimum(source: Path, folder: Path) -> None:
     main_export(str(source), folder, task="text-generation-with-past", do_validation=False)
 
 
-def _genai(precision: str, provider: str, source: Path, folder: Path) -> None:
+def _genai(precision: str, provider: str, source: Path, folder: Path, evicts: bool = False) -> None:
+    """By default, genai gives Gemma's windowed layers a cache that evicts; kvfuse declines it."""
     options = ("-p", precision, "-e", provider, "-i", source, "-o", folder, "-c", folder / "cache")
-    _command("onnxruntime_genai.models.builder", *options)
+    extra = () if evicts else ("--extra_options", "windowed_kv_cache=false")
+    _command("onnxruntime_genai.models.builder", *options, *extra)
     shutil.rmtree(folder / "cache", ignore_errors=True)
 
 
@@ -80,7 +82,7 @@ RECIPES: dict[str, Callable[[Path, Path], None]] = {
     "genai-fp32": partial(_genai, "fp32", "cpu"),
     "genai-fp16": partial(_genai, "fp16", "cuda"),
     "genai-int4": partial(_genai, "int4", "cuda"),
-    "genai-int4-cpu": partial(_genai, "int4", "cpu"),
+    "genai-int4-cpu": partial(_genai, "int4", "cpu", evicts=True),
     "transformers": _transformers,
     "transformers-gqa": partial(_transformers, ort_fusions="cpu"),
     "transformers-static": partial(_transformers, is_static=True),

@@ -54,8 +54,8 @@ def export(exporter: str, source: str = "tiny") -> Path:
 def export_all(pairs: Iterable[tuple[str, str]]) -> dict[tuple[str, str], str]:
     """Makes the missing (exporter, source) pairs with one round of imports; says why any failed."""
     missing = [pair for pair in pairs if not is_exported(*pair)]
-    if elsewhere := [pair for pair in missing if _needs_other_packages(*pair)]:
-        _export_with_older_packages(elsewhere)
+    if sources := [source for exporter, source in missing if _needs_other_packages(exporter)]:
+        _export_with_optimum(sources)
     failures = {pair: _try_export(*pair) for pair in missing}
     return {pair: reason for pair, reason in failures.items() if reason}
 
@@ -68,6 +68,12 @@ def folder_of(exporter: str, source: str) -> Path:
 
 def is_exported(exporter: str, source: str) -> bool:
     return _is_made(folder_of(exporter, source))
+
+
+def recorded_failure(exporter: str, source: str) -> str | None:
+    """Why the last try at an export failed, if it did."""
+    log = _log_of(exporter, source)
+    return log.read_text() if log.exists() and not is_exported(exporter, source) else None
 
 
 def checkpoint(source: str = "tiny") -> Path:
@@ -88,34 +94,35 @@ def checkpoint(source: str = "tiny") -> Path:
 
 
 def _try_export(exporter: str, source: str) -> str | None:
-    """None, or the exporter's error. Its log lies beside the folder."""
-    folder = folder_of(exporter, source)
-    log = folder.with_name(folder.name + ".log")
-    if _needs_other_packages(exporter, source):
-        return None if _is_made(folder) else log.read_text()
-    weights, output = checkpoint(source), io.StringIO()
+    """None, or the exporter's error."""
+    if _needs_other_packages(exporter):
+        return recorded_failure(exporter, source)
+    folder, weights, output = folder_of(exporter, source), checkpoint(source), io.StringIO()
     try:
         with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
             _made_once(folder, lambda: RECIPES[exporter](weights, folder))
     except Exception as error:  # exporters refuse with every kind of exception
-        reason = f"{type(error).__name__}: {str(error.__cause__ or error).strip()[:400]}"
-        log.write_text(reason)
+        cause = error.__cause__ or error
+        reason = f"{type(cause).__name__}: {cause}".replace(str(weights), source)[:400]
+        _log_of(exporter, source).write_text(reason)
         return reason
     return None
 
 
-def _needs_other_packages(exporter: str, source: str) -> bool:
-    """optimum, and genai's Gemma 3, work only with transformers 4."""
-    is_older = exporter == "optimum" or (exporter in GENAI_EXPORTERS and source == "gemma3")
-    return is_older and str(_OPTIMUM_PACKAGES) not in sys.path
+def _log_of(exporter: str, source: str) -> Path:
+    return folder_of(exporter, source).with_name(f"{exporter}.log")
 
 
-def _export_with_older_packages(pairs: list[tuple[str, str]]) -> None:
+def _needs_other_packages(exporter: str) -> bool:
+    return exporter == "optimum" and str(_OPTIMUM_PACKAGES) not in sys.path
+
+
+def _export_with_optimum(sources: list[str]) -> None:
     pip = ("pip", "install", "--no-deps", "--target", _OPTIMUM_PACKAGES, *_OPTIMUM_REQUIREMENTS)
     _made_once(_OPTIMUM_PACKAGES, lambda: _run(*pip))
-    for _, source in pairs:
+    for source in sources:
         checkpoint(source)
-    _run(__spec__.name, *map(":".join, pairs), PYTHONPATH=str(_OPTIMUM_PACKAGES))
+    _run(__spec__.name, "optimum:" + ",".join(sources), PYTHONPATH=str(_OPTIMUM_PACKAGES))
 
 
 def _is_made(folder: Path) -> bool:

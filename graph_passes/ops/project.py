@@ -6,7 +6,7 @@ from typing import Any
 import onnx_ir as ir
 from onnxscript import OpBuilder
 
-from .definition import CONTRIB, Op, cast, reduce, to_float
+from .definition import CONTRIB, Op, arange, cast, reduce, to_float
 
 # A weight is [out_features, in_features], or MatMulNBits' blocks when `bits` is not 0.
 _WEIGHT_ATTRIBUTES = {"in_features": 0, "out_features": 0, "bits": 0, "block_size": 0}
@@ -109,7 +109,7 @@ def _embed(
         return cast(op, op.Gather(weight, ids), ir.DataType(to))
     rows = op.GatherBlockQuantized(
         op.Reshape(weight, [out_features, -1]),
-        ids,
+        op.Gather(arange(op, op.Constant(value_int=out_features)), ids),  # only Gather checks them
         to_float(op, scales),
         zero_points,
         bits=bits,
