@@ -38,7 +38,7 @@ class KVCache:
         )
         # A gap of padding inside a row would count as distance in these models.
         self._counts_slots = self.layout.padding == "anywhere" and (
-            "position_ids" not in signature.step_inputs
+            self.layout.windowed or "position_ids" not in signature.step_inputs
         )
         self._logit_type = int(signature.logits.type)
         self._logit_dtype = signature.logits.type.numpy()
@@ -87,7 +87,7 @@ class KVCache:
         """The model checks a step's bounds, but does not know them by the caller's names."""
         if step.total > self.capacity:
             return f"the cache is full: {step.total} slots are needed, of {self.capacity} ({cause})"
-        limit = getattr(self.layout, "positions", None)
+        limit = self.layout.positions
         if limit is not None and (last := step.position_ids.max()) >= limit:
             return f"the model has {limit} positions, and {last + 1} are needed ({cause})"
         return cause
@@ -99,9 +99,7 @@ class KVCache:
                 "written in place; `kvfuse inspect` says why"
             )
         signature = self._signature
-        if signature.has_full_mask or not (
-            signature.takes_padding and getattr(self.layout, "in_place", True)
-        ):
+        if signature.has_full_mask or not (signature.takes_padding and self.layout.in_place):
             raise Error(
                 "the model does not take its length from attention_mask or seqlens_k, so its cache "
                 "cannot be written in place; call the session's `run` as for the original"
@@ -164,8 +162,9 @@ def _refuse_gaps(mask: Integers) -> None:
     runs = mask[:, 0] + (mask[:, 1:] > mask[:, :-1]).sum(axis=1)
     if runs.max() > 1:
         raise Error(
-            f"row {runs.argmax()} would have padding between its tokens, and the model has no "
-            "position_ids to step over it; pad only the first step, or rows that have ended"
+            f"row {runs.argmax()} would have padding between its tokens, which this model counts "
+            "as distance, having a sliding window or no position_ids; pad only the first step, or "
+            "rows that have ended"
         )
 
 

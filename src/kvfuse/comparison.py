@@ -245,6 +245,7 @@ def _reference(
 
     def run_changed(rounding: ir.DataType | None) -> Logits:
         model = files.load(source)
+        files.open_external_data(source, model)
         yardstick.widen(model)
         if rounding is not None:
             yardstick.round_to(model, rounding)

@@ -79,7 +79,7 @@ class CopyingCache:
 
 def padding_of(signature: Signature, layout: Layout) -> str:
     """Rows may differ in length only if the model counts each row's tokens."""
-    is_counted = getattr(layout, "in_place", True) and not signature.has_full_mask
+    is_counted = layout.in_place and not signature.has_full_mask
     return layout.padding if is_counted else "anywhere"
 
 

@@ -31,12 +31,12 @@ class Generation:
             raise Error("the prompt is empty")
         layout = read_layout(session.get_modelmeta().custom_metadata_map)
         slots = len(prompt) + max_tokens - 1  # the last token is never fed
-        positions = getattr(layout, "positions", None) or slots
+        positions = layout.positions or slots
         if len(prompt) > positions:
             raise Error(f"the prompt has {len(prompt)} tokens, and the model {positions} positions")
         self.is_cut_short = slots > positions
         self._cache = KVCache(session, capacity=min(slots, positions))
-        self._prompt = prompt
+        self._sequence = list(prompt)
         self._end_tokens = end_tokens
         self.tokens = 0
         self.reached_end = False
@@ -56,15 +56,22 @@ class Generation:
         self.reached_end = True
 
     def _prefill(self) -> int:
+        cache, sequence = self._cache, self._sequence
         start = time.perf_counter()
-        chunk = self._cache.fixed_tokens or PREFILL_CHUNK
-        for first in range(0, len(self._prompt), chunk):
-            logits = self._cache.step([self._prompt[first : first + chunk]])
-        self.prefill_seconds = time.perf_counter() - start
+        # The first chunk must already be long enough to take the rotation of the whole.
+        switch = cache.layout.rotary_switch or 0
+        chunk = cache.fixed_tokens or max(PREFILL_CHUNK, switch + 1)
+        cache.reset()
+        for first in range(0, len(sequence), chunk):
+            logits = cache.step([sequence[first : first + chunk]])
+        self.prefill_seconds += time.perf_counter() - start
         return _likeliest(logits[0, -1])
 
     def _decode(self, token: int) -> int:
         cache = self._cache
+        self._sequence.append(token)
+        if len(self._sequence) - 1 == cache.layout.rotary_switch:
+            return self._prefill()  # the cached keys have the other rotation
         start = time.perf_counter()
         following = _likeliest(cache.step([[token]])[0, 0])
         self.decode_seconds += time.perf_counter() - start

@@ -111,7 +111,7 @@ def _export(model_id: str, folder: Path, progress: Progress) -> None:
     try:
         if not is_local:
             huggingface_hub.snapshot_download(model_id, allow_patterns=_CHECKPOINT_FILES)
-        transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+        transformers.logging.disable_progress_bar()
         with (
             progress(f"Exporting {model_id} to ONNX (once; this takes minutes)"),
             warnings.catch_warnings(action="ignore"),

@@ -117,23 +117,21 @@ def companions_folder(model: Path) -> Path:
 
 def configured_end_tokens(folder: Path) -> set[int]:
     """Every end token that the model's configs in `folder` name."""
-    configs = (
-        _read_json(folder / "generation_config.json"),
-        _read_json(folder / "genai_config.json").get("model"),
-        _read_json(folder / "config.json"),
-    )
-    entries = [config.get("eos_token_id") for config in configs if isinstance(config, dict)]
-    return {
-        token
-        for entry in entries
-        for token in (entry if isinstance(entry, list) else [entry])
-        if isinstance(token, int)
-    }
+    tokens: set[int] = set()
+    for name in ("generation_config.json", "genai_config.json", "config.json"):
+        config = _read_json(folder / name)
+        section = config["model"] if isinstance(config.get("model"), dict) else config
+        entry = section.get("eos_token_id")
+        for token in entry if isinstance(entry, list) else [] if entry is None else [entry]:
+            if not isinstance(token, int):
+                raise Error(f"{folder / name}: eos_token_id must hold integers, not {token!r}")
+            tokens.add(token)
+    return tokens
 
 
 def _chat_template(folder: Path, config: dict[str, Any]) -> str | None:
     if (file := folder / "chat_template.jinja").is_file():
-        return _read_text(file)
+        return _read_text(file) or None
     template = config.get("chat_template")
     if isinstance(template, list):
         named = [entry for entry in template if isinstance(entry, dict)]

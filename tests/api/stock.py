@@ -51,6 +51,23 @@ def assert_close(actual, expected):
     np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-4 * np.abs(expected).max())
 
 
+def converse(cache, masks, exporter="optimum", family="tiny"):
+    """Steps through `masks` with seeded tokens, and holds each row to its own run."""
+    random = np.random.default_rng(0)
+    tokens, logits = ([[] for _ in range(cache.batch)] for _ in range(2))
+    for mask in map(np.array, masks):
+        ids = np.where(mask, random.integers(cache.vocabulary, size=mask.shape), -100)
+        result = cache.step(ids, None if mask.all() else mask)
+        assert result.shape == (*mask.shape, cache.vocabulary)
+        assert np.isfinite(result).all()
+        for row, real in enumerate(mask == 1):
+            tokens[row] += ids[row, real].tolist()
+            logits[row] += list(result[row, real])
+    assert cache.lengths.tolist() == list(map(len, tokens))
+    for row_tokens, row_logits in zip(tokens, logits, strict=True):
+        assert_close(np.array(row_logits), logits_of(row_tokens, exporter, family))
+
+
 def edited(source, destination, edit):
     """Saves a copy of the model in the folder `source`, after `edit(graph)`."""
     model = ir.load(source / "model.onnx")

@@ -104,6 +104,9 @@ def test_end_tokens_come_from_every_config(folder):
     (folder / "genai_config.json").write_text('{"model": {"eos_token_id": 9}}')
     (folder / "config.json").write_text('{"eos_token_id": null}')
     assert Tokenizer(folder).end_tokens == {2, 7, 8, 9}
+    (folder / "config.json").write_text('{"eos_token_id": "7"}')
+    with pytest.raises(kvfuse.Error, match="eos_token_id must hold integers, not '7'"):
+        Tokenizer(folder)
 
 
 @pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json", "config.json"])
