@@ -41,7 +41,7 @@ endfunction()
 add_instruction_set(Portable)
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
   add_instruction_set(Avx2 -mavx2 -mfma -mf16c)
-  add_instruction_set(Avx512 -mavx2 -mfma -mf16c -mavx512f)
+  add_instruction_set(Avx512 -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512vl)
 endif()
 
 # The kernels are compiled when a session starts, so the provider carries their source.

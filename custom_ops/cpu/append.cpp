@@ -1,73 +1,130 @@
+#include <cmath>
 #include <cstring>
+#include <numeric>
 
 #include "cpu/kernels.h"
+#include "cpu/rows.h"
 
 namespace kvfuse::cpu {
 namespace {
 
+using In = AppendInputs;
+
 constexpr int64_t kTokensPerTask = 16;
 
-void rotate(float* head, const float* cos, const float* sin, int pairs, bool interleaved) {
-  const int step = interleaved ? 2 : 1, partner = interleaved ? 1 : pairs;
+void normalise(float* head, int size, const float* weights, float epsilon) {
+  float squares[8] = {};
+  for (int c = 0; c < size; c += 8)
+    for (int i = 0; i < 8; ++i) squares[i] += head[c + i] * head[c + i];
+  const float sum = std::accumulate(std::begin(squares), std::end(squares), 0.f);
+  const float inverse = 1 / std::sqrt(sum / size + epsilon);
+  for (int c = 0; c < size; ++c) head[c] = head[c] * inverse * weights[c];
+}
+
+template <bool kInterleaved>
+void rotate(float* head, const float* cos, const float* sin, int pairs) {
+  const int step = kInterleaved ? 2 : 1, partner = kInterleaved ? 1 : pairs;
   for (int pair = 0; pair < pairs; ++pair) {
-    float &a = head[pair * step], &b = head[pair * step + partner];
-    const float rotated_a = a * cos[pair] - b * sin[pair];
-    b = b * cos[pair] + a * sin[pair];
-    a = rotated_a;
+    const float a = head[pair * step], b = head[pair * step + partner];
+    head[pair * step] = a * cos[pair] - b * sin[pair];
+    head[pair * step + partner] = b * cos[pair] + a * sin[pair];
   }
 }
 
-void grow(const Tensor& past, const Tensor& present, const ParallelFor& parallel_for) {
-  const int64_t heads = past.shape[0] * past.shape[1];
-  const int64_t old_bytes = past.bytes() / heads, new_bytes = present.bytes() / heads;
-  parallel_for(heads, [&](int64_t head) {
-    char* to = present.as<char>() + head * new_bytes;
-    if (old_bytes) std::memcpy(to, past.as<char>() + head * old_bytes, old_bytes);
+// Copies each of `parts` equal stretches of the past, and clears what the present adds to it.
+void grow(const Tensor& past, const Tensor& present, int64_t parts,
+          const ParallelFor& parallel_for) {
+  if (past.data == present.data || !parts) return;
+  const int64_t old_bytes = past.bytes() / parts, new_bytes = present.bytes() / parts;
+  parallel_for(parts, [&](int64_t part) {
+    char* to = present.as<char>() + part * new_bytes;
+    if (old_bytes) std::memcpy(to, past.as<char>() + part * old_bytes, old_bytes);
     std::memset(to + old_bytes, 0, new_bytes - old_bytes);
   });
 }
 
-void append_token(const AppendArguments& arguments, const Isa& isa, int64_t token) {
-  const AppendSettings& settings = arguments.settings;
-  const Heads& heads = settings.heads;
-  const int64_t tokens = arguments.query.shape[1], row = token / tokens;
-  const int64_t slot = arguments.spans[row].start + token % tokens;
-  const int pairs = settings.rotary_size / 2;
-  const Tensor* separate[] = {&arguments.query, &arguments.key, &arguments.value};
-  int64_t packed_column = 0;
-  for (int part = 0; part < 3; ++part) {  // Q, K, V
-    const Tensor& source = arguments.key ? *separate[part] : arguments.query;
-    const Tensor& target = part ? arguments.presents[part - 1] : arguments.rotated_query;
-    for (int head = 0; head < (part ? heads.kv : heads.queries); ++head) {
-      const int64_t column = arguments.key ? int64_t{head} * heads.size : packed_column;
-      float channels[kLargestHeadSize];
-      isa.to_float(source.type, element(source, token * source.shape[2] + column), channels,
-                   heads.size);
-      if (pairs && part < 2)
-        rotate(channels, arguments.cos + token * pairs, arguments.sin + token * pairs, pairs,
-               settings.interleaved);
-      const int64_t place =
-          part ? (row * heads.kv + head) * target.shape[2] + slot : token * heads.queries + head;
-      isa.from_float(target.type, channels, element(target, place * heads.size), heads.size);
-      packed_column += heads.size;
+class Appender {
+ public:
+  Appender(const AppendSettings& settings, const Inputs& inputs, const AppendOutputs& outputs,
+           const Isa& isa)
+      : rows(inputs[In::kQuery], outputs.presents[0], inputs[In::kSpans], inputs[In::kPages],
+             inputs[In::kOffsets]),
+        settings_(settings),
+        inputs_(inputs),
+        outputs_(outputs),
+        isa_(isa) {
+    for (int part : {kQ, kK}) {
+      if (const Tensor& weight = inputs[In::kQueryNorm + part])
+        isa.to_float(weight.type, weight.data, norm_weights_[part], settings.heads.size);
     }
   }
-}
+
+  void append_token(int row, int64_t token) const {
+    const Heads& heads = settings_.heads;
+    const int slot = rows.span(row).start + static_cast<int>(token - rows.first_token(row));
+    const bool is_packed = !inputs_[In::kKey];
+    int64_t column = 0;
+    for (int part : {kQ, kK, kV}) {
+      const Tensor& source = inputs_[is_packed ? In::kQuery : In::kQuery + part];
+      const Tensor& target = part == kQ ? outputs_.rotated_query : outputs_.presents[part - kK];
+      if (!is_packed) column = 0;
+      for (int head = 0; head < (part == kQ ? heads.queries : heads.kv); ++head) {
+        float channels[kLargestHeadSize];
+        isa_.to_float(source.type, element(source, token * source.shape.last() + column), channels,
+                      heads.size);
+        if (part != kV) prepare(channels, part, token);
+        if (part != kQ)
+          apply_scale(channels, heads.size, inputs_[In::kKeyScale + part - kK], head,
+                      std::divides<>());
+        const int64_t place = part == kQ ? (token * heads.queries + head) * heads.size
+                                         : rows.slots(row, head).place(slot);
+        isa_.from_float(target.type, channels, element(target, place), heads.size);
+        column += heads.size;
+      }
+    }
+  }
+
+  const Rows rows;
+
+ private:
+  enum { kQ, kK, kV };
+
+  void prepare(float* head, int part, int64_t token) const {
+    if (inputs_[In::kQueryNorm + part])
+      normalise(head, settings_.heads.size, norm_weights_[part],
+                part == kQ ? settings_.q_epsilon : settings_.k_epsilon);
+    const int pairs = settings_.rotary_size / 2;
+    const float* cos = inputs_[In::kCos].as<float>() + token * pairs;
+    const float* sin = inputs_[In::kSin].as<float>() + token * pairs;
+    (settings_.interleaved ? rotate<true> : rotate<false>)(head, cos, sin, pairs);
+  }
+
+  const AppendSettings& settings_;
+  const Inputs& inputs_;
+  const AppendOutputs& outputs_;
+  const Isa& isa_;
+  float norm_weights_[2][kLargestHeadSize];
+};
 
 }  // namespace
 
-void append(const AppendArguments& arguments, const Isa& isa, const ParallelFor& parallel_for) {
-  const int64_t batch = arguments.query.shape[0], tokens = arguments.query.shape[1];
-  for (int row = 0; row < batch; ++row)
-    raise_if(check_span(row, arguments.spans[row], tokens, arguments.presents[0].shape[2]));
-  for (int cache = 0; cache < 2 && batch; ++cache) {
-    if (arguments.pasts[cache].data != arguments.presents[cache].data)
-      grow(arguments.pasts[cache], arguments.presents[cache], parallel_for);
+void append(const AppendSettings& settings, const Inputs& inputs, const AppendOutputs& outputs,
+            const Isa& isa, const ParallelFor& parallel_for) {
+  const Appender appender(settings, inputs, outputs, isa);
+  for (int cache = 0; cache < 2; ++cache) {
+    const Tensor& past = inputs[In::kPastKey + cache];
+    const int64_t parts = past.shape[0] * (inputs[In::kPages] ? 1 : past.shape[1]);
+    grow(past, outputs.presents[cache], parts, parallel_for);
   }
-  parallel_for(ceil_div(batch * tokens, kTokensPerTask), [&](int64_t task) {
-    const int64_t end = std::min(batch * tokens, (task + 1) * kTokensPerTask);
-    for (int64_t token = task * kTokensPerTask; token < end; ++token)
-      append_token(arguments, isa, token);
+  const Rows& rows = appender.rows;
+  const int64_t tokens = rows.first_token(rows.count());
+  parallel_for(ceil_div(tokens, kTokensPerTask), [&](int64_t task) {
+    const int64_t end = std::min(tokens, (task + 1) * kTokensPerTask);
+    int row = 0;
+    for (int64_t token = task * kTokensPerTask; token < end; ++token) {
+      while (token >= rows.first_token(row + 1)) ++row;
+      appender.append_token(row, token);
+    }
   });
 }
 

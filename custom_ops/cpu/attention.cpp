@@ -1,14 +1,17 @@
 // Divides attention into tasks: a tile of one KV head's query rows, against a stretch of keys.
-#include <cfloat>
 #include <cmath>
+#include <cstring>
 #include <memory>
 
 #include "cpu/kernels.h"
+#include "cpu/rows.h"
 
 namespace kvfuse::cpu {
 namespace {
 
-// With fewer tiles than this, their keys are split too, so that every thread has work.
+using In = AttentionInputs;
+
+// A tile with more than this share of the keys is split, so that every thread has work.
 constexpr int64_t kWantedTasks = 64;
 constexpr int64_t kFewestKeysPerSplit = 512;
 
@@ -31,12 +34,16 @@ float* aligned_scratch(size_t floats) {
 
 class Planner {
  public:
-  Planner(const AttentionArguments& arguments, const Isa& isa)
-      : arguments_(arguments),
+  Planner(const AttentionSettings& settings, const Inputs& inputs, const Tensor& output,
+          const Isa& isa)
+      : settings_(settings),
+        heads_(settings.heads),
+        inputs_(inputs),
+        output_(output),
         isa_(isa),
-        heads_(arguments.settings.heads),
-        tokens_(arguments.query.shape[1]),
-        capacity_(arguments.keys.shape[2]) {}
+        rows_(inputs[In::kQuery], inputs[In::kKeys], inputs[In::kSpans], inputs[In::kPages],
+              inputs[In::kOffsets]),
+        unit_(inputs[In::kKeys].type == DType::kFloat8 ? kFloat8Unit : 1) {}
 
   void run(const ParallelFor& parallel_for) {
     make_tiles();
@@ -68,99 +75,140 @@ class Planner {
   size_t state_floats(const Tile& tile) const { return tile.queries * (heads_.size + 2); }
 
   int own_slot(int row, int64_t query) const {
-    return arguments_.spans[row].start + static_cast<int>(query / heads_.group());
+    return rows_.span(row).start + static_cast<int>(query / heads_.group());
   }
   int first_slot(int row, int64_t query) const {
-    const int window = arguments_.settings.window;
-    return window ? std::max(own_slot(row, query) - window + 1, 0) : 0;
+    return settings_.window ? std::max(own_slot(row, query) - settings_.window + 1, 0) : 0;
   }
   int last_slot(int row, int64_t query) const {
-    return std::min(own_slot(row, query), arguments_.spans[row].total - 1);
+    const int last = rows_.span(row).total - 1;
+    return settings_.causal ? std::min(own_slot(row, query), last) : last;
   }
-  int64_t offset(const Tile& tile, int index) const {
+
+  struct Query {
+    int64_t token;  // within the row
+    int head;
+    int64_t offset;  // in the query and in the output
+  };
+
+  Query query_of(const Tile& tile, int index) const {
     const int64_t query = tile.first_query + index, token = query / heads_.group();
-    const int64_t head = tile.kv_head * heads_.group() + query % heads_.group();
-    return ((tile.row * tokens_ + token) * heads_.queries + head) * heads_.size;
+    const int head = static_cast<int>(tile.kv_head * heads_.group() + query % heads_.group());
+    return {token, head,
+            ((rows_.first_token(tile.row) + token) * heads_.queries + head) * heads_.size};
+  }
+
+  const void* bias_of(int row, const Query& query) const {
+    const Tensor& bias = inputs_[In::kBias];
+    const Shape& shape = bias.shape;
+    const int64_t plane = row % shape[0] * shape[1] + query.head % shape[1];
+    return element(bias, (plane * shape[2] + query.token) * shape[3]);
+  }
+
+  float sink_of(int head) const {
+    const Tensor& sinks = inputs_[In::kSinks];
+    float raw[kMostLanes] = {}, converted[kMostLanes];
+    std::memcpy(raw, element(sinks, head), size_of(sinks.type));
+    isa_.to_float(sinks.type, raw, converted, isa_.lanes);
+    return converted[0];
   }
 
   void make_tiles() {
-    const int64_t batch = arguments_.query.shape[0], queries = tokens_ * heads_.group();
-    const int64_t count = batch * heads_.kv * ceil_div(queries, isa_.tile_rows);
-    for (int row = 0; row < batch; ++row) {
-      raise_if(check_span(row, arguments_.spans[row], tokens_, capacity_));
+    for (int row = 0; row < rows_.count(); ++row) {
+      if (const Tensor& bias = inputs_[In::kBias])
+        raise_if(check_bias(row, rows_.span(row).total, bias.shape[3]));
+      const int64_t queries = rows_.tokens(row) * heads_.group();
       for (int kv_head = 0; kv_head < heads_.kv; ++kv_head) {
         for (int64_t first = 0; first < queries; first += isa_.tile_rows) {
-          const int rows = static_cast<int>(std::min<int64_t>(isa_.tile_rows, queries - first));
+          const int count = static_cast<int>(std::min<int64_t>(isa_.tile_rows, queries - first));
           const int begin = first_slot(row, first);
-          const int end = std::max(begin, last_slot(row, first + rows - 1) + 1);
-          const int64_t splits = std::clamp<int64_t>((end - begin) / kFewestKeysPerSplit, 1,
-                                                     ceil_div(kWantedTasks, count));
-          tiles_.push_back({row, kv_head, first, rows, begin, end, static_cast<int>(splits)});
+          const int end = std::max(begin, last_slot(row, first + count - 1) + 1);
+          tiles_.push_back({row, kv_head, first, count, begin, end, 1});
         }
       }
     }
+    int64_t keys = 0;
+    for (const Tile& tile : tiles_) keys += tile.end - tile.begin;
+    const int64_t keys_per_task = std::max(keys / kWantedTasks, kFewestKeysPerSplit);
+    for (Tile& tile : tiles_)
+      tile.splits = std::max(static_cast<int>((tile.end - tile.begin) / keys_per_task), 1);
   }
 
   void attend(const Tile& tile, int split, float* shared_state) const {
     const int size = heads_.size, kernel_floats = AttentionTask::scratch_floats(size);
     float* scratch = aligned_scratch(kernel_floats + kMostRows * size + state_floats(tile));
     float* queries = scratch + kernel_floats;
-    float* state = shared_state ? shared_state : queries + kMostRows * size;
+    float* state = queries + kMostRows * size;
+    const Tensor &source = inputs_[In::kQuery], &keys = inputs_[In::kKeys];
+    const Tensor &bias = inputs_[In::kBias], &occupied = inputs_[In::kOccupied];
     int first[kMostRows], last[kMostRows];
+    const void* bias_rows[kMostRows];
     for (int i = 0; i < tile.queries; ++i) {
-      const Tensor& query = arguments_.query;
-      isa_.to_float(query.type, element(query, offset(tile, i)), queries + i * size, size);
+      const Query query = query_of(tile, i);
+      isa_.to_float(source.type, element(source, query.offset), queries + i * size, size);
+      apply_scale(queries + i * size, size, inputs_[In::kKeyScale], tile.kv_head,
+                  std::multiplies<>());
       first[i] = first_slot(tile.row, tile.first_query + i);
       last[i] = last_slot(tile.row, tile.first_query + i);
+      if (bias) bias_rows[i] = bias_of(tile.row, query);
     }
-    const float scale = arguments_.settings.scale;
+    const float scale = settings_.scale * unit_;
     for (int i = 0; i < tile.queries * size; ++i) queries[i] *= scale;
 
-    const int64_t head = (int64_t{tile.row} * heads_.kv + tile.kv_head) * capacity_ * size;
-    const int stretch = static_cast<int>(ceil_div(tile.end - tile.begin, tile.splits));
-    const int begin = tile.begin + split * stretch;
+    const int64_t blocks = ceil_div(tile.end - tile.begin, kKeysPerBlock);
+    const auto edge = [&](int index) {
+      const int block = static_cast<int>(blocks * index / tile.splits);
+      return std::min(tile.begin + block * kKeysPerBlock, tile.end);
+    };
     float* maxima = state + tile.queries * size;
-    isa_.attend(
-        {queries, first, last, tile.queries, size, arguments_.settings.softcap,
-         arguments_.keys.type, element(arguments_.keys, head), element(arguments_.values, head),
-         arguments_.occupied ? arguments_.occupied + tile.row * capacity_ : nullptr, begin,
-         std::min(begin + stretch, tile.end), state, maxima, maxima + tile.queries, scratch});
-    if (!shared_state) finish(tile, state);
+    isa_.attend({queries, first, last, bias ? bias_rows : nullptr, bias.type, tile.queries, size,
+                 settings_.softcap, keys.type, keys.data, inputs_[In::kValues].data,
+                 rows_.slots(tile.row, tile.kv_head),
+                 occupied ? occupied.as<bool>() + tile.row * keys.shape[2] : nullptr, edge(split),
+                 edge(split + 1), state, maxima, maxima + tile.queries, scratch});
+    if (!shared_state) return finish(tile, state);
+    std::copy_n(state, state_floats(tile), shared_state);
   }
 
-  // Merges the splits' states, and writes the output.
+  // Merges the splits' states and the sink, and writes the output.
   void finish(const Tile& tile, const float* states) const {
     const int size = heads_.size;
     const size_t stride = state_floats(tile);
     for (int i = 0; i < tile.queries; ++i) {
+      const Query query = query_of(tile, i);
       const float *maxima = states + tile.queries * size + i, *totals = maxima + tile.queries;
-      float maximum = -FLT_MAX, total = 0, sum[kLargestHeadSize];
-      std::fill_n(sum, size, 0.f);
+      const float sink = inputs_[In::kSinks] ? sink_of(query.head) : -INFINITY;
+      float maximum = sink, sum[kLargestHeadSize];
       for (int s = 0; s < tile.splits; ++s) maximum = std::max(maximum, maxima[s * stride]);
+      float total = inputs_[In::kSinks] ? std::exp(sink - maximum) : 0;
+      std::fill_n(sum, size, 0.f);
       for (int s = 0; s < tile.splits; ++s) {
         const float weight = std::exp(maxima[s * stride] - maximum);
         total += weight * totals[s * stride];
         for (int c = 0; c < size; ++c) sum[c] += weight * states[s * stride + i * size + c];
       }
-      const float inverse = total == 0 ? 0 : 1 / total;
+      const float inverse = total == 0 ? 0 : unit_ / total;
       for (int c = 0; c < size; ++c) sum[c] *= inverse;
-      const Tensor& output = arguments_.output;
-      isa_.from_float(output.type, sum, element(output, offset(tile, i)), size);
+      apply_scale(sum, size, inputs_[In::kValueScale], tile.kv_head, std::multiplies<>());
+      isa_.from_float(output_.type, sum, element(output_, query.offset), size);
     }
   }
 
-  const AttentionArguments& arguments_;
-  const Isa& isa_;
+  const AttentionSettings& settings_;
   const Heads& heads_;
-  const int64_t tokens_, capacity_;
+  const Inputs& inputs_;
+  const Tensor& output_;
+  const Isa& isa_;
+  const Rows rows_;
+  const float unit_;
   std::vector<Tile> tiles_;
 };
 
 }  // namespace
 
-void attention(const AttentionArguments& arguments, const Isa& isa,
-               const ParallelFor& parallel_for) {
-  Planner(arguments, isa).run(parallel_for);
+void attention(const AttentionSettings& settings, const Inputs& inputs, const Tensor& output,
+               const Isa& isa, const ParallelFor& parallel_for) {
+  Planner(settings, inputs, output, isa).run(parallel_for);
 }
 
 }  // namespace kvfuse::cpu

@@ -7,7 +7,8 @@ IsaLevel best_level() {
 #ifdef __x86_64__
   // Every processor with AVX2 and FMA also has F16C.
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return IsaLevel::kPortable;
-  return __builtin_cpu_supports("avx512f") ? IsaLevel::kAvx512 : IsaLevel::kAvx2;
+  const bool has_avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
+  return has_avx512 ? IsaLevel::kAvx512 : IsaLevel::kAvx2;
 #else
   return IsaLevel::kPortable;
 #endif

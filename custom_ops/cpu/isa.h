@@ -9,17 +9,37 @@ namespace kvfuse::cpu {
 
 constexpr int kKeysPerBlock = 64;
 constexpr int kMostRows = 64;
+constexpr int kMostLanes = 16;
+
+// `attend` reads an fp8 element as its value divided by this, which saves a multiplication.
+constexpr float kFloat8Unit = 256;
+
+// Where the slots of one row and KV head lie in a cache, in elements.
+struct SlotMap {
+  int64_t first, stride;
+  const int32_t* pages;  // null in a dense cache
+  int page_size;
+
+  // Never out of line: the linker could pick the copy of any instruction set.
+  [[gnu::always_inline]] int64_t place(int slot) const {
+    if (!pages) return first + slot * stride;
+    return first + (int64_t{pages[slot / page_size]} * page_size + slot % page_size) * stride;
+  }
+};
 
 // Some query rows of one KV head, against the slots from `begin` to `end`.
 struct AttentionTask {
-  const float* queries;  // [rows][head_size], already scaled
-  const int* first;      // [rows]: each row sees the slots from `first` to `last`
-  const int* last;
+  const float* queries;     // [rows][head_size], already scaled
+  const int* first;         // [rows]: each row sees the slots from `first` to `last`
+  const int* last;          // neither falls from row to row
+  const void* const* bias;  // [rows][slots], or null
+  DType bias_type;
   int rows, head_size;
   float softcap;
   DType cache_type;
-  const void *keys, *values;  // [slots][head_size]
-  const bool* occupied;       // [slots], or null
+  const void *keys, *values;
+  SlotMap map;
+  const bool* occupied;  // [slots], or null
   int begin, end;
   float* sums;    // out, [rows][head_size]: values weighted by exp(score - maximum)
   float* maxima;  // out, [rows]
@@ -27,7 +47,7 @@ struct AttentionTask {
   float* scratch;
 
   static constexpr int scratch_floats(int head_size) {
-    return 2 * (kMostRows + kKeysPerBlock) * head_size + kKeysPerBlock * kMostRows;
+    return (2 * kMostRows + kKeysPerBlock) * head_size + kKeysPerBlock * kMostRows;
   }
 };
 

@@ -1,4 +1,5 @@
 // The CPU kernels. Shapes have been checked; the lengths inside the tensors are checked here.
+// Each takes its op's inputs, in the order that shared/contracts.h names.
 #pragma once
 
 #include <functional>
@@ -8,49 +9,45 @@
 
 namespace kvfuse::cpu {
 
+using Inputs = std::vector<Tensor>;
+
 // Calls a function for 0 to count - 1, on any threads.
 using ParallelFor = std::function<void(int64_t count, const std::function<void(int64_t)>&)>;
 
-struct LocateArguments {
-  StepSizes step;
-  int batch;
+struct LocateSettings {
   bool mask_counts, prompt_from_first;
-  const int64_t* mask;
-  const int32_t* seqlens;
-  RowInputs rows;
-  int64_t bias_width;
-  const int64_t* position_ids;
-  const int64_t* position_limit;
-  Span* spans;
-  int64_t* positions;
-  bool* occupied;
 };
 
-struct AppendArguments {
-  AppendSettings settings;
-  Tensor query, key, value;
-  Tensor pasts[2];
-  const Span* spans;
-  const float *cos, *sin;
+struct AppendOutputs {
   Tensor rotated_query;
   Tensor presents[2];
 };
 
-struct AttentionArguments {
-  AttentionSettings settings;
-  Tensor query, keys, values;
-  const Span* spans;
-  const bool* occupied;
-  Tensor output;
-};
+void locate(const LocateSettings& settings, const StepSizes& step, const Inputs& inputs,
+            Span* spans, int64_t* positions, bool* occupied);
+void locate_pages(const PagedSizes& step, const Inputs& inputs, Span* spans, int64_t* positions);
+void append(const AppendSettings& settings, const Inputs& inputs, const AppendOutputs& outputs,
+            const Isa& isa, const ParallelFor& parallel_for);
+void attention(const AttentionSettings& settings, const Inputs& inputs, const Tensor& output,
+               const Isa& isa, const ParallelFor& parallel_for);
 
-void locate(const LocateArguments& arguments);
-void append(const AppendArguments& arguments, const Isa& isa, const ParallelFor& parallel_for);
-void attention(const AttentionArguments& arguments, const Isa& isa,
-               const ParallelFor& parallel_for);
+// Throws unless a row's first `slots` slots lie in pages of the cache.
+void check_pages(const PagedSizes& step, const int32_t* pages, int row, int64_t slots);
 
 inline void* element(const Tensor& tensor, int64_t index) {
   return tensor.as<char>() + index * size_of(tensor.type);
+}
+
+// Replaces each channel x of one KV head with combine(x, its scale).
+template <class Combine>
+void apply_scale(float* head, int size, const Tensor& scale, int kv_head, Combine combine) {
+  if (!scale) return;
+  const float *scales = scale.as<float>(), only = *scales;
+  if (scale.shape.elements() == 1) {
+    for (int c = 0; c < size; ++c) head[c] = combine(head[c], only);
+  } else {
+    for (int c = 0; c < size; ++c) head[c] = combine(head[c], scales[kv_head * size + c]);
+  }
 }
 
 }  // namespace kvfuse::cpu

@@ -2,39 +2,70 @@
 
 namespace kvfuse::cpu {
 
-void locate(const LocateArguments& arguments) {
-  const StepSizes& step = arguments.step;
-  const int64_t* ids = arguments.position_ids;
-  const bool counts_up =
-      arguments.prompt_from_first && step.is_prompt() && !arguments.rows.query_seqlens;
-  for (int row = 0; row < arguments.batch; ++row) {
-    const int64_t* mask = arguments.mask ? arguments.mask + row * step.total_length : nullptr;
-    const bool counts = mask && arguments.mask_counts;
+void locate(const LocateSettings& settings, const StepSizes& step, const Inputs& inputs,
+            Span* spans, int64_t* positions, bool* occupied) {
+  using In = LocateInputs;
+  const RowInputs rows{inputs[In::kQuerySeqlens].as<int>(),
+                       inputs[In::kWriteIndices].as<long long>(),
+                       inputs[In::kNonpadLengths].as<long long>()};
+  const auto* seqlens = inputs[In::kSeqlens].as<int32_t>();
+  const auto* ids = inputs[In::kPositionIds].as<int64_t>();
+  const auto* limit = inputs[In::kPositionLimit].as<int64_t>();
+  const auto* mask = inputs[In::kMask].as<int64_t>();
+  const bool counts = mask && settings.mask_counts;
+  const bool counts_up = settings.prompt_from_first && step.is_prompt() && !rows.query_seqlens;
+  for (int row = 0; row < inputs[In::kTokens].shape[0]; ++row) {
     int64_t ones = 0, end_of_ones = 0;
     for (int64_t slot = 0; counts && slot < step.total_length; ++slot) {
       if (mask[slot]) ++ones, end_of_ones = slot + 1;
     }
-    const int64_t given = counts              ? ones
-                          : arguments.seqlens ? arguments.seqlens[row] + 1LL
-                                              : step.total_length;
-    const auto [span, fault] = place_row(step, arguments.rows, row, given);
+    const int64_t total = counts ? ones : seqlens ? seqlens[row] + 1LL : step.total_length;
+    const auto [span, fault] = place_row(step, rows, row, total);
     raise_if(fault);
-    const int64_t total = span.total;
     if (counts) raise_if(check_counted_mask(step, row, ones, mask[0] != 0, end_of_ones));
-    raise_if(check_bias(row, total, arguments.bias_width));
-    arguments.spans[row] = span;
+    if (const Tensor& bias = inputs[In::kBias])
+      raise_if(check_bias(row, span.total, bias.shape[3]));
+    spans[row] = span;
 
     for (int64_t token = 0, at = row * step.tokens; token < step.tokens; ++token, ++at) {
-      const int64_t position = !ids        ? position_of(span, token)
-                               : counts_up ? count_up(ids[0], token)
-                                           : ids[at];
-      if (arguments.position_limit)
-        raise_if(check_position(row, total, position, *arguments.position_limit));
-      arguments.positions[at] = position;
+      positions[at] = !ids        ? position_of(span, token)
+                      : counts_up ? count_up(ids[0], token)
+                                  : ids[at];
+      if (limit) raise_if(check_position(row, span.total, positions[at], *limit));
     }
-    bool* occupied = arguments.occupied + row * step.capacity();
-    for (int64_t slot = 0; slot < total; ++slot) occupied[slot] = !mask || counts || mask[slot];
-    std::fill(occupied + total, occupied + step.capacity(), false);
+    if (mask && !counts) {
+      std::copy_n(mask, span.total, occupied);
+    } else {
+      std::fill_n(occupied, span.total, true);
+    }
+    std::fill(occupied + span.total, occupied + step.capacity(), false);
+    occupied += step.capacity();
+    if (mask) mask += step.total_length;
+  }
+}
+
+void check_pages(const PagedSizes& step, const int32_t* pages, int row, int64_t slots) {
+  for (int64_t column = 0; column * step.page_size < slots; ++column) {
+    const Fault fault = check_page(step, row, column, pages[row * step.pages_per_row + column]);
+    if (fault.kind != FaultKind::kNone) raise_if(fault);
+  }
+}
+
+void locate_pages(const PagedSizes& step, const Inputs& inputs, Span* spans, int64_t* positions) {
+  using In = LocatePagesInputs;
+  const auto* offsets = inputs[In::kOffsets].as<int32_t>();
+  const auto* limit = inputs[In::kPositionLimit].as<int64_t>();
+  for (int row = 0; row < step.batch; ++row) {
+    raise_if(check_offsets(step, row, offsets[row], offsets[row + 1]));
+    const int past = inputs[In::kPastLengths].as<int32_t>()[row];
+    const int count = offsets[row + 1] - offsets[row];
+    raise_if(check_past_length(step, row, past, count));
+    check_pages(step, inputs[In::kPages].as<int32_t>(), row, past + count);
+    spans[row] = {past, past + count};
+    for (int token = 0; token < count; ++token) {
+      if (limit) raise_if(check_position(row, past + count, past + token, *limit));
+      positions[offsets[row] + token] = past + token;
+    }
   }
 }
 

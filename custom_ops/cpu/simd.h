@@ -25,9 +25,13 @@ typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t Shorts __attribute__((vector_size(2 * kLanes)));
+typedef int8_t Bytes __attribute__((vector_size(kLanes)));
+
+constexpr float kRounder = 12582912.f;  // 1.5 * 2^23: adding it leaves an integer in the low bits
 
 enum class Half : uint16_t {};
 enum class BFloat : uint16_t {};
+enum class Float8 : uint8_t {};
 
 template <class Vector>
 inline Vector read(const void* from) {
@@ -84,9 +88,57 @@ inline void store(Half* to, Floats x) {
 }
 #endif
 
+#if defined(__AVX512F__)
+inline Ints extend_to_ints(const void* bytes) {
+  return (Ints)_mm512_maskz_cvtepi8_epi32(0xffff, read<__m128i>(bytes));
+}
+inline Shorts extend_to_shorts(const void* bytes) {
+  return (Shorts)_mm256_cvtepi8_epi16(read<__m128i>(bytes));
+}
+#elif defined(__AVX2__)
+inline Ints extend_to_ints(const void* bytes) {
+  return (Ints)_mm256_cvtepi8_epi32(_mm_loadu_si64(bytes));
+}
+inline Shorts extend_to_shorts(const void* bytes) {
+  return (Shorts)_mm_cvtepi8_epi16(_mm_loadu_si64(bytes));
+}
+#else
+inline Ints extend_to_ints(const void* bytes) {
+  return __builtin_convertvector(read<Bytes>(bytes), Ints);
+}
+inline Shorts extend_to_shorts(const void* bytes) {
+  return __builtin_convertvector(read<Bytes>(bytes), Shorts);
+}
+#endif
+
+inline Floats load(const int8_t* from) {
+  return __builtin_convertvector(extend_to_ints(from), Floats);
+}
+inline void store(int8_t* to, Floats x) {
+  const Floats clamped = x > 127.f ? splat(127) : x < -128.f ? splat(-128) : x == x ? x : Floats{};
+  write(to, __builtin_convertvector((Ints)(clamped + kRounder), Bytes));
+}
+
+// The value over 256: shifted by 7, the code is such a half, but for a second sign in bit 14. The
+// addition flips that bit only for a NaN, which the xor thus gives the exponent 31.
+inline Floats load(const Float8* from) {
+  const Shorts shifted = extend_to_shorts(from) << 7;
+  const Shorts halves = shifted ^ ((shifted + 0x80) & 0x4000);
+  return load(reinterpret_cast<const Half*>(&halves));
+}
+inline void store(Float8* to, Floats x) {
+  const Words bits = (Words)x;
+  const Floats magnitude = (Floats)(bits & 0x7fffffff);
+  // Adding 2^14 rounds to a multiple of 2^-9, the spacing of the subnormals.
+  const Words subnormal = (Words)(magnitude + 0x1p14f);
+  const Words normal = ((Words)magnitude - (120u << 23) + 0x7ffff + ((bits >> 20) & 1)) >> 20;
+  const Words special = x == x ? Words{} + 0x7e : Words{} + 0x7f;
+  const Words code = magnitude < 0x1p-6f ? subnormal : magnitude < 448.f ? normal : special;
+  write(to, __builtin_convertvector((Ints)(code | ((bits >> 24) & 0x80)), Bytes));
+}
+
 // e^x for x <= 0, to about one unit in the last place. Below -87 it is exactly 0.
 inline Floats exp_nonpositive(Floats x) {
-  constexpr float kRounder = 12582912.f;  // 1.5 * 2^23: adding it leaves an integer in the low bits
   const Floats shifted = x * 1.44269504f + kRounder, whole = shifted - kRounder;
   const Floats r = x - whole * 0.693359375f + whole * 2.12194440e-4f;
   Floats series = splat(1.f / 5040);
@@ -111,6 +163,11 @@ inline Floats alternate(Floats a, Floats b, std::integer_sequence<int, kLane...>
 }
 
 constexpr std::make_integer_sequence<int, kLanes> kEachLane;
+
+template <int... kLane>
+inline Ints lane_numbers(std::integer_sequence<int, kLane...>) {
+  return Ints{kLane...};
+}
 
 // Lane i of the result is the sum of the lanes of vectors[i].
 template <int kCount = kLanes>

@@ -1,4 +1,4 @@
-// The custom op library: Locate, Append and Attention on the CPU. ORT inlines the other ops.
+// The custom op library: the cache ops on the CPU. ORT inlines the other ops.
 #include <deque>
 #include <map>
 #include <memory>
@@ -72,63 +72,57 @@ struct Kernel {
 
 struct LocateKernel : Kernel {
   LocateKernel(const Attributes& attributes, cpu::IsaLevel)
-      : mask_counts(attributes.integer("mask_counts") != 0),
-        prompt_from_first(attributes.integer("prompt_from_first") != 0) {}
+      : settings{attributes.integer("mask_counts") != 0,
+                 attributes.integer("prompt_from_first") != 0} {}
 
   void compute(const Context& context) const override {
-    using In = LocateInputs;
     const auto& in = context.inputs;
-    const Tensor& total = in[In::kTotalLength];
-    const StepSizes step =
-        check_locate(in, total.shape.elements() == 1 ? total.as<int32_t>() : nullptr, mask_counts);
-    const int64_t batch = in[In::kTokens].shape[0];
-    cpu::locate({step,
-                 static_cast<int>(batch),
-                 mask_counts,
-                 prompt_from_first,
-                 in[In::kMask].as<int64_t>(),
-                 in[In::kSeqlens].as<int32_t>(),
-                 {in[In::kQuerySeqlens].as<int32_t>(), in[In::kWriteIndices].as<long long>(),
-                  in[In::kNonpadLengths].as<long long>()},
-                 in[In::kBias] ? in[In::kBias].shape.last() : kLongestCache,
-                 in[In::kPositionIds].as<int64_t>(),
-                 in[In::kPositionLimit].as<int64_t>(),
-                 context.output(0, DType::kInt32, {batch, 2}).as<Span>(),
-                 context.output(1, DType::kInt64, {batch, step.tokens}).as<int64_t>(),
-                 context.output(2, DType::kBool, {batch, step.capacity()}).as<bool>()});
+    const Tensor& total = in[LocateInputs::kTotalLength];
+    const StepSizes step = check_locate(
+        in, total.shape.elements() == 1 ? total.as<int32_t>() : nullptr, settings.mask_counts);
+    const int64_t batch = in[LocateInputs::kTokens].shape[0];
+    cpu::locate(settings, step, in, context.output(0, DType::kInt32, {batch, 2}).as<Span>(),
+                context.output(1, DType::kInt64, {batch, step.tokens}).as<int64_t>(),
+                context.output(2, DType::kBool, {batch, step.capacity()}).as<bool>());
   }
 
-  bool mask_counts, prompt_from_first;
+  cpu::LocateSettings settings;
+};
+
+struct LocatePagesKernel : Kernel {
+  LocatePagesKernel(const Attributes& attributes, cpu::IsaLevel)
+      : token_axis(attributes.integer("token_axis")) {}
+
+  void compute(const Context& context) const override {
+    const PagedSizes step = check_locate_pages(context.inputs, token_axis);
+    cpu::locate_pages(step, context.inputs,
+                      context.output(0, DType::kInt32, {step.batch, 2}).as<Span>(),
+                      context.output(1, DType::kInt64, {1, step.tokens}).as<int64_t>());
+  }
+
+  int64_t token_axis;
 };
 
 struct AppendKernel : Kernel {
+  using In = AppendInputs;
+
   AppendKernel(const Attributes& attributes, cpu::IsaLevel level)
       : settings(attributes), isa(cpu::select_isa(level, settings.heads.size)) {}
 
   void compute(const Context& context) const override {
-    using In = AppendInputs;
-    const auto& in = context.inputs;
-    settings.check(in);
-    const Tensor& query = in[In::kQuery];
-    refuse_inputs_from(context, In::kQueryNorm);
-    cpu::append({settings,
-                 query,
-                 in[In::kKey],
-                 in[In::kValue],
-                 {in[In::kPastKey], in[In::kPastValue]},
-                 in[In::kSpans].as<Span>(),
-                 in[In::kCos].as<float>(),
-                 in[In::kSin].as<float>(),
-                 context.output(0, query.type, query.shape.with(2, settings.heads.query_width())),
-                 {present(context, 1), present(context, 2)}},
-                isa, context.pool());
+    settings.check(context.inputs);
+    const Tensor& query = context.inputs[In::kQuery];
+    const Shape rotated = query.shape.with(query.shape.rank() - 1, settings.heads.query_width());
+    cpu::append(
+        settings, context.inputs,
+        {context.output(0, query.type, rotated), {present(context, 1), present(context, 2)}}, isa,
+        context.pool());
   }
 
   // ORT shows a full shared buffer only by refusing a longer present.
   static Tensor present(const Context& context, size_t index) {
-    using In = AppendInputs;
-    const Tensor& past = context.inputs[In::kPastKey];
-    const int64_t needed = context.inputs[In::kOccupied].shape[1];
+    const Tensor &past = context.inputs[In::kPastKey], &occupied = context.inputs[In::kOccupied];
+    const int64_t needed = occupied ? occupied.shape[1] : past.shape[2];
     try {
       return context.output(index, past.type, past.shape.with(2, needed));
     } catch (const OutputRefused&) {
@@ -144,19 +138,13 @@ struct AppendKernel : Kernel {
 
 struct AttentionKernel : Kernel {
   AttentionKernel(const Attributes& attributes, cpu::IsaLevel level)
-      : settings(attributes), isa(cpu::select_isa(level, settings.heads.size)) {
-    require(settings.causal, "attention must be causal");
-  }
+      : settings(attributes), isa(cpu::select_isa(level, settings.heads.size)) {}
 
   void compute(const Context& context) const override {
-    using In = AttentionInputs;
-    const auto& in = context.inputs;
-    settings.check(in);
-    const Tensor& query = in[In::kQuery];
-    refuse_inputs_from(context, In::kBias);
-    cpu::attention({settings, query, in[In::kKeys], in[In::kValues], in[In::kSpans].as<Span>(),
-                    in[In::kOccupied].as<bool>(), context.output(0, query.type, query.shape)},
-                   isa, context.pool());
+    settings.check(context.inputs);
+    const Tensor& query = context.inputs[AttentionInputs::kQuery];
+    cpu::attention(settings, context.inputs, context.output(0, query.type, query.shape), isa,
+                   context.pool());
   }
 
   AttentionSettings settings;
@@ -234,63 +222,39 @@ struct Domain {
       : handle(get<OrtCustomOpDomain*>(api->CreateCustomOpDomain, kDomain)) {
     constexpr DType kAny = DType::kUndefined, kInt32 = DType::kInt32, kInt64 = DType::kInt64,
                     kBool = DType::kBool, kFloat = DType::kFloat;
-    ops.push_back({"Locate",
-                   CustomOp::make<LocateKernel>,
-                   level,
-                   {{kAny},
-                    optional(kInt64),
-                    optional(kInt32),
-                    optional(kInt32),
-                    optional(kInt64),
-                    optional(kInt64),
-                    optional(kInt32),
-                    optional(kInt64),
-                    optional(kInt64),
-                    optional(kAny),
-                    {kAny, INPUT_OUTPUT_VARIADIC}},
-                   {kInt32, kInt64, kBool}});
-    for (DType query : kFloatTypes) {
-      for (DType cache : kFloatTypes) {
-        ops.push_back({"Append",
-                       CustomOp::make<AppendKernel>,
-                       level,
-                       {{query},
-                        optional(query),
-                        optional(query),
-                        {cache},
-                        {cache},
-                        {kInt32},
-                        {kBool},
-                        optional(kFloat),
-                        optional(kFloat),
-                        optional(kAny),
-                        optional(kAny),
-                        optional(kFloat),
-                        optional(kFloat),
-                        optional(kInt32),
-                        optional(kInt32)},
-                       {query, cache, cache}});
-        ops.push_back({"Attention",
-                       CustomOp::make<AttentionKernel>,
-                       level,
-                       {{query},
-                        {cache},
-                        {cache},
-                        {kInt32},
-                        optional(kBool),
-                        optional(kAny),
-                        optional(kAny),
-                        optional(kFloat),
-                        optional(kFloat),
-                        optional(kInt32),
-                        optional(kInt32)},
-                       {query}});
+    const Parameter any = optional(kAny), ints = optional(kInt32), longs = optional(kInt64),
+                    floats = optional(kFloat), flags = optional(kBool),
+                    caches{kAny, INPUT_OUTPUT_VARIADIC};
+    add<LocateKernel>("Locate", level,
+                      {{kAny}, longs, ints, ints, longs, longs, ints, longs, longs, any, caches},
+                      {kInt32, kInt64, kBool});
+    add<LocatePagesKernel>("LocatePages", level,
+                           {{kAny}, {kInt32}, {kInt32}, {kInt32}, longs, caches}, {kInt32, kInt64});
+    for (DType query_type : kFloatTypes) {
+      for (DType cache_type : kCacheTypes) {
+        const Parameter query{query_type}, fresh = optional(query_type), cache{cache_type},
+                                           spans{kInt32};
+        add<AppendKernel>("Append", level,
+                          {query, fresh, fresh, cache, cache, spans, flags, floats, floats, any,
+                           any, floats, floats, ints, ints},
+                          {query_type, cache_type, cache_type});
+        add<AttentionKernel>(
+            "Attention", level,
+            {query, cache, cache, spans, flags, any, any, floats, floats, ints, ints},
+            {query_type});
       }
     }
     for (const CustomOp& op : ops) check(api->CustomOpDomain_Add(handle, &op));
   }
   Domain(const Domain&) = delete;
   ~Domain() { api->ReleaseCustomOpDomain(handle); }
+
+  template <class Implementation>
+  void add(const char* name, cpu::IsaLevel level, std::vector<Parameter> inputs,
+           std::vector<DType> outputs) {
+    ops.emplace_back(name, CustomOp::make<Implementation>, level, std::move(inputs),
+                     std::move(outputs));
+  }
 
   OrtCustomOpDomain* handle;
   std::deque<CustomOp> ops;

@@ -24,6 +24,10 @@ def outside(op: OpBuilder, x: ir.Value, lowest: ir.Value | int, highest: ir.Valu
     return op.Or(op.Less(x, lowest), op.Greater(x, highest))
 
 
+def mismatch(op: OpBuilder, name: str, sizes: ir.Value, expected: ir.Value) -> Any:
+    return failure(op, name, op.Not(op.Equal(sizes, expected)), sizes)
+
+
 def position_failure(op: OpBuilder, positions: ir.Value, limit: ir.Value) -> Any:
     bad = op.Or(op.Less(positions, 0), op.GreaterOrEqual(positions, limit))
     return failure(op, "seqlens_k_gives_a_position_outside_the_rotary_table", bad, positions)

@@ -5,7 +5,7 @@ from typing import Any
 import onnx_ir as ir
 from onnxscript import OpBuilder
 
-from .checks import after, either, failure, outside, position_failure
+from .checks import after, either, failure, mismatch, outside, position_failure
 from .definition import Op, arange, dim, reduce, to_long
 
 
@@ -43,19 +43,22 @@ def _body(
     """
     batch, count, past_length = dim(op, tokens, 0), dim(op, tokens, 1), dim(op, caches[0], 2)
     column = op.Concat(op.Unsqueeze(batch, [0]), op.Constant(value_ints=[1]), axis=0)
+    failures = []
 
-    def per_row(lengths: ir.Value) -> Any:
+    def per_row(name: str, lengths: ir.Value) -> Any:
+        # The Reshape is no check: ORT's optimiser turns its target into [-1,1].
+        failures.append(mismatch(op, f"{name}_differs_in_batch", op.Size(lengths), batch))
         return op.Reshape(to_long(op, lengths), column)
 
     if attention_mask is not None:
         width = dim(op, attention_mask, 1)
         real = op.Cast(attention_mask, to=ir.DataType.BOOL)
-        ones = op.ReduceSum(to_long(op, real), [1])
-        total = per_row(ones) if mask_counts else op.Expand(width, column)
+        ones = per_row("attention_mask", op.ReduceSum(to_long(op, real), [1]))
+        total = ones if mask_counts else op.Expand(width, column)
     elif seqlens_k is not None:
         assert total_sequence_length is not None
         width = op.ReduceSum(to_long(op, total_sequence_length), keepdims=0)
-        total = op.Add(per_row(seqlens_k), 1)
+        total = op.Add(per_row("seqlens_k", seqlens_k), 1)
     else:
         width = op.Add(past_length, count) if write_indices is None else past_length
         total = op.Expand(width, column)
@@ -63,14 +66,13 @@ def _body(
     capacity = op.Max(past_length, width)
     last_start = op.Min(past_length, op.Sub(capacity, count))
     is_prompt = op.Equal(count, width)
-    failures = []
     if write_indices is not None:
-        start = per_row(write_indices)
+        start = per_row("write_indices", write_indices)
         bad = outside(op, start, 0, last_start)
         failures.append(failure(op, "write_indices_is_out_of_bounds", bad, start))
         total = op.Add(start, count)
         if nonpad_kv_seqlen is not None:
-            end, total = total, per_row(nonpad_kv_seqlen)
+            end, total = total, per_row("nonpad_kv_seqlen", nonpad_kv_seqlen)
             bad = outside(op, total, start, end)
             failures.append(failure(op, "nonpad_kv_seqlen_is_out_of_bounds", bad, total))
     else:
@@ -78,7 +80,7 @@ def _body(
             start = op.Where(is_prompt, 0, op.Sub(total, count))
             longest = op.Where(is_prompt, count, capacity)
         else:
-            fresh = per_row(query_seqlens)
+            fresh = per_row("query_seqlens", query_seqlens)
             bad = outside(op, fresh, 0, count)
             failures.append(failure(op, "query_seqlens_is_out_of_bounds", bad, fresh))
             start, longest = op.Sub(total, fresh), width
@@ -93,6 +95,9 @@ def _body(
     slots = op.Add(start, arange(op, count))
     # As in GroupQueryAttention, right padding is at position 1.
     positions = op.Where(op.Less(slots, total), slots, 1) if position_ids is None else position_ids
+    if position_ids is not None:
+        shape, expected = op.Shape(position_ids), op.Shape(slots)
+        failures.append(mismatch(op, "position_ids_differs_in_shape", shape, expected))
     if position_ids is not None and prompt_from_first and query_seqlens is None:
         first = op.Gather(op.Reshape(position_ids, [-1]), [0])
         positions = op.Where(is_prompt, op.Add(first, slots), positions)
@@ -103,8 +108,7 @@ def _body(
         failures.append(failure(op, "seqlens_k_exceeds_attention_bias", bad, op.Sub(total, 1)))
     for index, cache in enumerate(caches[1:], 1):
         length = dim(op, cache, 2)
-        differs = op.Not(op.Equal(length, past_length))
-        failures.append(failure(op, f"cache_{index}_differs_in_length", differs, length))
+        failures.append(mismatch(op, f"cache_{index}_differs_in_length", length, past_length))
 
     occupied = op.Less(arange(op, capacity), total)
     if attention_mask is not None and mask_counts:

@@ -5,7 +5,7 @@ from typing import Any
 import onnx_ir as ir
 from onnxscript import OpBuilder
 
-from .checks import after, either, failure, outside, position_failure
+from .checks import after, either, failure, mismatch, outside, position_failure
 from .definition import Op, arange, dim, to_long
 
 _END = 2**62
@@ -54,7 +54,7 @@ def _body(
         op.Not(op.Equal(op.Gather(ends, [-1]), count)),
     )
     ordered = failure(op, "cumulative_sequence_length_is_out_of_bounds", disordered, ends)
-    start = op.Reshape(to_long(op, past_lengths), op.Shape(firsts))
+    start = op.Reshape(to_long(op, past_lengths), [-1])
     total = op.Add(start, op.Sub(ends, firsts))
     page_starts = op.Mul(arange(op, dim(op, pages, 1)), page_size)
     ids = to_long(op, pages)
@@ -63,13 +63,14 @@ def _body(
         op.Less(page_starts, op.Unsqueeze(total, [1])), outside(op, ids, 0, op.Sub(page_count, 1))
     )
     failures = [
+        mismatch(op, "past_seqlens_differs_in_batch", op.Size(start), op.Size(firsts)),
+        mismatch(op, "block_table_differs_in_batch", dim(op, pages, 0), op.Size(firsts)),
         failure(op, "past_seqlens_is_out_of_bounds", too_long, op.Add(start, ordered)),
         failure(op, "block_table_is_out_of_bounds", unmapped, op.Add(ids, ordered)),
     ]
     for index, cache in enumerate(caches[1:], 1):
         sizes, expected = (op.Slice(op.Shape(x), [0], [2]) for x in (cache, caches[0]))
-        differs = op.Not(op.Equal(sizes, expected))
-        failures.append(failure(op, f"cache_{index}_differs_in_pages", differs, sizes))
+        failures.append(mismatch(op, f"cache_{index}_differs_in_pages", sizes, expected))
 
     rows, indices = token_places(op, offsets, after(op, failures, count))
     positions = op.Unsqueeze(op.Add(op.Gather(start, rows), indices), [0])
