@@ -1,85 +1,153 @@
 """Runs one node on facts: to its values where the inputs' are known, else to its shapes."""
 
+import math
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 
+from . import contrib
 from .graph import Array, attribute, is_op
-from .ops import CONTRIB
 
 Shape = tuple[int, ...]
 
 _LARGEST_IN_A_KEY = 64
-_RANDOM = ("Bernoulli", "Dropout", "Multinomial")
-_NORMS = ("SimplifiedLayerNormalization", "SkipSimplifiedLayerNormalization")
+_LARGEST_ARRAY = 4096  # elements of a constant; a larger one is read only on demand
+_LARGEST_TABLE = 2**25
 
 
 @dataclass(frozen=True, eq=False)
 class Fact:
-    """What is known of a value on one probe. Activations and weights have no array."""
+    """What is known of a value on one probe. Activations have no contents.
+
+    A large constant has `load` instead of `array`: most are weights, and are never read.
+    """
 
     dtype: ir.DataType | None = None
     shape: Shape | None = None
     array: Array | None = None
+    load: Callable[[], Array] | None = None
 
     @classmethod
     def of(cls, array: Array) -> "Fact":
         return cls(ir.DataType.from_numpy(array.dtype), array.shape, array)
 
+    @property
+    def is_known(self) -> bool:
+        return self.array is not None or self.load is not None
+
+    def contents(self) -> Array | None:
+        return self.load() if self.load else self.array
+
+
+def is_repeatable(node: ir.Node) -> bool:
+    """Whether a node's outputs follow from its inputs alone."""
+    if node.op_type in ("Bernoulli", "Dropout", "Multinomial") or node.op_type.startswith("Random"):
+        return False
+    return all(a.type != ir.AttributeType.GRAPH for a in node.attributes.values())
+
 
 class Evaluator:
-    """Layers repeat, so each distinct node is loaded, and each distinct shape inferred, once."""
+    """Layers repeat, so equal facts are one object, and equal nodes take equal facts once."""
 
     def __init__(self, opset: int) -> None:
         self._opset = opset
         self._kinds: dict[ir.Node, Hashable] = {}
         self._kernels: dict[Hashable, ReferenceEvaluator] = {}
         self._inferred: dict[Hashable, list[Fact]] = {}
+        self._results: dict[Hashable, list[Fact]] = {}
+        self._facts: dict[Hashable, Fact] = {}
 
-    def __call__(self, node: ir.Node, inputs: Sequence[Fact | None]) -> list[Fact]:
-        unknown = [Fact()] * len(node.outputs)
+    def constant(self, tensor: ir.TensorProtocol) -> Fact:
+        shape = tuple(tensor.shape.numpy())
+        if tensor.dtype == ir.DataType.STRING or tensor.size > _LARGEST_TABLE:
+            return Fact(tensor.dtype, shape)
+
+        def read() -> Array:  # a copy: a view would keep an external file mapped
+            return np.array(tensor.numpy())
+
+        if tensor.size > _LARGEST_ARRAY:
+            return Fact(tensor.dtype, shape, load=cache(read))
+        return self._shared(Fact(tensor.dtype, shape, read()))
+
+    def __call__(self, node: ir.Node, inputs: Sequence[Fact | None], is_static: bool) -> list[Fact]:
+        """`is_static` says that no input depends on the step."""
+        key = (self._kind(node), is_static, *inputs)
+        if key not in self._results:
+            self._results[key] = [self._shared(f) for f in self.apply(node, inputs, is_static)]
+        return self._results[key]
+
+    def apply(
+        self, node: ir.Node, inputs: Sequence[Fact | None], is_static: bool = False
+    ) -> list[Fact]:
+        """The same, but keeps nothing."""
         given = [fact for fact in inputs if fact is not None]
-        if node.domain == CONTRIB or node.op_type in _NORMS:
-            return _contrib(node, given) or unknown
-        has_subgraph = any(a.type == ir.AttributeType.GRAPH for a in node.attributes.values())
-        if node.domain or has_subgraph or any(fact.dtype is None for fact in given):
-            return unknown
         if is_op(node, "Shape") and (shape := given[0].shape) is not None:
             axes = slice(attribute(node, "start"), attribute(node, "end"))
             return [Fact.of(np.array(shape[axes], dtype=np.int64))]
-        is_random = node.op_type in _RANDOM or node.op_type.startswith("Random")
-        try:
-            if all(fact.array is not None for fact in given) and not is_random:
-                return self._run(node, inputs)
-            return self._infer(node, inputs)
-        except Exception:  # A node that cannot take a probe is unknown, so nothing fuses over it.
+        unknown = [Fact()] * len(node.outputs)
+        if any(fact.dtype is None for fact in given):
             return unknown
+        can_run = all(fact.is_known for fact in given) and is_repeatable(node)
+        is_deferred = can_run and is_static and any(fact.load for fact in given)
+        # A node that cannot take a probe has unknown contents, so nothing fuses over it.
+        try:
+            if can_run and not is_deferred:
+                return [Fact.of(array) for array in self._run(node, inputs)]
+        except Exception:
+            pass
+        try:
+            facts = self._infer(node, inputs)
+        except Exception:
+            return unknown
+        return self._deferred(node, inputs, facts) if is_deferred else facts
+
+    def _deferred(
+        self, node: ir.Node, inputs: Sequence[Fact | None], facts: list[Fact]
+    ) -> list[Fact]:
+        run = cache(lambda: self._run(node, inputs))
+        return [
+            Fact(fact.dtype, fact.shape, load=partial(lambda index: run()[index], index))
+            if fact.shape is not None and math.prod(fact.shape) <= _LARGEST_TABLE
+            else fact
+            for index, fact in enumerate(facts)
+        ]
+
+    def _shared(self, fact: Fact) -> Fact:
+        array = fact.array
+        if fact.load or (array is not None and array.size > _LARGEST_IN_A_KEY):
+            return fact
+        key = (fact.dtype, fact.shape, None if array is None else array.tobytes())
+        return self._facts.setdefault(key, fact)
 
     def _kind(self, node: ir.Node) -> Hashable:
         if node not in self._kinds:
-            settings = tuple(
-                ir.serde.serialize_attribute(a).SerializeToString()
-                for a in node.attributes.values()
-            )
+            settings = tuple(map(_setting, node.attributes.values()))
             present = tuple(value is not None for value in node.inputs)
-            self._kinds[node] = (node.op_type, settings, present, len(node.outputs))
+            self._kinds[node] = (node.domain, node.op_type, settings, present, len(node.outputs))
         return self._kinds[node]
 
-    def _run(self, node: ir.Node, inputs: Sequence[Fact | None]) -> list[Fact]:
-        kind = self._kind(node)
-        if kind not in self._kernels:
-            self._kernels[kind] = ReferenceEvaluator(_anonymous(node), opsets={"": self._opset})
-        feeds = {f"i{index}": fact.array for index, fact in enumerate(inputs) if fact is not None}
+    def _run(self, node: ir.Node, inputs: Sequence[Fact | None]) -> list[Array]:
+        arrays = [fact and fact.contents() for fact in inputs]
         with warnings.catch_warnings(action="ignore"):
-            return [Fact.of(np.asarray(array)) for array in self._kernels[kind].run(None, feeds)]
+            if contrib.is_ort_op(node):
+                return contrib.KERNELS[node.op_type](node, *arrays)
+            kind = self._kind(node)
+            if kind not in self._kernels:
+                self._kernels[kind] = ReferenceEvaluator(_anonymous(node), opsets={"": self._opset})
+            feeds = {f"i{index}": array for index, array in enumerate(arrays) if array is not None}
+            return [np.asarray(array) for array in self._kernels[kind].run(None, feeds)]
 
     def _infer(self, node: ir.Node, inputs: Sequence[Fact | None]) -> list[Fact]:
         facts = {f"i{index}": fact for index, fact in enumerate(inputs) if fact is not None}
+        if contrib.is_ort_op(node):
+            known = contrib.output_types(node, [(f.dtype, f.shape) for f in facts.values()])
+            return [Fact(*known.get(index, (None, None))) for index in range(len(node.outputs))]
         data = {
             name: fact.array
             for name, fact in facts.items()
@@ -106,7 +174,17 @@ class Evaluator:
         return self._inferred[key]
 
 
+def _setting(setting: ir.Attr) -> Hashable:
+    if setting.type == ir.AttributeType.GRAPH:
+        return id(setting.value)
+    if setting.type in (ir.AttributeType.INT, ir.AttributeType.FLOAT):
+        return setting.name, setting.value
+    return bytes(ir.serde.serialize_attribute(setting).SerializeToString())
+
+
 def _anonymous(node: ir.Node) -> onnx.NodeProto:
+    if node.domain or any(a.type == ir.AttributeType.GRAPH for a in node.attributes.values()):
+        raise NotImplementedError(node.op_type)
     proto = onnx.helper.make_node(
         node.op_type,
         ["" if value is None else f"i{index}" for index, value in enumerate(node.inputs)],
@@ -123,29 +201,3 @@ def _from_type(proto: onnx.TypeProto | None) -> Fact:
     known = tensor.HasField("shape") and all(d.HasField("dim_value") for d in tensor.shape.dim)
     shape = tuple(d.dim_value for d in tensor.shape.dim) if known else None
     return Fact(ir.DataType(tensor.elem_type), shape)
-
-
-def _contrib(node: ir.Node, inputs: list[Fact]) -> list[Fact] | None:
-    """ORT's own ops have no schema in the onnx package."""
-    dtype, shape = inputs[0].dtype, inputs[0].shape
-    outputs = [Fact()] * len(node.outputs)
-    if node.op_type in (*_NORMS, "RotaryEmbedding"):
-        outputs[0] = Fact(dtype, shape)
-        outputs[3:] = [outputs[0]] * len(outputs[3:])
-    elif node.op_type == "MatMulNBits":
-        outputs[0] = Fact(dtype, shape and (*shape[:-1], attribute(node, "N")))
-    elif node.op_type == "GroupQueryAttention":
-        if shape and node.inputs[1] is None:
-            heads, kv_heads = attribute(node, "num_heads", 1), attribute(node, "kv_num_heads", 1)
-            shape = (*shape[:-1], shape[-1] * heads // max(heads + 2 * kv_heads, 1))
-        outputs[0] = Fact(dtype, shape)
-    elif node.op_type == "GatherBlockQuantized":
-        ids, scales = inputs[1:3]
-        if dtype != ir.DataType.UINT8 or not shape or ids.shape is None:
-            outputs[0] = Fact(scales.dtype)
-        else:
-            width = shape[-1] * 8 // attribute(node, "bits", 4)
-            outputs[0] = Fact(scales.dtype, (*ids.shape, *shape[1:-1], width))
-    else:
-        return None
-    return outputs

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from .graph import attribute, is_constant, is_op, operand, scalar
 from .ops import APPEND, ATTENTION, DOMAIN, EMBED, LOCATE, PROJECT, ROTARY_LOOKUP
-from .probe import POSITIONS
+from .steps import POSITIONS
 
 METADATA_KEY = "kvfuse.layout"
 

@@ -1,49 +1,41 @@
 """Probes: small made-up steps on which a subgraph shows what it computes."""
 
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
 from .errors import Declined
-from .evaluate import Evaluator, Fact, Shape
-from .graph import Array, constant, is_constant, producer, upstream
+from .evaluate import Evaluator, Fact, Shape, is_repeatable
+from .graph import Array, is_constant, is_op, operand, producer, upstream
+from .steps import Interface, Sizes, Step
 
-MASK, POSITIONS = "attention_mask", "position_ids"
-
-_LARGEST_CONSTANT = 4096  # elements; anything larger is a weight
 _LONGEST_PROBE = 2**21
 _UNREACHABLE_LENGTH = 2**31 - 1
-
-
-class Sizes(NamedTuple):
-    batch: int
-    tokens: int
-    past: int
-
-
 _SHORT_STEPS = (Sizes(4, 3, 10), Sizes(5, 1, 7), Sizes(3, 6, 0))
+_PAST_A_CONSTANT = 6  # far enough for the positions, which lag behind the slots, to pass it too
 
 
 class Probe:
     """One step. Masks, positions and shape arithmetic have values; activations only shapes."""
 
-    def __init__(
-        self, graph: ir.Graph, evaluator: Evaluator, sizes: Sizes, in_order: bool = False
-    ) -> None:
-        self._evaluator = evaluator
-        self.sizes = sizes = _fit(sizes, graph)
-        self.total = sizes.past + sizes.tokens
-        random = np.random.default_rng(sizes)
-        self.mask = _padded_mask(random, sizes.batch, self.total)
-        self.slots = np.tile(np.arange(sizes.past, self.total), (sizes.batch, 1))
-        self.positions = self.slots + random.integers(0, 1 if in_order else 5, self.slots.shape)
-        self._facts = {value: self._input(value) for value in graph.inputs}
+    def __init__(self, probes: "Probes", sizes: Sizes, in_order: bool) -> None:
+        self._probes = probes
+        self.step = step = Step(probes.interface, sizes, in_order)
+        self.sizes = step.sizes
+        self._facts = step.inputs()
+        if (starts := probes.interface.write_indices) is not None:
+            # The graph may derive them from an input that counts something else, such as totals.
+            if (found := self[starts].array) is not None and found.size == self.sizes.batch:
+                self._facts = step.inputs(shift=int(step.slots[0, 0] - found.flat[0]))
+            if (found := self[starts].array) is not None and found.size == self.sizes.batch:
+                step.slots = found.reshape(-1, 1) + np.arange(self.sizes.tokens)
 
     def __getitem__(self, value: ir.Value) -> Fact:
         if value not in self._facts:
-            self._evaluate(value, self._facts)
+            for needed in upstream([value], self._facts.__contains__):
+                if needed not in self._facts:
+                    self._learn(needed)
         return self._facts[value]
 
     def run(self, output: ir.Value, given: Mapping[ir.Value, Array]) -> Array | None:
@@ -51,58 +43,69 @@ class Probe:
         facts = {value: Fact.of(array) for value, array in given.items()}
 
         def is_boundary(value: ir.Value) -> bool:
-            return value in given or self[value].array is not None
+            return value in given or self[value].is_known or value.producer() is None
 
         for value in upstream([output], is_boundary):
-            if value not in given and (is_boundary(value) or value.producer() is None):
+            node = value.producer()
+            if value not in facts and (node is None or is_boundary(value)):
                 facts[value] = self[value]
-        self._evaluate(output, facts)
+            elif value not in facts and node is not None:
+                inputs = [None if v is None else facts[v] for v in node.inputs]
+                facts.update(zip(node.outputs, self._probes.apply(node, inputs), strict=True))
         return facts[output].array
 
-    def _evaluate(self, output: ir.Value, facts: dict[ir.Value, Fact]) -> None:
-        for value in upstream([output], facts.__contains__):
-            if value in facts:
-                continue
-            node = value.producer()
-            if node is None:
-                facts[value] = _initializer(value)
-                continue
-            inputs = [None if source is None else facts[source] for source in node.inputs]
-            for result, fact in zip(node.outputs, self._evaluator(node, inputs), strict=True):
-                facts[result] = fact if fact.dtype is not None else Fact(result.dtype)
-
-    def _input(self, value: ir.Value) -> Fact:
-        if value.dtype is None or value.shape is None:
-            return Fact(value.dtype)
-        if value.name in (MASK, POSITIONS) and len(value.shape) == 2:
-            array = self.mask if value.name == MASK else self.positions
-            return Fact.of(array.astype(value.dtype.numpy()))
-        batch, tokens, past = self.sizes
-        guesses = (batch, None, past, None) if len(value.shape) == 4 else (batch, tokens)
-        dims = [
-            size if isinstance(size, int) else guesses[axis] if axis < len(guesses) else None
-            for axis, size in enumerate(value.shape)
-        ]
-        known = tuple(size for size in dims if size is not None)
-        return Fact(value.dtype, known if len(known) == len(dims) else None)
+    def _learn(self, value: ir.Value) -> None:
+        node = value.producer()
+        if node is None:
+            self._facts[value] = self._probes.initializer(value)
+            return
+        inputs = [None if v is None else self._facts[v] for v in node.inputs]
+        if is_op(node, "If") and (condition := self[operand(node, 0)].array) is not None:
+            branch = node.attributes["then_branch" if condition.all() else "else_branch"].as_graph()
+            facts = [self[output] for output in branch.outputs]
+        else:
+            has_table = any(fact and fact.load for fact in inputs)
+            facts = self._probes.evaluate(node, inputs, has_table and self._probes.is_static(value))
+        for result, fact in zip(node.outputs, facts, strict=True):
+            self._facts[result] = self.step.declared(result) if fact.dtype is None else fact
 
 
 class Probes:
-    """The short probes, which every value is run on, and longer ones where constants call for them."""
+    """The short probes, which every value is run on, and longer ones that constants call for."""
 
     def __init__(self, model: ir.Model) -> None:
         self._graph = model.graph
-        self._evaluator = Evaluator(model.opset_imports.get("", 21))
-        self.short = [Probe(self._graph, self._evaluator, sizes) for sizes in _SHORT_STEPS]
-        self._long: dict[int, Probe] = {}
-        self._in_order: dict[int, Probe] = {}
+        self.evaluate = Evaluator(model.opset_imports.get("", 21))
+        self.apply = self.evaluate.apply
+        self._initializers: dict[ir.Value, Fact] = {}
+        self._static: dict[ir.Value, bool] = {}
+        self._made: dict[tuple[Sizes, bool], Probe] = {}
+        self.interface = Interface.of(self._graph)
+        self.short = [self.at(sizes) for sizes in _SHORT_STEPS]
 
-    def at_position(self, position: int) -> Probe:
-        """One token whose position is its slot."""
-        if position not in self._in_order:
-            sizes = Sizes(1, 1, position)
-            self._in_order[position] = Probe(self._graph, self._evaluator, sizes, in_order=True)
-        return self._in_order[position]
+    def notice_inputs(self) -> None:
+        """Starts afresh if simplifying the graph has shown more of what its inputs are for."""
+        if (interface := Interface.of(self._graph)) != self.interface:
+            self.interface, self._made = interface, {}
+            self.short = [self.at(sizes) for sizes in _SHORT_STEPS]
+
+    def at(self, sizes: Sizes, in_order: bool = False) -> Probe:
+        """A probe as near these sizes as the export allows. `in_order`: positions are slots."""
+        key = self.interface.fit(sizes), in_order
+        if key not in self._made:
+            self._made[key] = Probe(self, *key)
+        return self._made[key]
+
+    def at_position(self, position: int, batch: int = 1) -> Probe:
+        """One token a row, whose position is its slot."""
+        return self.at(Sizes(batch, 1, position), in_order=True)
+
+    def initializer(self, value: ir.Value) -> Fact:
+        if value.const_value is None or not is_constant(value):
+            return Fact(value.dtype)
+        if value not in self._initializers:
+            self._initializers[value] = self.evaluate.constant(value.const_value)
+        return self._initializers[value]
 
     def shapes(self, value: ir.Value) -> list[Shape] | None:
         """A value's shape on each short probe."""
@@ -117,64 +120,74 @@ class Probes:
         return widths.pop() if len(widths) == 1 else None
 
     def fixed(self, value: ir.Value) -> Array | None:
-        """A value's contents, if they are the same on every short probe."""
-        first, *others = (probe[value].array for probe in self.short)
-        same = all(other is not None and np.array_equal(first, other) for other in others)  # type: ignore[arg-type]
-        return first if same else None
+        """A value's contents, if no step changes them."""
+        if self.is_static(value):
+            return self.short[0][value].contents()
+        if _common(self.short, value) is None:
+            return None
+        try:
+            return _common(self.covering([value]), value)
+        except Declined:
+            return None
+
+    def is_static(self, value: ir.Value) -> bool:
+        """Whether a value is computed from constants alone."""
+        known = self._static
+        for needed in upstream([value], known.__contains__):
+            node = needed.producer()
+            if needed not in known:
+                known[needed] = (
+                    is_constant(needed)
+                    if node is None
+                    else is_repeatable(node) and all(known[v] for v in node.inputs if v is not None)
+                )
+        return known[value]
 
     def is_activation(self, value: ir.Value) -> bool:
-        return self.short[0][value].array is None and not is_constant(value)
+        return not self.short[0][value].is_known and not is_constant(value)
 
     def alias(self, new: ir.Value, old: ir.Value) -> None:
         """Records that a new value equals one that the probes know."""
         for probe in self.short:
             probe._facts[new] = probe[old]
 
-    def covering(self, values: Iterable[ir.Value], also: Iterable[int] = ()) -> list[Probe]:
-        """The short probes, and one past every constant that `values` could compare a length to."""
-        thresholds = set(also)
-        for value in upstream(values, lambda v: producer(v, "Shape") is not None):
-            array = self.fixed(value)
-            if array is None or array.dtype == np.bool_:
+    def behind(self, values: Iterable[ir.Value]) -> list[ir.Value]:
+        """`values` and what they are computed from, up to shapes, constants and activations."""
+
+        def is_end(value: ir.Value) -> bool:
+            is_shape = producer(value, "Shape") is not None
+            return is_shape or self.is_static(value) or self.is_activation(value)
+
+        return upstream(values, is_end)
+
+    def thresholds(self, values: Iterable[ir.Value]) -> set[int]:
+        """Every constant that `values` could compare a length or a position to."""
+        found = set()
+        for value in self.behind(values):
+            if producer(value, "Shape") or (array := _common(self.short, value)) is None:
+                continue
+            if array.dtype.kind not in "iu" and (array.size > 1 or array.dtype == np.bool_):
                 continue
             largest = float(np.abs(array.astype(np.float64)).max(initial=0))
-            if max(sizes.past for sizes in _SHORT_STEPS) < largest <= _LONGEST_PROBE:
-                thresholds.add(int(largest))
-            elif array.dtype.kind in "iu" and _LONGEST_PROBE < largest < _UNREACHABLE_LENGTH:
-                reader = value.consumers()[0]
+            if largest <= _LONGEST_PROBE:
+                found.add(int(largest))
+            elif array.dtype.kind in "iu" and largest < _UNREACHABLE_LENGTH:
+                reader = next(iter(value.consumers()), None)
                 raise Declined(reader, f"the constant {largest:.0f} is beyond the longest probe")
-        for length in thresholds - self._long.keys():
-            self._long[length] = Probe(self._graph, self._evaluator, Sizes(2, 3, length + 2))
-        return [*self.short, *(self._long[length] for length in sorted(thresholds))]
+        return found
+
+    def covering(self, values: Iterable[ir.Value], also: Iterable[int] = ()) -> list[Probe]:
+        """The short probes, and one past each of the thresholds of `values`, and of `also`."""
+        varying = [value for value in values if not self.is_static(value)]
+        pasts = {length + _PAST_A_CONSTANT for length in (*self.thresholds(varying), *also)}
+        longest = max(sizes.past for sizes in _SHORT_STEPS)
+        longer = (self.at(Sizes(2, 3, past)) for past in sorted(pasts) if past > longest)
+        return list(dict.fromkeys([*self.short, *longer]))
 
 
-def _fit(sizes: Sizes, graph: ir.Graph) -> Sizes:
-    """Keeps to a batch or a token count that the export has fixed."""
-    for value in graph.inputs:
-        if value.name == "input_ids" and value.shape is not None and len(value.shape) == 2:
-            batch, tokens = value.shape
-            return Sizes(
-                batch if isinstance(batch, int) else sizes.batch,
-                tokens if isinstance(tokens, int) else sizes.tokens,
-                sizes.past,
-            )
-    return sizes
-
-
-def _padded_mask(random: np.random.Generator, batch: int, total: int) -> Array:
-    """Rows with holes, left padding, right padding and none; a lone row gets the holes."""
-    mask = np.ones((batch, total), dtype=np.int64)
-    mask[0, 1:-1] = random.integers(0, 2, max(total - 2, 0))
-    mask[0, min(2, total - 1)] = total < 4
-    mask[1:2, :2] = 0
-    mask[2:3, -2:] = 0
-    return mask
-
-
-def _initializer(value: ir.Value) -> Fact:
-    tensor = value.const_value
-    if tensor is None or not is_constant(value):
-        return Fact(value.dtype)
-    if tensor.size <= _LARGEST_CONSTANT and tensor.dtype != ir.DataType.STRING:
-        return Fact(tensor.dtype, tensor.shape.numpy(), constant(value))
-    return Fact(tensor.dtype, tensor.shape.numpy())
+def _common(probes: Iterable[Probe], value: ir.Value) -> Array | None:
+    first, *others = facts = [probe[value] for probe in probes]
+    if any(fact.array is None for fact in facts):
+        return None
+    same = all(f is first or np.array_equal(f.array, first.array) for f in others)  # type: ignore[arg-type]
+    return first.array if same else None

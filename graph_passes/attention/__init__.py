@@ -3,31 +3,54 @@
 from ..editor import Editor
 from ..errors import Declined
 from ..graph import is_op
-from ..ops import APPEND, CONTRIB, OLDEST_ONNX_OPSET
-from .concat import find_anchors, match_concat
+from ..ops import CONTRIB, OLDEST_ONNX_OPSET
+from .anchors import Anchor, find_anchors
+from .cached import match_cached
+from .core import attention_core, multi_head_core
+from .details import declined_detail, earlier_details, fused_detail
 from .emit import emit_layers
-from .gqa import match_gqa
+from .gqa import match_gqa, match_paged
 from .layer import Layer
+from .positions import find_learned_positions
+from .softmax import softmax_core
 
 
 def fuse_attention(editor: Editor) -> None:
     """Needs `simplify`. Matches every layer before it changes any: probes read the original."""
-    candidates = [
-        *((match_gqa, n) for n in editor.graph if is_op(n, "GroupQueryAttention", domain=CONTRIB)),
-        *((match_concat, anchor) for anchor in find_anchors(editor.graph)),
-    ]
-    opset = editor.model.opset_imports.get("", OLDEST_ONNX_OPSET)
+    editor.probes.notice_inputs()
+    report = editor.report
+    report.details += earlier_details(editor)
     layers: list[Layer] = []
-    for match, node in candidates:
+    for anchor in find_anchors(editor.graph):
         try:
-            if opset < OLDEST_ONNX_OPSET:
-                raise Declined(
-                    node, f"opset {opset} is too old; export at {OLDEST_ONNX_OPSET} or later"
-                )
-            layers.append(match(editor, node))
+            layers.append(_match(editor, anchor))
+            report.details.append(fused_detail(anchor.node, layers[-1]))
         except Declined as refusal:
-            editor.decline(node, refusal)
-    emit_layers(editor, layers)
+            editor.decline(anchor.node, refusal)
+            report.details.append(declined_detail(anchor, refusal))
+    emit_layers(editor, layers, find_learned_positions(editor) if layers else [])
     editor.tidy()
-    editor.report.fused_layers = len(list(editor.nodes(APPEND)))
-    editor.report.layers = editor.report.fused_layers + len(candidates) - len(layers)
+    report.layers = len(report.details)
+    report.fused_layers = sum(detail.fused for detail in report.details)
+
+
+def _match(editor: Editor, anchor: Anchor) -> Layer:
+    node = anchor.node
+    if is_op(anchor.update, "ScatterND", "ScatterElements"):
+        raise Declined(anchor.update, "a static cache must be written by TensorScatter")
+    opset = editor.model.opset_imports.get("", OLDEST_ONNX_OPSET)
+    if opset < OLDEST_ONNX_OPSET:
+        raise Declined(node, f"opset {opset} is too old; export at {OLDEST_ONNX_OPSET} or later")
+    if is_op(node, "GroupQueryAttention", domain=CONTRIB):
+        return match_gqa(editor, node)
+    if is_op(node, "PagedAttention", domain=CONTRIB):
+        return match_paged(editor, node)
+    if is_op(node, "MultiHeadAttention", domain=CONTRIB):
+        return match_cached(editor, node, multi_head_core(editor, node))
+    if is_op(node, "Attention"):
+        return match_cached(editor, node, attention_core(editor, node))
+    if is_op(node, "Softmax"):
+        return match_cached(editor, node, softmax_core(editor.probes, node))
+    if node.domain:
+        raise Declined(node, "this op is not supported")
+    raise Declined(node, "this cache reaches no Softmax or attention op")

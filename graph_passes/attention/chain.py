@@ -7,10 +7,10 @@ import numpy as np
 import onnx_ir as ir
 
 from ..errors import Declined
-from ..graph import FLOAT_TYPES, Array, attribute, both_orders, is_op, operand
-from ..probe import Probes
+from ..graph import FLOAT_TYPES, Array, attribute, both_orders, is_op, operand, optional
+from ..probe import Probe, Probes
 
-_MOVES = ("Reshape", "Transpose", "Unsqueeze", "Squeeze", "Flatten", "Expand", "Tile")
+MOVES = ("Reshape", "Transpose", "Unsqueeze", "Squeeze", "Flatten", "Expand", "Tile")
 
 
 @dataclass(frozen=True)
@@ -20,11 +20,26 @@ class Chain:
     factor: float
 
 
-def moves(node: ir.Node | None) -> bool:
-    """Whether a node only rearranges its first input, or changes its floating-point type."""
+def keeps_values(node: ir.Node | None) -> bool:
+    """Whether a node's output is its first input, perhaps in another floating-point type."""
     if node is not None and is_op(node, "Cast"):
         return attribute(node, "to") in FLOAT_TYPES
-    return is_op(node, *_MOVES)
+    if node is not None and is_op(node, "Dropout"):
+        return optional(node, 2) is None
+    return is_op(node, "Identity")
+
+
+def moves(node: ir.Node | None) -> bool:
+    """Whether a node at most rearranges its first input."""
+    return keeps_values(node) or is_op(node, *MOVES)
+
+
+def number(probes: Probes, value: ir.Value) -> float | None:
+    """The one number that a value holds on every step."""
+    fact = probes.short[0][value]
+    is_single = fact.array is not None and fact.array.size == 1
+    array = probes.fixed(value) if is_single else None
+    return None if array is None else float(array.item())
 
 
 def scaling(probes: Probes, node: ir.Node | None) -> tuple[ir.Value, float] | None:
@@ -32,10 +47,14 @@ def scaling(probes: Probes, node: ir.Node | None) -> tuple[ir.Value, float] | No
     if node is None or not is_op(node, "Mul", "Div"):
         return None
     for value, other in both_orders(node)[: 2 if node.op_type == "Mul" else 1]:
-        number = None if probes.is_activation(other) else probes.fixed(other)
-        if number is not None and number.size == 1 and (factor := float(number.item())):
+        if factor := number(probes, other):
             return value, factor if node.op_type == "Mul" else 1 / factor
     return None
+
+
+def readers(value: ir.Value) -> list[ir.Node]:
+    """The nodes that read a value's contents."""
+    return [node for node in value.consumers() if not is_op(node, "Shape")]
 
 
 def trace_back(probes: Probes, value: ir.Value) -> Chain:
@@ -44,29 +63,39 @@ def trace_back(probes: Probes, value: ir.Value) -> Chain:
     factor = 1.0
     while (node := value.producer()) is not None:
         if moves(node):
-            nodes.append(node)
             value = operand(node, 0)
         elif scaled := scaling(probes, node):
-            nodes.append(node)
             value, factor = scaled[0], factor * scaled[1]
         else:
             break
+        nodes.append(node)
     return Chain(value, tuple(reversed(nodes)), factor)
+
+
+def numbered(probe: Probe, value: ir.Value) -> Array:
+    """1, 2, 3, ... in the value's shape."""
+    shape = probe[value].shape
+    if shape is None:
+        raise Declined(value.producer(), "the shape of its output is not known")
+    return np.arange(1, np.prod(shape) + 1).reshape(shape)
+
+
+def moved(probe: Probe, node: ir.Node, array: Array) -> Array:
+    """Where a node of a chain puts the elements of `array`."""
+    if not is_op(node, *MOVES):
+        return array
+    result = probe.run(node.outputs[0], {operand(node, 0): array})
+    if result is None:
+        raise Declined(node, "it cannot be evaluated on a probe")
+    return result
 
 
 def rearranges_as(probes: Probes, chain: Chain, expected: Callable[[Array], Array]) -> bool:
     """Whether the chain puts every element where `expected` does, on every short probe."""
     for probe in probes.short:
-        shape = probe[chain.source].shape
-        if shape is None:
-            raise Declined(chain.source.producer(), "the shape of its output is not known")
-        numbered = array = np.arange(np.prod(shape)).reshape(shape)
+        start = array = numbered(probe, chain.source)
         for node in chain.nodes:
-            if is_op(node, *_MOVES):
-                moved = probe.run(node.outputs[0], {operand(node, 0): array})
-                if moved is None:
-                    raise Declined(node, "it cannot be evaluated on a probe")
-                array = moved
-        if not np.array_equal(array, expected(numbered)):
+            array = moved(probe, node, array)
+        if not np.array_equal(array, expected(start)):
             return False
     return True

@@ -1,157 +1,321 @@
 """Writes matched layers as Locate, the rotary ops, Append and Attention."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
 from ..editor import Editor
-from ..graph import attribute, is_op
-from ..ops import APPEND, ATTENTION, LOCATE, ROTARY_ANGLES, ROTARY_LOOKUP
-from .layer import Angles, Layer, Lengths, Operand, Tables
+from ..graph import Array, attribute, constant, is_op
+from ..ops import APPEND, ATTENTION, LOCATE, LOCATE_PAGES, ROTARY_ANGLES, ROTARY_LOOKUP, Op, Setting
+from ..weights import shape_of
+from .layer import Angles, HeadNorm, Heads, Layer, Lengths, Table, Tables, Waves
+from .positions import LearnedPositions
+from .rows import INT64, axis_size, emit_bias, emit_operands, emit_output, integers
 
-_INT64 = ir.DataType.INT64
+
+@dataclass(frozen=True)
+class _Located:
+    """What the layers of one group share."""
+
+    tokens: ir.Value  # [B,S,...]
+    spans: ir.Value
+    positions: ir.Value
+    occupied: ir.Value | None = None
 
 
-def emit_layers(editor: Editor, layers: Sequence[Layer]) -> None:
-    groups: dict[tuple[Lengths, ir.Value | None], list[Layer]] = {}
+def emit_layers(
+    editor: Editor, layers: Sequence[Layer], learned: Sequence[LearnedPositions]
+) -> None:
+    """Layers whose lengths and tokens agree share one Locate, so a failed step stores nothing."""
+    needs = {layer: waves.positions for layer in layers if (waves := _located_waves(layer))}
+    groups: dict[tuple[Lengths, ir.Value | None, Hashable], list[Layer]] = {}
     for layer in layers:
-        groups.setdefault((layer.lengths, _token_input(editor, layer)), []).append(layer)
+        positions = needs.get(layer, next(iter(needs.values()), None))
+        key = layer.lengths, positions, _token_axes(editor, layer)
+        groups.setdefault(key, []).append(layer)
+
     replacements: list[tuple[ir.Value, ir.Value]] = []
-    for (lengths, tokens), group in groups.items():
-        # With no graph input to count the tokens on, each layer counts its own queries.
-        for members in [group] if tokens else [[layer] for layer in group]:
-            replacements += _emit_group(editor, lengths, tokens, members)
+    learned = list(learned)
+    for (lengths, positions, _), group in groups.items():
+        operands = [emit_operands(editor, layer) for layer in group]
+        ids = _token_input(editor, group[0])
+        has_slots = positions is None and (lengths.follows_past or lengths.write_indices)
+        tables = [match for match in learned if ids and (match.positions or has_slots)]
+        learned = [match for match in learned if match not in tables]
+        tokens = ids or operands[0][0]
+        kinds = {layer.visibility.bias: layer for layer in group}
+        biases = {terms: emit_bias(editor, layer, tokens) for terms, layer in kinds.items()}
+        # The caller may give too narrow a bias, and Locate says so before anything is stored.
+        given = (biases[terms] for terms in kinds if all(t.value.is_graph_input() for t in terms))
+        checked = lengths.bias or next(filter(None, given), None)
+        located = _emit_locate(editor, group, tokens, positions, checked, tables)
+        for match in tables:
+            _emit_learned(editor, match, located)
+        sources = dict.fromkeys(layer.rotary.waves for layer in group if layer.rotary)
+        rotations = {waves: _emit_waves(editor, waves, located) for waves in sources}
+        for layer, qkv in zip(group, operands, strict=True):
+            rotation = rotations[layer.rotary.waves] if layer.rotary else (None, None)
+            bias = biases[layer.visibility.bias]
+            replacements += _emit_layer(editor, layer, qkv, located, rotation, bias)
+            if lengths.attention_mask is not None and lengths.is_mask_width:
+                _rewire_shapes(editor, layer, lengths.attention_mask, located.tokens)
     # Last, because one layer's output can be the next one's operand.
     for old, new in replacements:
         editor.replace(old, new)
 
 
-def _token_input(editor: Editor, layer: Layer) -> ir.Value | None:
-    """A graph input whose first axes are the layer's [B,S]."""
-    steps = [probe.sizes[:2] for probe in editor.probes.short]
-
-    def has_token_axes(value: ir.Value) -> bool:
-        return [shape[:2] for shape in editor.probes.shapes(value) or []] == steps
-
-    candidates = filter(has_token_axes, editor.graph.inputs) if has_token_axes(layer.output) else ()
-    return next((v for v in candidates if v.name in ("input_ids", "inputs_embeds")), None)
-
-
-def _emit_group(
-    editor: Editor, lengths: Lengths, tokens: ir.Value | None, layers: Sequence[Layer]
-) -> list[tuple[ir.Value, ir.Value]]:
-    operands = [[_token_rows(editor, operand) for operand in layer.operands] for layer in layers]
-    tokens = tokens or operands[0][0]
-    sources = list(dict.fromkeys(layer.rotary.source for layer in layers if layer.rotary))
-    spans, positions, occupied = editor.fused(
-        LOCATE,
-        [
-            tokens,
-            lengths.attention_mask and editor.cast(lengths.attention_mask, _INT64),
-            lengths.seqlens_k,
-            lengths.total_sequence_length,
-            lengths.position_ids,
-            _position_limit(editor, [source for source in sources if isinstance(source, Tables)]),
-            *[None] * 4,
-            *(past for layer in layers for past in layer.pasts),
-        ],
-        [ir.DataType.INT32, _INT64, ir.DataType.BOOL],
-        mask_counts=int(lengths.mask_counts),
-    )
-    rotations = {source: _emit_rotation(editor, source, positions) for source in sources}
-
-    replacements = []
-    for layer, qkv in zip(layers, operands, strict=True):
-        heads = {
-            "num_heads": layer.num_heads,
-            "kv_num_heads": layer.kv_num_heads,
-            "head_size": layer.head_size,
-        }
-        rotary = layer.rotary
-        rotation = rotations[rotary.source] if rotary else ()
-        query, *presents = editor.fused(
-            APPEND,
-            [*[*qkv, None, None][:3], *layer.pasts, spans, occupied, *rotation],
-            [layer.dtype] * 3,
-            **heads,
-            rotary_size=rotary.size if rotary else 0,
-            interleaved=int(rotary.interleaved) if rotary else 0,
-        )
-        (output,) = editor.fused(
-            ATTENTION,
-            [query, *presents, spans, occupied if lengths.is_mask_width else None],
-            [layer.dtype],
-            **heads,
-            scale=float(np.float32(layer.scale)),
-            window=layer.window,
-            softcap=layer.softcap,
-        )
-        if tokens.shape is not None:
-            query.shape = ir.Shape([*tokens.shape[:2], layer.num_heads * layer.head_size])
-            output.shape = query.shape.copy()
-        olds, news = [layer.output, *layer.presents], [output, *presents]
-        replacements += [
-            (old, new) for old, new in zip(olds, news, strict=True) if old and old.name
-        ]
-        if lengths.attention_mask is not None and lengths.is_mask_width:
-            _rewire_shapes(editor, layer, lengths.attention_mask, tokens)
-    return replacements
-
-
-def _token_rows(editor: Editor, operand: Operand) -> ir.Value:
-    if not operand.heads_first:
-        return operand.value
-    dtype = editor.dtype(operand.value)
-    tokens_first = editor.standard("Transpose", dtype, operand.value, perm=[0, 2, 1, 3])
-    return editor.standard("Reshape", dtype, tokens_first, _integers(editor, [0, 0, -1]))
-
-
-def _position_limit(editor: Editor, tables: Sequence[Tables]) -> ir.Value | None:
-    """The number of rows in the shortest rotary table."""
-    values = [value for table in tables for value in (table.cos, table.sin)]
-    if not values:
+def _located_waves(layer: Layer) -> Waves | None:
+    """The rotation, if it reads Locate's positions: for the slots, or to have them checked."""
+    if layer.rotary is None:
         return None
-    fixed = [rows for value in values if value.shape and isinstance(rows := value.shape[0], int)]
-    if len(fixed) == len(values):
-        return _integers(editor, [min(fixed)])
-    return editor.standard("Min", _INT64, *(_axis(editor, value, 0) for value in values))
+    waves = layer.rotary.waves
+    return waves if waves.positions is None or isinstance(waves.source, Tables) else None
 
 
-def _emit_rotation(editor: Editor, source: Angles | Tables, slots: ir.Value) -> Sequence[ir.Value]:
-    types = [ir.DataType.FLOAT] * 2
-    if isinstance(source, Tables):
-        return editor.fused(ROTARY_LOOKUP, [slots, source.cos, source.sin], types)
-    positions = editor.cast(source.position_ids, _INT64) if source.position_ids else slots
-    frequencies = editor.initializer("frequencies", np.array(source.frequencies, np.float32))
-    return editor.fused(ROTARY_ANGLES, [positions, frequencies], types, amplitude=source.amplitude)
+def _token_axes(editor: Editor, layer: Layer) -> Hashable:
+    """Equal for layers that have the same [B,S] on every step."""
+    source = layer.operands[0].source
+    if isinstance(source, Heads) and source.value.is_graph_input() and source.value.shape:
+        axes = source.value.shape[::2] if source.heads_first else source.value.shape[:-1]
+        return tuple(map(str, axes))
+    if layer.lengths.offsets is not None:
+        return None
+    shapes = editor.probes.shapes(layer.output.value)
+    axes_of = slice(0, 3, 2) if layer.output.heads_first else slice(2)
+    return layer if shapes is None else tuple(shape[axes_of] for shape in shapes)
+
+
+def _token_input(editor: Editor, layer: Layer) -> ir.Value | None:
+    """The graph's ids or embeddings, if their first axes are the layer's [B,S]."""
+    steps = tuple(probe.sizes[:2] for probe in editor.probes.short)
+    return editor.probes.interface.tokens if _token_axes(editor, layer) == steps else None
+
+
+def _fused(
+    editor: Editor,
+    op: Op,
+    inputs: dict[str, ir.Value | None],
+    types: Sequence[ir.DataType | None],
+    caches: Sequence[ir.Value] = (),
+    **settings: Setting,
+) -> Sequence[ir.Value]:
+    assert inputs.keys() <= set(op.inputs)
+    values = [*(inputs.get(name) for name in op.inputs if name != "caches"), *caches]
+    while values[-1] is None:
+        values.pop()
+    return editor.fused(op, values, types, **settings)
+
+
+def _emit_locate(
+    editor: Editor,
+    layers: Sequence[Layer],
+    tokens: ir.Value,
+    positions: ir.Value | None,
+    bias: ir.Value | None,
+    learned: Sequence[LearnedPositions],
+) -> _Located:
+    lengths = layers[0].lengths
+    caches = [past for layer in layers for past in layer.pasts]
+    inputs = {"tokens": tokens, "position_limit": _position_limit(editor, layers, learned)}
+    types = [ir.DataType.INT32, INT64, ir.DataType.BOOL]
+    if lengths.pages is not None:
+        inputs |= {name: getattr(lengths, name) for name in ("offsets", "past_lengths", "pages")}
+        return _Located(
+            tokens, *_fused(editor, LOCATE_PAGES, inputs, types[:2], caches, token_axis=0)
+        )
+    inputs |= {name: getattr(lengths, name) for name in LOCATE.inputs if hasattr(lengths, name)}
+    inputs["attention_mask"] = lengths.attention_mask and editor.cast(lengths.attention_mask, INT64)
+    inputs["position_ids"] = positions and _position_ids(editor, positions, tokens)
+    inputs["bias"] = bias
+    flags = {name: int(getattr(lengths, name)) for name in LOCATE.attributes}
+    return _Located(tokens, *_fused(editor, LOCATE, inputs, types, caches, **flags))
+
+
+def _position_limit(
+    editor: Editor, layers: Sequence[Layer], learned: Sequence[LearnedPositions]
+) -> ir.Value | None:
+    """The rows of the shortest table. The op that switches tables checks against the short one."""
+    all_waves = (layer.rotary.waves for layer in layers if layer.rotary)
+    sources = dict.fromkeys(waves.long_source or waves.source for waves in all_waves)
+    tables = [t.value for s in sources if isinstance(s, Tables) for t in (s.cos, s.sin)]
+    rows = [_table_rows(editor, table) for table in tables]
+    rows += [shape_of(m.table)[0] - m.offset for m in learned if m.positions is None]
+    fixed = [count for count in rows if isinstance(count, int)]
+    limits = [count for count in rows if isinstance(count, ir.Value)]
+    limits += [integers(editor, [min(fixed)])] if fixed else []
+    return editor.standard("Min", INT64, *limits) if len(limits) > 1 else next(iter(limits), None)
+
+
+def _table_rows(editor: Editor, table: ir.Value) -> int | ir.Value:
+    if editor.probes.is_static(table) and (shape := editor.probes.short[0][table].shape):
+        return int(np.prod(shape[:-1]))
+    if table.is_graph_input() and table.shape and isinstance(rows := table.shape[0], int):
+        return rows
+    return axis_size(editor, table, 0)
+
+
+def _position_ids(editor: Editor, positions: ir.Value, tokens: ir.Value) -> ir.Value:
+    """As int64 [B,S]."""
+    shape, ids = positions.shape, editor.cast(positions, INT64)
+    is_shared = shape is not None and (len(shape) == 1 or shape[0] == 1)
+    if not is_shared or (shape and len(shape) == 2 and tokens.shape and tokens.shape[0] == 1):
+        return ids
+    axes = (axis_size(editor, tokens, axis) for axis in (0, 1))
+    return editor.standard("Expand", INT64, ids, editor.standard("Concat", INT64, *axes, axis=0))
+
+
+def _emit_learned(editor: Editor, match: LearnedPositions, located: _Located) -> None:
+    table, ids = match.table, located.positions
+    if match.positions is not None:
+        ids = _position_ids(editor, match.positions, located.tokens)
+    if match.offset:
+        table = editor.initializer("weight", constant(table)[match.offset :].copy())
+    rows = editor.standard("Gather", editor.dtype(match.rows), table, ids)
+    editor.probes.alias(rows, match.add.outputs[0])
+    match.add.replace_input_with(match.add.inputs.index(match.rows), rows)
+
+
+def _emit_waves(editor: Editor, waves: Waves, located: _Located) -> Sequence[ir.Value]:
+    inputs: dict[str, ir.Value | None] = {"positions": located.positions}
+    settings: dict[str, Setting] = {}
+    if switch := waves.switch:
+        inputs["attention_mask"] = switch.attention_mask and editor.cast(
+            switch.attention_mask, INT64
+        )
+        inputs["total_sequence_length"] = switch.total
+        settings["switch_above"] = switch.above
+    for prefix, source in (("", waves.source), ("long_", waves.long_source)):
+        if isinstance(source, Angles):
+            frequencies = np.array(source.frequencies, np.float32)
+            inputs[f"{prefix}frequencies"] = editor.initializer("frequencies", frequencies)
+            settings[f"{prefix}amplitude"] = source.amplitude
+        elif source is not None:
+            inputs[f"{prefix}cos_table"] = _table(editor, source.cos)
+            inputs[f"{prefix}sin_table"] = _table(editor, source.sin)
+    op = ROTARY_ANGLES if isinstance(waves.source, Angles) else ROTARY_LOOKUP
+    if op is ROTARY_ANGLES and waves.positions is not None:
+        inputs["positions"] = _position_ids(editor, waves.positions, located.tokens)
+    return _fused(editor, op, inputs, [ir.DataType.FLOAT] * 2, (), **settings)
+
+
+def _table(editor: Editor, table: Table) -> ir.Value:
+    """As [positions, pairs], in a scope that the fused op can see."""
+    value = table.value
+    if not editor.probes.is_static(value) or (array := editor.probes.fixed(value)) is None:
+        return value
+    is_visible = value.is_initializer() and value.graph in (editor.graph, editor.model.graph)
+    if is_visible and array.ndim == 2 and table.columns is None:
+        return value
+    array = array.reshape(-1, array.shape[-1])
+    return editor.initializer("table", array.take(table.columns or range(array.shape[1]), axis=1))
+
+
+def _emit_layer(
+    editor: Editor,
+    layer: Layer,
+    operands: Sequence[ir.Value],
+    located: _Located,
+    rotation: Sequence[ir.Value | None],
+    bias: ir.Value | None,
+) -> list[tuple[ir.Value, ir.Value]]:
+    """Returns the values that the new ones stand for."""
+    lengths, rotary, visibility = layer.lengths, layer.rotary, layer.visibility
+    heads = {name: getattr(layer, name) for name in ("num_heads", "kv_num_heads", "head_size")}
+    shared = dict(zip(("k_scale", "v_scale"), layer.cache_scales, strict=True))
+    shared |= {"spans": located.spans, "pages": lengths.pages, "offsets": lengths.offsets}
+    norms: dict[str, HeadNorm] = {k: n for k, n in zip("qk", layer.norms, strict=True) if n}
+    query, keys, values = _fused(
+        editor,
+        APPEND,
+        {
+            **dict(zip(("query", "key", "value"), operands, strict=False)),
+            **dict(
+                zip(
+                    ("past_key", "past_value", "cos", "sin"), (*layer.pasts, *rotation), strict=True
+                )
+            ),
+            **{f"{k}_norm_weight": _value(editor, norm.weight) for k, norm in norms.items()},
+            **shared,
+            "occupied": located.occupied,
+        },
+        [layer.dtype, *(past.dtype for past in layer.pasts)],
+        (),
+        **heads,
+        **{f"{k}_epsilon": float(np.float32(norm.epsilon)) for k, norm in norms.items()},
+        rotary_size=rotary.size if rotary else 0,
+        interleaved=int(rotary.interleaved) if rotary else 0,
+    )
+    if layer.visible_lengths is not None:
+        shared["spans"] = _spans_ending_at(editor, layer, layer.visible_lengths, located.tokens)
+    (output,) = _fused(
+        editor,
+        ATTENTION,
+        {
+            "query": query,
+            "key_cache": keys,
+            "value_cache": values,
+            "occupied": located.occupied if visibility.padded else None,
+            "bias": bias,
+            "sinks": None if layer.sinks is None else _value(editor, layer.sinks),
+            **shared,
+        },
+        [layer.dtype],
+        (),
+        **heads,
+        scale=float(np.float32(layer.scale)),
+        window=visibility.window,
+        softcap=float(np.float32(layer.softcap)),
+        causal=int(visibility.causal),
+    )
+    if located.tokens.shape is not None:
+        axes = located.tokens.shape[: 1 if lengths.pages else 2]
+        query.shape = ir.Shape([*axes, layer.num_heads * layer.head_size])
+        output.shape = query.shape.copy()
+    for present in layer.presents if lengths.evicted else ():
+        if present is not None and present.shape is not None:
+            present.shape = ir.Shape([*present.shape[:2], None, present.shape[3]])
+    pairs = zip(layer.presents, (keys, values), strict=True)
+    replaced = [(old, new) for old, new in pairs if old is not None]
+    return [(layer.output.value, emit_output(editor, layer, output)), *replaced]
+
+
+def _value(editor: Editor, given: ir.Value | Array) -> ir.Value:
+    if isinstance(given, ir.Value):
+        return given
+    return editor.initializer("weight", np.ascontiguousarray(given, np.float32))
+
+
+def _spans_ending_at(editor: Editor, layer: Layer, ends: ir.Value, tokens: ir.Value) -> ir.Value:
+    starts = editor.standard("Sub", INT64, ends, axis_size(editor, tokens, 1))
+    inputs: dict[str, ir.Value | None] = {"tokens": tokens, "write_indices": starts}
+    types = [ir.DataType.INT32, INT64, ir.DataType.BOOL]
+    return _fused(editor, LOCATE, inputs, types, layer.pasts)[0]
 
 
 def _rewire_shapes(editor: Editor, layer: Layer, mask: ir.Value, tokens: ir.Value) -> None:
     """Shape(past) and Shape(present) meant the length; in place they would give the capacity."""
-    for cache in (*layer.pasts, *layer.presents):
-        readers = [node for node in cache.consumers() if is_op(node, "Shape")] if cache else []
+    kept = editor.probes.interface.pasts.get(layer.pasts[0])
+    for cache in filter(None, (*layer.pasts, *layer.presents, *layer.length_holders)):
+        readers = [n for n in cache.consumers() if is_op(n, "Shape") and n.graph is editor.graph]
         if not readers:
             continue
-        length = _axis(editor, mask, 1)
-        if cache in layer.pasts:
-            length = editor.standard("Sub", _INT64, length, _axis(editor, tokens, 1))
+        count = axis_size(editor, tokens, 1)
+        length = axis_size(editor, mask, 1)
+        if cache not in layer.presents:
+            length = editor.standard("Sub", INT64, length, count)
+        if kept:
+            length = editor.standard("Min", INT64, length, integers(editor, [kept]))
+        if cache in layer.length_holders:
+            length = editor.standard("Add", INT64, length, count)
         axes = [
-            _axis(editor, tokens, 0),
-            _integers(editor, [layer.kv_num_heads]),
+            axis_size(editor, tokens, 0),
+            integers(editor, [layer.kv_num_heads]),
             length,
-            _integers(editor, [layer.head_size]),
+            integers(editor, [layer.head_size]),
         ]
         for node in readers:
             if wanted := axes[attribute(node, "start") : attribute(node, "end")]:
-                shape = editor.standard("Concat", _INT64, *wanted, axis=0)
+                shape = editor.standard("Concat", INT64, *wanted, axis=0)
                 editor.replace(node.outputs[0], shape)
-
-
-def _axis(editor: Editor, value: ir.Value, axis: int) -> ir.Value:
-    shape = editor.standard("Shape", _INT64, value)
-    return editor.standard("Gather", _INT64, shape, _integers(editor, [axis]))
-
-
-def _integers(editor: Editor, values: list[int]) -> ir.Value:
-    return editor.initializer("constant", np.array(values, dtype=np.int64))

@@ -1,4 +1,4 @@
-"""Matches com.microsoft GroupQueryAttention."""
+"""Matches com.microsoft GroupQueryAttention and PagedAttention, which state what they compute."""
 
 from dataclasses import replace
 
@@ -8,19 +8,28 @@ import onnx_ir as ir
 from ..editor import Editor
 from ..errors import Declined
 from ..graph import FLOAT_TYPES, attribute, operand, optional
-from ..probe import MASK
-from .layer import Layer, Lengths, Operand, Rotary, Tables
+from ..probe import Probes
+from ..steps import is_past
+from .core import check_allow_list, inputs_from, presents_of
+from .layer import (
+    HeadNorm,
+    Heads,
+    Layer,
+    Lengths,
+    Operand,
+    Rotary,
+    Table,
+    Tables,
+    Term,
+    Visibility,
+    Waves,
+)
+from .mask import blind_queries, match_mask
+from .operands import Abilities, match_operands
+from .output import match_output
+from .rotary import TOLERANCE, rotary_probes, wave_candidates, waves_on, with_switch
 
-_UNSUPPORTED_INPUTS = {
-    10: "attention_bias",
-    11: "head_sink",
-    12: "k_scale",
-    13: "v_scale",
-    14: "q_norm_weight",
-    15: "k_norm_weight",
-    16: "query_seqlens",
-}
-_HONOURED = {
+_SHARED = (
     "num_heads",
     "kv_num_heads",
     "scale",
@@ -28,26 +37,74 @@ _HONOURED = {
     "local_window_size",
     "do_rotary",
     "rotary_interleaved",
-}
-_HARMLESS_VALUES = {
-    "causal": (1,),
-    "smooth_softmax": (0, -1),
+    "qk_norm_epsilon",
+)
+_QUANTISATIONS = dict.fromkeys(
+    ("k_quant_type", "v_quant_type"), ("NONE", "PER_TENSOR", "PER_CHANNEL")
+)
+_GQA_SETTINGS = _QUANTISATIONS | {
+    "causal": (0, 1),
+    "smooth_softmax": (-1, 0, 1),
+    "sliding_window_cache": (0, 1),
     "qk_output": (0,),
-    "sliding_window_cache": (0,),
-    "k_quant_type": ("NONE",),
-    "v_quant_type": ("NONE",),
-    "kv_cache_bit_width": (0,),
+    "kv_cache_bit_width": (0, 8),
+}
+_PAGED_SETTINGS = _QUANTISATIONS | {
+    "is_causal": (0, 1),
+    "kv_cache_layout": ("SEPARATE",),
+    "rotary_offset": (0,),
+    "v_head_size": (0,),
+    **dict.fromkeys(
+        ("k_cache_dtype", "v_cache_dtype"), ("", "float16", "bfloat16", "int8", "float8e4m3fn")
+    ),
 }
 
 
 def match_gqa(editor: Editor, node: ir.Node) -> Layer:
-    _check_allow_list(node)
+    honoured = (*_SHARED, "q_norm_epsilon", "k_norm_epsilon")
+    check_allow_list(node, inputs_from(node, 17), honoured, _GQA_SETTINGS)
+    lengths, bias = _lengths(editor, node), optional(node, 10)
+    layer = _layer(editor, node, lengths, attribute(node, "causal", 1), norms=14, scales=12)
+    if attribute(node, "do_rotary", 0):
+        rotary = _rotary(editor, node, 7, optional(node, 9), layer.head_size)
+        if rotary.waves.positions is not None and rotary.waves.positions is optional(node, 9):
+            lengths = replace(lengths, prompt_from_first=True)
+        layer = replace(layer, rotary=rotary, lengths=lengths)
+    if layer.sinks is None and attribute(node, "smooth_softmax", 0) == 1:
+        layer = replace(layer, sinks=np.zeros(layer.num_heads, np.float32))
+    if attribute(node, "sliding_window_cache", 0):
+        if not layer.visibility.window:
+            raise Declined(node, "sliding_window_cache is set without a window")
+        layer = replace(layer, lengths=replace(lengths, evicted=True))
+    if bias is not None:
+        layer = _with_bias(editor, layer, bias)
+    if len(layer.operands) == 3:
+        layer = _with_operands(editor, node, layer)
+    return layer
+
+
+def match_paged(editor: Editor, node: ir.Node) -> Layer:
+    """attention_metadata only bounds the lengths, for the choice of a kernel."""
+    check_allow_list(node, {10: "slot_mapping"} | inputs_from(node, 17), _SHARED, _PAGED_SETTINGS)
+    offsets, past_lengths, pages = (_as_int32(operand(node, index)) for index in (5, 6, 7))
+    lengths = Lengths(pages=pages, offsets=offsets, past_lengths=past_lengths)
+    layer = _layer(editor, node, lengths, attribute(node, "is_causal", 1), norms=12, scales=14)
+    if None in layer.presents:
+        raise Declined(node, "it has no key_cache_out and value_cache_out to carry the update")
+    if attribute(node, "do_rotary", 0):
+        layer = replace(layer, rotary=_rotary(editor, node, 8, None, layer.head_size))
+    return layer
+
+
+def _layer(
+    editor: Editor, node: ir.Node, lengths: Lengths, causal: int, norms: int, scales: int
+) -> Layer:
+    """What both ops state alike. `norms` and `scales` say where those pairs of inputs are."""
     past_key, past_value = optional(node, 3), optional(node, 4)
     if past_key is None or past_value is None:
         raise Declined(node, "it has no past_key and past_value")
     if not (past_key.is_graph_input() and past_value.is_graph_input()):
         raise Declined(node, "its past is not a graph input")
-
     operands = [value for value in node.inputs[:3] if value is not None]
     heads, kv_heads = attribute(node, "num_heads", 0), attribute(node, "kv_num_heads", 0)
     if len(operands) == 2 or heads < 1 or kv_heads < 1 or heads % kv_heads:
@@ -60,61 +117,140 @@ def match_gqa(editor: Editor, node: ir.Node) -> Layer:
     window = attribute(node, "local_window_size", -1)
     if window == 0 or window < -1:
         raise Declined(node, f"local_window_size is {window}")
-
-    rotary = _rotary(editor, node, head_size) if attribute(node, "do_rotary", 0) else None
-    presents = [*node.outputs[1:3], None, None]
     return Layer(
-        operands=tuple(Operand(value) for value in operands),
+        operands=tuple(Operand(Heads(value)) for value in operands),
         pasts=(past_key, past_value),
-        presents=(presents[0], presents[1]),
-        output=node.outputs[0],
+        presents=presents_of(node),
+        output=Heads(node.outputs[0]),
         dtype=editor.dtype(operands[0]),
-        lengths=replace(_lengths(editor, node), position_ids=optional(node, 9) if rotary else None),
-        rotary=rotary,
+        lengths=lengths,
+        rotary=None,
         num_heads=heads,
         kv_num_heads=kv_heads,
         head_size=head_size,
         scale=attribute(node, "scale", 0.0) or head_size**-0.5,
-        window=max(window, 0),
+        visibility=Visibility(bool(causal), max(window, 0)),
         softcap=max(attribute(node, "softcap", 0.0), 0.0),
+        sinks=optional(node, 11),
+        norms=(_norm(node, "q", norms), _norm(node, "k", norms + 1)),
+        cache_scales=(_cache_scale(node, "k", scales), _cache_scale(node, "v", scales + 1)),
     )
 
 
-def _check_allow_list(node: ir.Node) -> None:
-    for index in range(min(_UNSUPPORTED_INPUTS), len(node.inputs)):
-        if node.inputs[index] is not None:
-            raise Declined(node, f"input {_UNSUPPORTED_INPUTS.get(index, index)} is not supported")
-    for name, setting in node.attributes.items():
-        if name not in _HONOURED and setting.value not in _HARMLESS_VALUES.get(name, ()):
-            raise Declined(node, f"attribute {name}={setting.value!r} is not supported")
-    if any(output.uses() or output.is_graph_output() for output in node.outputs[3:]):
-        raise Declined(node, "output output_qk is not supported")
+def _norm(node: ir.Node, letter: str, index: int) -> HeadNorm | None:
+    epsilon = attribute(node, f"{letter}_norm_epsilon", attribute(node, "qk_norm_epsilon", 1e-6))
+    weight = optional(node, index)
+    return None if weight is None else HeadNorm(weight, epsilon)
 
 
-def _rotary(editor: Editor, node: ir.Node, head_size: int) -> Rotary:
-    cos, sin = optional(node, 7), optional(node, 8)
+def _cache_scale(node: ir.Node, letter: str, index: int) -> ir.Value | None:
+    scale = optional(node, index)
+    if (scale is None) != (attribute(node, f"{letter}_quant_type", "NONE") == "NONE"):
+        raise Declined(node, f"{letter}_scale and {letter}_quant_type must come together")
+    return scale
+
+
+def _rotary(
+    editor: Editor, node: ir.Node, first: int, positions: ir.Value | None, head_size: int
+) -> Rotary:
+    probes = editor.probes
+    cos, sin = optional(node, first), optional(node, first + 1)
     if cos is None or sin is None:
         raise Declined(node, "do_rotary is set without cos_cache and sin_cache")
-    pairs = editor.probes.width(cos)
-    if not pairs or pairs != editor.probes.width(sin) or 2 * pairs > head_size:
+    total = optional(node, 6) if node.op_type == "GroupQueryAttention" else None
+    waves = with_switch(probes, Waves(Tables(Table(cos), Table(sin)), positions), total)
+    tables = [
+        table.value
+        for source in (waves.source, waves.long_source)
+        if isinstance(source, Tables)
+        for table in (source.cos, source.sin)
+    ]
+    widths, types = set(map(probes.width, tables)), set(map(editor.dtype, tables))
+    pairs = widths.pop()
+    if widths or not pairs or 2 * pairs > head_size:
         raise Declined(node, "the width of the rotary tables is not fixed, or exceeds the head")
-    if editor.dtype(cos) not in FLOAT_TYPES or editor.dtype(cos) != editor.dtype(sin):
+    if len(types) > 1 or types.pop() not in FLOAT_TYPES:
         raise Declined(node, "the type of the rotary tables is not known")
-    return Rotary(Tables(cos, sin), 2 * pairs, bool(attribute(node, "rotary_interleaved", 0)))
+    rotary = Rotary(waves, 2 * pairs, bool(attribute(node, "rotary_interleaved", 0)))
+    if positions is not None and not positions.is_graph_input():
+        return _traced(probes, rotary, [cos, sin, positions]) or rotary
+    return rotary
+
+
+def _traced(probes: Probes, rotary: Rotary, inputs: list[ir.Value]) -> Rotary | None:
+    """The same rotation from the graph's own positions: exporters may build a table each step."""
+    # On a prompt of several tokens, the op reads only the first of its positions.
+    if any(map(probes.is_activation, inputs)) or any(p.sizes.tokens > 1 for p in probes.short):
+        return None
+    tolerance = TOLERANCE[probes.short[0][inputs[0]].dtype]
+    for waves in wave_candidates(probes, inputs, uses_slots=False):
+        candidate = replace(rotary, waves=waves)
+        for probe in rotary_probes(probes, inputs, candidate):
+            known = all(probe[value].is_known for value in inputs)
+            given, ours = waves_on(probe, rotary.waves) if known else None, waves_on(probe, waves)
+            if given is None or ours is None or given[0].shape != ours[0].shape:
+                break
+            if not np.allclose(given, ours, rtol=0, atol=tolerance):
+                break
+        else:
+            return candidate
+    return None
 
 
 def _lengths(editor: Editor, node: ir.Node) -> Lengths:
-    """The mask itself, if the lengths are its row sums and its width; else the node's inputs."""
-    seqlens_k, total = operand(node, 5), operand(node, 6)
-    mask = editor.graph_input(MASK)
-    if mask is not None and all(
-        (lengths := probe[seqlens_k].array) is not None
-        and (width := probe[total].array) is not None
-        and np.array_equal(lengths.ravel(), probe.mask.sum(axis=1) - 1)
-        and np.array_equal(width.ravel(), [probe.total])
-        for probe in editor.probes.covering([seqlens_k, total])
-    ):
-        return Lengths(mask, mask_counts=True)
-    for value in (seqlens_k, total):
-        value.dtype = ir.DataType.INT32
-    return Lengths(seqlens_k=seqlens_k, total_sequence_length=total)
+    """The mask or the past's length, if the node's lengths follow from those; else its inputs."""
+    probes = editor.probes
+    seqlens_k, total, fresh = operand(node, 5), operand(node, 6), optional(node, 16)
+    mask, covering = probes.interface.mask, probes.covering([seqlens_k, total])
+    for counts in [] if fresh else [True, False] if mask else [False]:
+        if all(
+            (last := probe[seqlens_k].array) is not None
+            and (width := probe[total].array) is not None
+            and np.array_equal(last.ravel() + 1, (probe.step.mask | (not counts)).sum(axis=1))
+            and np.array_equal(width.ravel(), [probe.step.columns])
+            for probe in covering
+        ):
+            return Lengths(mask, mask_counts=counts)
+    return Lengths(
+        seqlens_k=_as_int32(seqlens_k),
+        total_sequence_length=_as_int32(total),
+        query_seqlens=fresh and _as_int32(fresh),
+    )
+
+
+def _as_int32(value: ir.Value) -> ir.Value:
+    """The op's schema fixes the type, which the graph need not state."""
+    value.dtype = ir.DataType.INT32
+    return value
+
+
+def _with_bias(editor: Editor, layer: Layer, bias: ir.Value) -> Layer:
+    past = layer.pasts[0]
+    if not layer.lengths.follows_past or not is_past(past):
+        visibility = replace(layer.visibility, bias=(Term(bias),))
+        return replace(layer, visibility=visibility, lengths=replace(layer.lengths, bias=bias))
+    visibility = match_mask(editor.probes, [Term(bias)], layer.visibility, past)
+    output = match_output(
+        editor, layer.output, layer.dtype, lambda probe: blind_queries(probe, visibility, past)
+    )
+    return replace(layer, visibility=visibility, output=output)
+
+
+def _with_operands(editor: Editor, node: ir.Node, layer: Layer) -> Layer:
+    """Takes in the head norms and the rotation in front of the node, if it has none itself."""
+    ends = [Heads(operand(node, index)) for index in range(3)]
+    steps = [probe.sizes[:2] for probe in editor.probes.short]
+    if any([s[:-1] for s in editor.probes.shapes(end.value) or []] != steps for end in ends):
+        return layer
+    is_bare = not any(layer.norms)
+    abilities = Abilities(is_bare and layer.rotary is None, is_bare, layer.lengths.follows_past)
+    operands, rotary, gain = match_operands(
+        editor, node, ends, layer.head_size, layer.dtype, abilities
+    )
+    return replace(
+        layer,
+        operands=operands,
+        rotary=layer.rotary or rotary,
+        scale=layer.scale * gain,
+        norms=(operands[0].norm, operands[1].norm) if is_bare else layer.norms,
+    )

@@ -1,68 +1,162 @@
-"""An attention layer as the matchers describe it, whatever its spelling was."""
+"""An attention layer as the matchers describe it, whatever its spelling was.
 
-from dataclasses import dataclass
+B is the batch, S the step's tokens, T the keys that a query could see, and H x D the heads.
+"""
+
+from dataclasses import dataclass, field
+from typing import Literal
 
 import onnx_ir as ir
 
 from ..errors import Declined
-from ..graph import FLOAT_TYPES
+from ..graph import FLOAT_TYPES, Array
 
 HEAD_SIZE_STEP = 8
 LARGEST_HEAD_SIZE = 512
+QUANTISED_TYPES = (ir.DataType.FLOAT8E4M3FN, ir.DataType.INT8)
 
 
 @dataclass(frozen=True)
 class Lengths:
-    """Where Locate gets the lengths. Layers with equal Lengths share one Locate."""
+    """Locate's inputs, or LocatePages' if `pages` is given. Layers with equal Lengths share one."""
 
     attention_mask: ir.Value | None = None
     mask_counts: bool = False
     seqlens_k: ir.Value | None = None
     total_sequence_length: ir.Value | None = None
-    position_ids: ir.Value | None = None
+    query_seqlens: ir.Value | None = None
+    write_indices: ir.Value | None = None
+    nonpad_kv_seqlen: ir.Value | None = None
+    bias: ir.Value | None = None
+    prompt_from_first: bool = False
+    pages: ir.Value | None = None
+    offsets: ir.Value | None = None
+    past_lengths: ir.Value | None = None
+    evicted: bool = False  # the original kept only a window, so callers may size these pasts apart
 
     @property
     def is_mask_width(self) -> bool:
         """True of a Concat model: all rows are as long as the mask, which marks their padding."""
         return self.attention_mask is not None and not self.mask_counts
 
+    @property
+    def follows_past(self) -> bool:
+        """Whether every row's new tokens follow the whole of an exact-length past."""
+        others = self.attention_mask, self.seqlens_k, self.write_indices, self.pages
+        return self.is_mask_width or not any(others)
+
+
+@dataclass(frozen=True)
+class Switch:
+    """Holds for a whole step whose length exceeds `above`.
+
+    The length is the mask's width, or `total`, or without either the largest position plus one.
+    """
+
+    above: int
+    attention_mask: ir.Value | None = None
+    total: ir.Value | None = None
+
 
 @dataclass(frozen=True)
 class Angles:
-    """Cosines and sines computed from positions; without `position_ids`, from the slots."""
+    """Cosines and sines computed from positions."""
 
     frequencies: tuple[float, ...]
     amplitude: float
-    position_ids: ir.Value | None
+
+
+@dataclass(frozen=True)
+class Table:
+    """Some columns of a value that is [positions, width] but for axes of size 1."""
+
+    value: ir.Value
+    columns: range | None = None
 
 
 @dataclass(frozen=True)
 class Tables:
-    cos: ir.Value
-    sin: ir.Value
+    cos: Table
+    sin: Table
+
+
+@dataclass(frozen=True)
+class Waves:
+    """Where a step's cosines and sines come from. Without `positions`, they follow the slots."""
+
+    source: Angles | Tables
+    positions: ir.Value | None
+    switch: Switch | None = None
+    long_source: Angles | Tables | None = None
 
 
 @dataclass(frozen=True)
 class Rotary:
-    source: Angles | Tables
+    waves: Waves
     size: int
     interleaved: bool
 
 
 @dataclass(frozen=True)
-class Operand:
-    """Q, K or V: [B,S,heads*size], or [B,heads,S,size] if `heads_first`."""
+class Heads:
+    """A value that is [B,S,H*D] or [B,S,H,D]; or, if `heads_first`, [B,H,S,D]."""
 
     value: ir.Value
     heads_first: bool = False
 
 
+@dataclass(frozen=True, eq=False)
+class HeadNorm:
+    weight: ir.Value | Array
+    epsilon: float
+
+
+@dataclass(frozen=True, eq=False)
+class Mapped:
+    """Pointwise `nodes`, which read `start`, to be repeated on the rows that `operand` gives."""
+
+    operand: "Operand"
+    start: Heads
+    nodes: tuple[ir.Node, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Operand:
+    """Q, K or V as [B,S,H*D]: some `columns` of the source's rows, times `gain`, plus `offset`."""
+
+    source: Heads | Mapped
+    columns: Array | None = None
+    gain: Array | None = None
+    offset: Array | None = None
+    norm: HeadNorm | None = None
+
+
 @dataclass(frozen=True)
+class Term:
+    """Something that is added to the scores, or a condition that shows or hides them."""
+
+    value: ir.Value
+    kind: Literal["adds", "shows", "hides"] = "adds"
+    factor: float = 1.0
+    layout: Literal["scores", "keys", "merged"] = "scores"  # [B,H,S,T], [B,T] or [B*H,S,T]
+
+
+@dataclass(frozen=True)
+class Visibility:
+    """The keys that a query sees, and what is added to their scores."""
+
+    causal: bool = True
+    window: int = 0
+    padded: bool = False  # whether attention_mask hides keys
+    bias: tuple[Term, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
 class Layer:
     operands: tuple[Operand, ...]  # Q, K and V, or all three packed in one
     pasts: tuple[ir.Value, ir.Value]
     presents: tuple[ir.Value | None, ir.Value | None]
-    output: ir.Value  # [B,S,heads*size]
+    output: Heads
     dtype: ir.DataType | None
     lengths: Lengths
     rotary: Rotary | None
@@ -70,16 +164,26 @@ class Layer:
     kv_num_heads: int
     head_size: int
     scale: float
-    window: int = 0
+    visibility: Visibility = field(default_factory=Visibility)
     softcap: float = 0.0
+    sinks: ir.Value | Array | None = None
+    norms: tuple[HeadNorm | None, HeadNorm | None] = (None, None)
+    cache_scales: tuple[ir.Value | None, ir.Value | None] = (None, None)
+    visible_lengths: ir.Value | None = None  # if the queries end there, wherever they were stored
+    length_holders: tuple[ir.Value, ...] = ()  # besides the presents, what is as long as the cache
 
     def __post_init__(self) -> None:
-        if self.dtype not in FLOAT_TYPES or any(past.dtype != self.dtype for past in self.pasts):
-            types = ", ".join(str(past.dtype) for past in self.pasts)
-            raise Declined(None, f"{self.dtype} queries with a cache of {types} are not supported")
+        for past, scale in zip(self.pasts, self.cache_scales, strict=True):
+            allowed = (self.dtype,) if scale is None else QUANTISED_TYPES
+            is_uniform = past.dtype == self.pasts[0].dtype
+            if self.dtype not in FLOAT_TYPES or past.dtype not in allowed or not is_uniform:
+                types = " and ".join(str(past.dtype) for past in self.pasts)
+                raise Declined(None, f"{self.dtype} queries with {types} caches are not supported")
         if self.head_size % HEAD_SIZE_STEP or not 0 < self.head_size <= LARGEST_HEAD_SIZE:
             raise Declined(
                 None,
                 f"head size {self.head_size} is not a multiple of {HEAD_SIZE_STEP} "
                 f"up to {LARGEST_HEAD_SIZE}",
             )
+        if not self.scale > 0:
+            raise Declined(None, f"the scores are scaled by {self.scale}")

@@ -1,6 +1,7 @@
-"""Recognises a causal padding mask, with or without a window, by its values."""
+"""Recognises masks by their values. Whatever is not a known pattern stays, as a bias."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
@@ -8,58 +9,148 @@ import onnx_ir as ir
 from ..errors import Declined
 from ..graph import Array
 from ..probe import Probe, Probes
+from ..steps import Sizes
+from .layer import Term, Visibility
 
-_HIDING_BIAS = -1e4  # the smallest in magnitude that exporters use
+HIDING_BIAS = -1e3  # exp() of it is 0 in float64 too; exporters use -1e4 and below
 
-
-def match_mask(probes: Probes, masks: Sequence[ir.Value], is_causal: bool) -> int:
-    """The window, or 0. `masks` are boolean or additive; `is_causal` is Attention's attribute."""
-    covering = probes.covering(masks)
-    seen = [_visible(probe, masks, is_causal) for probe in covering]
-    # A window shows as the largest distance from a query to a key that it sees.
-    reach = max(_reach(probe, visible) for probe, visible in zip(covering, seen, strict=True))
-    for window in (0, reach):
-        if all(_agrees(p, visible, window) for p, visible in zip(covering, seen, strict=True)):
-            return window
-    culprit = masks[0].producer() if masks else None
-    raise Declined(culprit, "the mask is not causal with attention_mask as its padding")
+_SMALLEST_TABLE = 17  # columns; the short probes cover a smaller one
+_LONGEST_PROMPT = 600
+_FAR_LENGTH = 1500
 
 
-def _visible(probe: Probe, masks: Sequence[ir.Value], is_causal: bool) -> Array:
-    """[batch, heads or 1, tokens, total]."""
+def match_mask(
+    probes: Probes,
+    terms: Sequence[Term],
+    built_in: Visibility,
+    past: ir.Value,
+    from_first_key: bool = False,
+) -> Visibility:
+    """What `terms` and an op's `built_in` pattern leave visible.
+
+    `from_first_key` says that the op aligns its pattern to the first key, and not to the last.
+    """
+    plain: dict[Term, list[Probe]] = {}
+    for term in terms:
+        covering = _covering(probes, term.value)
+        if covering and all(_shown(probe, term, past) is not None for probe in covering):
+            plain[term] = covering
+        elif any(shape[-1:] in ((), (1,)) for shape in (probes.shapes(term.value) or [])[:1]):
+            raise Declined(term.value.producer(), "what it adds to the scores has no axis of keys")
+    seen = {}
+    for probe in dict.fromkeys([*probes.short, *(p for many in plain.values() for p in many)]):
+        parts = [_shown(probe, term, past) for term in plain]
+        if all(part is not None for part in parts):  # else the step is too long for a table
+            seen[probe] = _pattern(probe, built_in, past, from_first_key)
+            for part in parts:
+                seen[probe] = seen[probe] & part
+    for candidate in _candidates(probes, seen, past):
+        if all(_agrees(visible, _pattern(p, candidate, past)) for p, visible in seen.items()):
+            # An op's own window may be longer than every probe.
+            window = candidate.window or built_in.window
+            return replace(candidate, window=window, bias=tuple(t for t in terms if t not in plain))
+    if from_first_key and built_in.causal:
+        raise Declined(None, "with no past of its own, its causal mask starts at the first key")
+    return replace(built_in, bias=tuple(terms))
+
+
+def blind_queries(probe: Probe, visibility: Visibility, past: ir.Value) -> Array:
+    """[B,S]: the padding tokens that have no key to see."""
+    return np.asarray(~_pattern(probe, visibility, past).any(axis=(1, 3)))
+
+
+def _covering(probes: Probes, value: ir.Value) -> list[Probe]:
+    """Probes that show all that a mask can do; none, if its values cannot be known."""
+    if probes.is_activation(value):
+        return []
+    limits = []
+    for constant in filter(probes.is_static, probes.behind([value])):
+        fact = probes.short[0][constant]
+        if fact.shape and fact.shape[-1] >= _SMALLEST_TABLE:
+            table = fact.contents()
+            # If every diagonal is constant, the last rows stand for the others.
+            if table is None or (
+                table.ndim > 1 and not np.array_equal(table[..., 1:, 1:], table[..., :-1, :-1])
+            ):
+                return []
+            limits.append(fact.shape[-1])
+    prompts = [length + 2 for length in probes.thresholds([value]) if 4 < length < _LONGEST_PROMPT]
+    covering = [
+        *probes.covering([value], also=[_FAR_LENGTH]),
+        *(probes.at(Sizes(2, length, 0)) for length in prompts),
+        *(probes.at(Sizes(2, 3, limit - 3)) for limit in limits),
+    ]
+    return [p for p in covering if all(p.step.columns <= limit for limit in limits)]
+
+
+def _columns(probe: Probe, past: ir.Value) -> Array:
+    """The slots that the scores' last axis stands for: an evicting past has lost the first."""
+    shape, step = probe[past].shape, probe.step
+    lost = max(step.sizes.past - shape[2], 0) if shape else 0
+    return np.arange(lost, step.columns)
+
+
+def _shown(probe: Probe, term: Term, past: ir.Value) -> Array | None:
+    """The scores that a term leaves, if all that it does is to hide the others."""
+    array = probe[term.value].contents()
+    if array is None or array.ndim > 4:
+        return None
     batch, tokens, _ = probe.sizes
-    visible = np.ones((batch, 1, tokens, probe.total), dtype=bool)
-    if is_causal:  # With no past of its own, Attention aligns the triangle to the first key.
-        visible &= np.tri(tokens, probe.total, dtype=bool)
-    for mask in masks:
-        array = probe[mask].array
-        if array is None or array.ndim > 4 or array.shape[-1:] != (probe.total,):
-            raise Declined(mask.producer(), "the mask cannot be evaluated from attention_mask")
-        if array.dtype != np.bool_:
-            bias = array.astype(np.float64)
-            array = bias == 0
-            if not np.all(array | (bias <= _HIDING_BIAS)):
-                raise Declined(mask.producer(), "the mask adds a bias to the scores")
-        visible = visible & array
+    if term.layout == "keys":
+        array = array[:, None, None, :]
+    elif term.layout == "merged" and array.ndim == 3 and len(array) > 1:
+        array = array.reshape(batch, -1, *array.shape[1:]) if len(array) % batch == 0 else array[:0]
+    array = array.reshape((1,) * (4 - array.ndim) + array.shape)
+    sizes = (batch, array.shape[1], tokens, len(_columns(probe, past)))
+    if any(size not in (1, full) for size, full in zip(array.shape, sizes, strict=True)):
+        return None
+    if term.kind != "adds":
+        return array.astype(bool) if term.kind == "shows" else ~array.astype(bool)
+    bias = array.astype(np.float64) * term.factor
+    return bias == 0 if np.all((bias == 0) | (bias <= HIDING_BIAS)) else None
+
+
+def _distance(probe: Probe, past: ir.Value, from_first_key: bool = False) -> Array:
+    """[B,1,S,T]: how far behind each query each key is."""
+    slots, columns = probe.step.slots, _columns(probe, past)
+    if from_first_key:
+        slots = slots - slots[:, :1] + columns[0]
+    return np.asarray(slots[:, None, :, None] - columns)
+
+
+def _pattern(
+    probe: Probe, visibility: Visibility, past: ir.Value, from_first_key: bool = False
+) -> Array:
+    distance = _distance(probe, past, from_first_key)
+    visible = (distance >= 0) | (not visibility.causal)
+    if visibility.window:
+        visible &= distance < visibility.window
+    if visibility.padded:
+        visible &= probe.step.mask[:, None, None, _columns(probe, past)] != 0
     return visible
 
 
-def _distance(probe: Probe) -> Array:
-    return probe.slots[:, None, :, None] - np.arange(probe.total)
+def _candidates(probes: Probes, seen: dict[Probe, Array], past: ir.Value) -> list[Visibility]:
+    # A window shows as the largest distance from a query to a key that it sees.
+    reach = 1 + max(
+        int((_distance(probe, past) * visible * _real_queries(probe)).max())
+        for probe, visible in seen.items()
+    )
+    can_pad = probes.interface.mask is not None and probes.interface.write_indices is None
+    return [
+        Visibility(causal, window, padded)
+        for causal, window in ((True, 0), (True, reach), (False, 0))
+        for padded in ([True, False] if can_pad else [False])
+    ]
 
 
-def _causal(probe: Probe, window: int) -> Array:
-    distance = _distance(probe)
-    real = probe.mask.astype(bool)[:, None, None, :]
-    return np.asarray(real & (distance >= 0) & (distance < (window or probe.total)))
+def _real_queries(probe: Probe) -> Array:
+    """[B,1,S,1]: the real tokens, which see at least themselves."""
+    real = np.take_along_axis(probe.step.mask, probe.step.slots, axis=1)
+    return real[:, None, :, None]
 
 
-def _reach(probe: Probe, visible: Array) -> int:
-    return int(np.where(visible & _causal(probe, 0), _distance(probe), 0).max()) + 1
-
-
-def _agrees(probe: Probe, visible: Array, window: int) -> bool:
-    expected = _causal(probe, window)
+def _agrees(visible: Array, expected: Array) -> bool:
     # Exporters disagree on what a padding token with nothing to see attends to.
     sees_nothing = ~expected.any(axis=-1, keepdims=True)
     return bool(np.all((visible == expected) | sees_nothing))

@@ -1,129 +1,220 @@
-"""Recognises the path from a projection to its heads, rotary embedding included, by its values."""
+"""Proposes the rotary embeddings that some values could stand for, and computes them on probes."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
-from ..editor import Editor
-from ..errors import Declined
-from ..graph import Array, is_op, operand, producer, upstream
-from ..ops import CONTRIB
-from ..probe import POSITIONS, Probe, Probes
-from .chain import moves
-from .layer import Angles, Rotary
+from ..contrib import rotate
+from ..graph import FLOAT_TYPES, Array, operand, producer
+from ..probe import Probe, Probes
+from ..steps import CACHE_POSITION, POSITIONS, role
+from .layer import Angles, Rotary, Table, Tables, Waves
+from .switch import alternatives, holds, match_switch, positions_on
+
+TOLERANCE: dict[ir.DataType | None, float] = {
+    ir.DataType.FLOAT: 1e-5,
+    ir.DataType.FLOAT16: 4e-3,
+    ir.DataType.BFLOAT16: 3e-2,
+}
 
 _FAR_POSITION = 5000  # far enough for a slightly different frequency to show
-_TOLERANCE = {ir.DataType.FLOAT: 1e-5, ir.DataType.FLOAT16: 1e-2, ir.DataType.BFLOAT16: 1e-1}
+_ANGLE_ROUNDING = 3e-7
 
 
-def match_heads(editor: Editor, heads: ir.Value) -> tuple[ir.Value, Rotary | None]:
-    """The [B,S,heads*size] value that `heads` [B,heads,S,size] is made from, and its rotation."""
-    probes = editor.probes
-    source, side_inputs = _linear_region(probes, heads)
-    if is_op(source.producer(), "RotaryEmbedding", domain=CONTRIB):
-        raise Declined(source.producer(), "this rotary embedding stays outside the fused op")
-    trigonometry = [
-        node
-        for value in upstream(side_inputs, lambda v: producer(v, "Shape", "Cos") is not None)
-        if (node := producer(value, "Cos"))
-    ]
-    covering = probes.covering(side_inputs, also=[_FAR_POSITION] if trigonometry else [])
-    candidates = _candidates(editor, trigonometry[0], source, heads) if trigonometry else [None]
-    for rotary in candidates:
-        if all(_agrees(probe, source, heads, rotary) for probe in covering):
-            return source, rotary
-    raise Declined(
-        heads.producer(),
-        "this is not a projection's heads with a plain rotary embedding, "
-        "so it stays outside the fused op",
-    )
-
-
-def _linear_region(probes: Probes, end: ir.Value) -> tuple[ir.Value, list[ir.Value]]:
-    """Walks back over nodes that are linear in the activations, to the one value they come from."""
-
-    def is_inside(value: ir.Value) -> bool:
-        node = value.producer()
-        if node is None or not probes.is_activation(value) or _is_token_rows(probes, value):
-            return False
-        activations = [v for v in node.inputs if v is not None and probes.is_activation(v)]
-        if is_op(node, "Add", "Sub", "Concat"):
-            return len(activations) == len(node.inputs)
-        linear = moves(node) or is_op(node, "Mul", "Neg", "Slice", "Split", "RotaryEmbedding")
-        return linear and len(activations) == 1
-
-    boundary = [
-        value for value in upstream([end], lambda v: not is_inside(v)) if not is_inside(value)
-    ]
-    sources = [value for value in boundary if probes.is_activation(value)]
-    if len(sources) != 1 or not _is_token_rows(probes, sources[0]):
-        culprit = sources[0].producer() if sources else None
-        raise Declined(culprit, "the heads and their rotary embedding stay outside the fused op")
-    return sources[0], [value for value in boundary if value is not sources[0]]
-
-
-def _is_token_rows(probes: Probes, value: ir.Value) -> bool:
-    return all(
-        (shape := probe[value].shape) is not None and shape[:-1] == probe.sizes[:2]
-        for probe in probes.short
-    )
-
-
-def _candidates(
-    editor: Editor, cos: ir.Node, source: ir.Value, heads: ir.Value
+def rotary_candidates(
+    probes: Probes, side_inputs: Sequence[ir.Value], head_size: int, uses_slots: bool
 ) -> Iterator[Rotary]:
-    """Reads the frequencies off the angles at position 1, and the amplitude off position 0."""
-    position_ids = editor.graph_input(POSITIONS)
-    at_zero, at_one = editor.probes.at_position(0), editor.probes.at_position(1)
-    angles, shape = at_one[operand(cos, 0)].array, at_zero[source].shape
-    dtype = at_zero[source].dtype
-    if angles is None or shape is None or dtype is None or angles.dtype != np.float32:
+    for waves in wave_candidates(probes, side_inputs, uses_slots):
+        size = 2 * _pairs(probes, waves.source)
+        if 0 < size <= head_size:
+            yield from (Rotary(waves, size, interleaved) for interleaved in (False, True))
+
+
+def wave_candidates(
+    probes: Probes, side_inputs: Sequence[ir.Value], uses_slots: bool
+) -> Iterator[Waves]:
+    behind = probes.behind(side_inputs)
+    given = [v for v in behind if v.is_graph_input() and role(v) in (POSITIONS, CACHE_POSITION)]
+    if not given and not uses_slots:
         return
-    unrotated = at_zero.run(heads, {source: np.ones(shape, dtype.numpy())})
-    if unrotated is None:
+    positions = given[0] if given else None
+    cosines = [node for v in behind if (node := producer(v, "Cos")) and not probes.is_static(v)]
+    if cosines:
+        yield from _computed(probes, operand(cosines[0], 0), side_inputs, positions)
+    elif any(not probes.is_static(value) for value in side_inputs):
+        yield from _looked_up(probes, behind, positions)
+
+
+def rotary_probes(
+    probes: Probes, side_inputs: Sequence[ir.Value], rotary: Rotary | None
+) -> list[Probe]:
+    """Probes that tell this rotation from any other, at the positions for which it is defined."""
+    if rotary is None:
+        varying = [v for v in side_inputs if probes.short[0][v].dtype in FLOAT_TYPES]
+        return probes.covering(varying)
+    waves = rotary.waves
+    covering = probes.covering(side_inputs, also=[_FAR_POSITION])
+    if isinstance(waves.source, Angles):
+        return covering
+    sources = [source for source in (waves.source, waves.long_source) if isinstance(source, Tables)]
+    lasts = [probes.at_position(_rows(probes.short[0], s.cos).shape[0] - 1) for s in sources]
+    longer = [probe for probe in (*covering, *lasts) if _is_inside(probe, waves)]
+    return [*probes.short, *longer]
+
+
+def waves_on(probe: Probe, waves: Waves) -> tuple[Array, Array] | None:
+    """The cosines and sines, [B or 1, S, pairs]."""
+    positions, source = positions_on(probe, waves.positions), _chosen(probe, waves)
+    if isinstance(source, Angles):
+        frequencies = np.array(source.frequencies, np.float32)
+        angles = positions.astype(np.float32)[..., None] * frequencies
+        return source.amplitude * np.cos(angles), source.amplitude * np.sin(angles)
+    cos, sin = _rows(probe, source.cos), _rows(probe, source.sin)
+    if positions.max() >= min(len(cos), len(sin)):
+        return None
+    return cos[positions].astype(np.float32), sin[positions].astype(np.float32)
+
+
+def rotated(probe: Probe, x: Array, rotary: Rotary | None) -> Array | None:
+    """x is [B,S,H,D]."""
+    if rotary is None:
+        return x
+    waves = waves_on(probe, rotary.waves)
+    if waves is None:
+        return None
+    return rotate(x, waves[0][:, :, None], waves[1][:, :, None], rotary.interleaved)
+
+
+def slack(probe: Probe, rotary: Rotary | None) -> float:
+    """How far apart two orders of computing the same angles in float32 can be."""
+    source = rotary and _chosen(probe, rotary.waves)
+    if not isinstance(source, Angles):
+        return 0.0
+    return _ANGLE_ROUNDING * probe.step.columns * max(map(abs, source.frequencies))
+
+
+def with_switch(probes: Probes, waves: Waves, total: ir.Value | None = None) -> Waves:
+    """The same tables, with the choice between two constant pairs made by the fused op."""
+    assert isinstance(waves.source, Tables)
+    cos, sin = waves.source.cos, waves.source.sin
+    first, second = alternatives(cos.value), alternatives(sin.value)
+    if first is None or second is None or first.condition is not second.condition:
+        return waves
+    found = match_switch(probes, first.condition, waves.positions, total)
+    if found is None or not all(map(probes.is_static, (*first.values, *second.values))):
+        return waves
+    switch, is_true_when_long = found
+    short, long = (
+        Tables(replace(cos, value=first.values[index]), replace(sin, value=second.values[index]))
+        for index in ((1, 0) if is_true_when_long else (0, 1))
+    )
+    return Waves(short, waves.positions, switch, long)
+
+
+def _chosen(probe: Probe, waves: Waves) -> Angles | Tables:
+    is_long = waves.switch and holds(waves.switch, probe, positions_on(probe, waves.positions))
+    return waves.long_source if is_long and waves.long_source else waves.source
+
+
+def _is_inside(probe: Probe, waves: Waves) -> bool:
+    source = _chosen(probe, waves)
+    return isinstance(source, Angles) or probe.step.columns <= len(_rows(probe, source.cos))
+
+
+def _rows(probe: Probe, table: Table) -> Array:
+    array = probe[table.value].contents()
+    assert array is not None
+    array = array.reshape(-1, array.shape[-1])
+    columns = table.columns or range(array.shape[1])
+    return array[:, columns.start : columns.stop : columns.step]
+
+
+def _pairs(probes: Probes, source: Angles | Tables) -> int:
+    if isinstance(source, Angles):
+        return len(source.frequencies)
+    return int(_rows(probes.short[0], source.cos).shape[1])
+
+
+def _distinct_columns(array: Array) -> range:
+    """Exporters repeat each pair's number: in both halves, or twice in a row."""
+    width = array.shape[-1]
+    if width % 2 == 0 and np.array_equal(array[..., : width // 2], array[..., width // 2 :]):
+        return range(width // 2)
+    if width % 2 == 0 and np.array_equal(array[..., ::2], array[..., 1::2]):
+        return range(0, width, 2)
+    return range(width)
+
+
+def _computed(
+    probes: Probes,
+    angles: ir.Value,
+    side_inputs: Sequence[ir.Value],
+    positions: ir.Value | None,
+) -> Iterator[Waves]:
+    short = _angles(probes, probes.at_position(1), angles, side_inputs)
+    if short is None:
         return
-    row = angles.reshape(at_one.sizes.batch * at_one.sizes.tokens, -1)[0]
-    for frequencies in (row[: len(row) // 2], row, row[::2]):
-        for ids in dict.fromkeys([position_ids, None]):
-            for interleaved in (False, True):
-                source_of = Angles(tuple(frequencies.tolist()), float(unrotated.flat[0]), ids)
-                if 0 < 2 * len(frequencies) <= unrotated.shape[-1]:
-                    yield Rotary(source_of, 2 * len(frequencies), interleaved)
+    yield Waves(short, positions)
+    choices = filter(None, map(alternatives, probes.behind(side_inputs)))
+    for condition in dict.fromkeys(choice.condition for choice in choices):
+        if found := match_switch(probes, condition, positions):
+            switch = found[0]
+            if long := _angles(probes, probes.at_position(switch.above), angles, side_inputs):
+                yield Waves(short, positions, switch, long)
 
 
-def _agrees(probe: Probe, source: ir.Value, heads: ir.Value, rotary: Rotary | None) -> bool:
-    dtype, shape = probe[source].dtype, probe[source].shape
-    if dtype not in _TOLERANCE or dtype is None or shape is None:
-        return False
-    x = np.random.default_rng(0).uniform(-1, 1, shape).astype(dtype.numpy())
-    actual = probe.run(heads, {source: x})
-    if actual is None or actual.size != x.size:
-        return False
-    expected = x.astype(np.float32).reshape(*shape[:2], -1, actual.shape[-1])
-    if rotary is not None:
-        expected = _rotate(probe, expected, rotary)
-    expected = expected.transpose(0, 2, 1, 3)
-    return actual.shape == expected.shape and np.allclose(
-        actual.astype(np.float32), expected, rtol=0, atol=_TOLERANCE[dtype] if rotary else 0
-    )
+def _angles(
+    probes: Probes, probe: Probe, angles: ir.Value, side_inputs: Sequence[ir.Value]
+) -> Angles | None:
+    """Reads the frequencies off one token's angles, and the amplitude off what Cos turns into."""
+    array = probe[angles].array
+    position = np.float32(probe.step.slots[-1, -1])
+    if array is None or array.dtype != np.float32 or not array.ndim or not position:
+        return None
+    row = array.reshape(-1, array.shape[-1])[-1]
+    row = row[list(_distinct_columns(row))]
+    floats = {
+        value: other.ravel()
+        for value in probes.behind(side_inputs)
+        if probe[value].dtype in FLOAT_TYPES and (other := probe[value].array) is not None
+    }
+    # Division does not undo rounding, and an error of one bit grows with the position.
+    exact = (other for other in floats.values() if np.array_equal(other * position, row))
+    frequencies = next(exact, row / position)
+    numbers = [1.0, *(float(other.item()) for other in floats.values() if other.size == 1)]
+    waves = [floats[v] for v in side_inputs if v in floats and not probes.is_static(v)]
+    lasts = np.array([wave[wave != 0][-1] for wave in waves if wave.any()] or [0], np.float32)
+    amplitude = min(numbers, key=lambda number: np.abs(number * np.cos(row[-1]) - lasts).min())
+    return Angles(tuple(frequencies.tolist()), amplitude)
 
 
-def _rotate(probe: Probe, x: Array, rotary: Rotary) -> Array:
-    source = rotary.source
-    assert isinstance(source, Angles)
-    positions = probe.slots if source.position_ids is None else probe.positions
-    angles = positions.astype(np.float32)[..., None, None] * np.array(
-        source.frequencies, np.float32
-    )
-    cos, sin = source.amplitude * np.cos(angles), source.amplitude * np.sin(angles)
-    size, half = rotary.size, rotary.size // 2
-    a, b = (
-        (np.s_[:size:2], np.s_[1:size:2])
-        if rotary.interleaved
-        else (np.s_[:half], np.s_[half:size])
-    )
-    rotated = x.copy()
-    rotated[..., a] = x[..., a] * cos - x[..., b] * sin
-    rotated[..., b] = x[..., b] * cos + x[..., a] * sin
-    return rotated
+def _looked_up(
+    probes: Probes, behind: Sequence[ir.Value], positions: ir.Value | None
+) -> Iterator[Waves]:
+    origin = probes.at_position(0)
+    choices = [value for value in behind if alternatives(value)]
+    inside = {v for value in choices if (found := alternatives(value)) for v in found.values}
+    cosines: list[Table] = []
+    sines: list[Table] = []
+    for value in behind:
+        fact = origin[value]
+        is_table = value in choices or (probes.is_static(value) and value not in inside)
+        is_matrix = sum(size > 1 for size in fact.shape or ()) == 2 and (fact.shape or ())[-1] > 1
+        if not (is_table and is_matrix and fact.is_known and fact.dtype in FLOAT_TYPES):
+            continue
+        whole = _rows(origin, Table(value))
+        width = whole.shape[1]
+        parts = [_distinct_columns(whole)]
+        if whole[0].any() and not whole[0].all():  # sines and cosines side by side
+            parts = [range(width // 2), range(width // 2, width)]
+        for columns in parts:
+            table = Table(value, None if columns == range(width) else columns)
+            (cosines if _rows(origin, table)[0].any() else sines).append(table)
+    for cos, sin in itertools.product(cosines, sines):
+        if _rows(origin, cos).shape == _rows(origin, sin).shape:
+            waves = with_switch(probes, Waves(Tables(cos, sin), positions))
+            if waves.switch or not {cos.value, sin.value} & set(choices):
+                yield waves

@@ -1,0 +1,58 @@
+"""Describes each layer for the report."""
+
+import onnx_ir as ir
+
+from ..editor import Editor
+from ..errors import Declined
+from ..graph import attribute, operand
+from ..ops import APPEND, ATTENTION
+from ..report import LayerDetail, Refusal
+from .anchors import Anchor
+from .layer import Layer
+
+_SIZES = ("num_heads", "kv_num_heads", "head_size")
+
+
+def fused_detail(anchor: ir.Node, layer: Layer) -> LayerDetail:
+    sizes = {name: getattr(layer, name) for name in _SIZES}
+    return _detail(True, Refusal.of(anchor, ""), layer.pasts[0], layer.visibility.window, sizes)
+
+
+def declined_detail(anchor: Anchor, refusal: Declined) -> LayerDetail:
+    past = anchor.past
+    shape = past.shape if past is not None and past.shape and len(past.shape) == 4 else [None] * 4
+    heads = shape[2 if anchor.node.op_type == "PagedAttention" else 1]
+    declared = {"kv_num_heads": heads, "head_size": shape[3]}
+    sizes = {name: size for name, size in declared.items() if isinstance(size, int)}
+    return _detail(
+        False, Refusal.of(refusal.node or anchor.node, refusal.reason), past, None, sizes
+    )
+
+
+def earlier_details(editor: Editor) -> list[LayerDetail]:
+    """The layers that an earlier rewrite has fused."""
+    details = []
+    for append in editor.nodes(APPEND):
+        attention = next(filter(ATTENTION.matches, append.outputs[0].consumers()), append)
+        past = operand(append, APPEND.inputs.index("past_key"))
+        sizes = {name: attribute(append, name) for name in _SIZES}
+        window = attribute(attention, "window")
+        details.append(_detail(True, Refusal.of(attention, ""), past, window, sizes))
+    return details
+
+
+def _detail(
+    fused: bool, at: Refusal, past: ir.Value | None, window: int | None, sizes: dict[str, int]
+) -> LayerDetail:
+    detail = LayerDetail(
+        fused,
+        at.node,
+        at.op_type,
+        at.reason,
+        num_heads=sizes.get("num_heads"),
+        kv_num_heads=sizes.get("kv_num_heads"),
+        head_size=sizes.get("head_size"),
+        window=window,
+        past_key=(past and past.name) or "",
+    )
+    return detail.with_cache(past.dtype) if past is not None and past.dtype else detail
