@@ -136,6 +136,8 @@ def session(model: bytes, back_end: str, threads: int = 1) -> ort.InferenceSessi
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 4
+    # Or an idle session's threads would take the cores from the next one.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
     if back_end != "plain":
         if back_end != "best":
             options.add_session_config_entry("kvfuse.cpu_isa", back_end)

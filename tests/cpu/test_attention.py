@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 
+from models.attention_feeds import BF16, FP8, heads, paged, random_feed
 from models.attention_layer import fused, run
 
 from .checks import check
-from .reference import BF16, FP8, heads, paged, random_feed, reference
+from .reference import reference
 
 FLOATS = [np.float32, np.float16, BF16]
 CACHES = [*FLOATS, FP8, np.int8]

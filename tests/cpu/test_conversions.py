@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
+from models.attention_feeds import FP8, encode, heads, random_feed
 from models.attention_layer import fused, run
 
-from .reference import FP8, encode, heads, random_feed, reference
+from .reference import reference
 
 CODES = np.arange(256, dtype=np.uint8)
 EIGHT_BITS = pytest.mark.parametrize("cache", [FP8, np.int8], ids=["fp8", "int8"])

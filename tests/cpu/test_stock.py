@@ -4,10 +4,11 @@ import numpy as np
 import onnxruntime as ort
 import pytest
 
+from models.attention_feeds import heads, random_feed
 from models.attention_layer import fused, run, stock
 
 from .checks import assert_close
-from .reference import heads, random_feed, reference
+from .reference import reference
 
 pytestmark = pytest.mark.skipif(
     tuple(map(int, ort.__version__.split(".")[:2])) < (1, 32),
