@@ -1,13 +1,13 @@
 // The store into the cache: as a projection's epilogue, and as a kernel of its own.
 #pragma once
 
-#include "hip/common.h"
+#include "hip/slots.h"
 
 namespace kvfuse {
 
 // Heads are numbered as in a packed projection: Q's, then K's, then V's.
 template <class QueryType, class CacheType, int kQueryHeads, int kKvHeads, int kHeadSize,
-          int kRotarySize, bool kInterleaved>
+          int kRotarySize, bool kInterleaved, bool kPaged>
 struct CacheLayout {
   using Query = QueryType;
   using Cache = CacheType;
@@ -27,28 +27,38 @@ struct CacheLayout {
     return head < kQueries + kKv && pair < kRotaryPairs;
   }
 
-  struct Place {
-    void* array;  // null if the step has failed
-    Index offset;
-  };
+  using Where = Addressing<kPaged, kKvHeads>;
 
   // What a store depends on. It is loaded apart from its use, so that nothing waits for it.
   struct Permit {
+    TokenRun run;
     Span span;
     int failed;
   };
 
   static KVFUSE_DEVICE Permit permit(const CacheParams& p, int token) {
-    return {p.spans[token / p.tokens], *p.verdict.failed};
+    const TokenRun run = Where::template run<1>(p.slots, token);
+    return {run, p.slots.spans[run.row], *p.verdict.failed || run.count == 0};
   }
 
-  static KVFUSE_DEVICE Place place(const CacheParams& p, Permit permit, int token, int head) {
-    if (head < kQueries) return {p.query, (Index(token) * kQueries + head) * kSize};
-    const int row = token / p.tokens, kv_head = (head - kQueries) % kKv;
-    const Span span = permit.span;
-    if (permit.failed || report(p.verdict, check_span(row, span, p.tokens, p.capacity))) return {};
-    const Index slot = (Index(row) * kKv + kv_head) * p.capacity + span.start + token % p.tokens;
-    return {head < kQueries + kKv ? p.keys : p.values, slot * kSize};
+  // What a channel is divided by as it is stored.
+  static KVFUSE_DEVICE float scale(const CacheParams& p, int head, int channel) {
+    if (sizeof(Cache) > 1 || head < kQueries) return 1;
+    const Scale scale = head < kQueries + kKv ? p.key_scale : p.value_scale;
+    return scale.data[scale.per_channel ? (head - kQueries) % kKv * kSize + channel : 0];
+  }
+
+  // Calls `write(element type, array, the head's first element)`, unless the step has failed.
+  template <class Write>
+  static KVFUSE_DEVICE void store_head(const CacheParams& p, const Permit& permit, int token,
+                                       int head, Write write) {
+    if (head < kQueries) return write(Query{}, p.query, (Index(token) * kQueries + head) * kSize);
+    if (permit.failed || report(p.verdict, Where::check(p.slots, permit.run, permit.span))) return;
+    const int place = Where::place(p.slots, permit.run.row, permit.span.start + permit.run.first);
+    if (place == kNowhere) return;
+    const Index origin = Where::origin(p.slots, permit.run.row, (head - kQueries) % kKv);
+    write(Cache{}, head < kQueries + kKv ? p.keys : p.values,
+          (origin + Index(place) * Where::kStride) * kSize);
   }
 };
 
@@ -64,7 +74,10 @@ struct CacheEpilogue {
   KVFUSE_DEVICE void prepare(const ProjectParams& p, int row, int pair) {
     const int head = pair / kHeadPairs;
     permit = Layout::permit(p.cache, row);
-    for (int side = 0; side < 2; ++side) bias[side] = load<Bias>(p.bias, column(pair, side));
+    for (int side = 0; side < 2; ++side) {
+      bias[side] = load<Bias>(p.bias, column(pair, side));
+      scales[side] = Layout::scale(p.cache, head, Layout::channel(pair % kHeadPairs, side));
+    }
     if (Layout::rotates(head, pair % kHeadPairs)) {
       const Index angle = Index(row) * Layout::kRotaryPairs + pair % kHeadPairs;
       cos = p.cache.cos[angle], sin = p.cache.sin[angle];
@@ -73,82 +86,116 @@ struct CacheEpilogue {
 
   KVFUSE_DEVICE void finish(const ProjectParams& p, int row, int pair, float a, float b) const {
     const int head = pair / kHeadPairs;
-    const auto place = Layout::place(p.cache, permit, row, head);
-    if (!place.array) return;
     a += bias[0], b += bias[1];
     const bool rotates = Layout::rotates(head, pair % kHeadPairs);
     const float result[2] = {rotates ? a * cos - b * sin : a, rotates ? b * cos + a * sin : b};
+    Layout::store_head(p.cache, permit, row, head, [&](auto type, void* array, Index first) {
 #pragma unroll
-    for (int side = 0; side < 2; ++side) {
-      const Index at = place.offset + Layout::channel(pair % kHeadPairs, side);
-      if (head < Layout::kQueries) {
-        store<typename Layout::Query>(place.array, at, result[side]);
-      } else {
-        store<typename Layout::Cache>(place.array, at, result[side]);
-      }
-    }
+      for (int side = 0; side < 2; ++side)
+        store<decltype(type)>(array, first + Layout::channel(pair % kHeadPairs, side),
+                              result[side] / scales[side]);
+    });
   }
 
   typename Layout::Permit permit;
-  float bias[2], cos = 1, sin = 0;
+  float bias[2], scales[2], cos = 1, sin = 0;
 };
 
-template <class Layout, class Source>
-KVFUSE_DEVICE void append_chunk(const CacheParams& p, const void* source, Index head_offset,
-                                int token, int head, int chunk) {
-  const Chunk<Source> own = Chunk<Source>::at(source, head_offset / kChunk + chunk);
+// One head of Q, K or V as Append is given it, through its RMS norm if it has one.
+template <class Source, class Norm, int kSize>
+struct GivenHead {
+  const void *source, *weight;
+  Index first;
+  float factor = 1;
+
+  KVFUSE_DEVICE GivenHead(const void* array, Index head, const void* norm_weight, float epsilon)
+      : source(array), weight(norm_weight), first(head * kSize) {
+    if constexpr (kPresent<Norm>) {
+      float squares = 0;
+#pragma unroll 8
+      for (int chunk = 0; chunk < kSize / kChunk; ++chunk) {
+        const auto x = Chunk<Source>::at(source, first / kChunk + chunk);
+#pragma unroll
+        for (int i = 0; i < kChunk; ++i) squares += x[i] * x[i];
+      }
+      factor = 1 / sqrtf(squares / kSize + epsilon);
+    }
+  }
+
+  KVFUSE_DEVICE float gain(int channel) const {
+    return kPresent<Norm> ? factor * load<Norm>(weight, channel) : 1;
+  }
+  KVFUSE_DEVICE float operator[](int channel) const {
+    return load<Source>(source, first + channel) * gain(channel);
+  }
+  KVFUSE_DEVICE Chunk<Source> chunk(int index) const {
+    return Chunk<Source>::at(source, first / kChunk + index);
+  }
+};
+
+template <class Layout, class Head>
+KVFUSE_DEVICE void append_chunk(const CacheParams& p, const Head& given, int token, int head,
+                                int chunk) {
+  const auto permit = Layout::permit(p, token);
+  const auto own = given.chunk(chunk);
   float x[kChunk];
 #pragma unroll
   for (int i = 0; i < kChunk; ++i) {
     const int channel = chunk * kChunk + i, pair = Layout::pair_of(channel);
-    x[i] = own[i];
-    if (!Layout::rotates(head, pair)) continue;
-    const bool is_first = Layout::channel(pair, 0) == channel;
-    const float partner = load<Source>(source, head_offset + Layout::channel(pair, is_first));
-    const Index angle = Index(token) * Layout::kRotaryPairs + pair;
-    x[i] = x[i] * p.cos[angle] + (is_first ? -partner : partner) * p.sin[angle];
+    x[i] = own[i] * given.gain(channel);
+    if (Layout::rotates(head, pair)) {
+      const bool is_first = Layout::channel(pair, 0) == channel;
+      const float partner = given[Layout::channel(pair, is_first)];
+      const Index angle = Index(token) * Layout::kRotaryPairs + pair;
+      x[i] = x[i] * p.cos[angle] + (is_first ? -partner : partner) * p.sin[angle];
+    }
+    x[i] /= Layout::scale(p, head, channel);
   }
-  const auto place = Layout::place(p, Layout::permit(p, token), token, head);
-  if (!place.array) return;
-  if (head < Layout::kQueries) {
-    store_chunk<typename Layout::Query>(place.array, place.offset / kChunk + chunk, x);
-  } else {
-    store_chunk<typename Layout::Cache>(place.array, place.offset / kChunk + chunk, x);
-  }
+  Layout::store_head(p, permit, token, head, [&](auto type, void* array, Index first) {
+    store_run<decltype(type)>(array, first + chunk * kChunk, x);
+  });
 }
 
-// For Q, K and V that no Project of ours makes. One thread a chunk; Key is None if packed.
-template <class Layout, class Query, class Key, class Value>
+// For Q, K and V that need a norm over each head, or that no Project of ours makes.
+// One thread a chunk. If they are packed, the three types are the same.
+template <class Layout, class Query, class Key, class Value, class QueryNorm, class KeyNorm>
 KVFUSE_DEVICE void append(const AppendParams& p) {
   start_next_kernel();
   await_inputs();
-  constexpr int kChunks = Layout::kSize / kChunk;
+  constexpr int kSize = Layout::kSize, kChunks = kSize / kChunk, kQueries = Layout::kQueries,
+                kKv = Layout::kKv;
   const Index at = global_thread(), row = at / (kChunks * Layout::kHeads);
   if (row >= p.rows) return;
-  const int token = int(row), head = int(at / kChunks % Layout::kHeads), chunk = int(at % kChunks);
-  if constexpr (kPresent<Key>) {
-    if (head >= Layout::kQueries) {
-      const int kv_head = head - Layout::kQueries;
-      const Index offset = (row * Layout::kKv + kv_head % Layout::kKv) * Layout::kSize;
-      if (kv_head < Layout::kKv)
-        return append_chunk<Layout, Key>(p.cache, p.key, offset, token, head, chunk);
-      return append_chunk<Layout, Value>(p.cache, p.value, offset, token, head, chunk);
-    }
+  const int head = int(at / kChunks % Layout::kHeads);
+  const auto append_from = [&](const auto& given) {
+    append_chunk<Layout>(p.cache, given, int(row), head, int(at % kChunks));
+  };
+  const Index packed = row * Layout::kHeads + head;
+  if (head < kQueries) {
+    append_from(GivenHead<Query, QueryNorm, kSize>(p.query, p.key ? row * kQueries + head : packed,
+                                                   p.query_norm, p.query_epsilon));
+    return;
   }
-  const Index offset =
-      (row * (kPresent<Key> ? Layout::kQueries : Layout::kHeads) + head) * Layout::kSize;
-  append_chunk<Layout, Query>(p.cache, p.query, offset, token, head, chunk);
+  const Index index = p.key ? row * kKv + (head - kQueries) % kKv : packed;
+  if (head < kQueries + kKv) {
+    append_from(
+        GivenHead<Key, KeyNorm, kSize>(p.key ? p.key : p.query, index, p.key_norm, p.key_epsilon));
+  } else {
+    append_from(GivenHead<Value, None, kSize>(p.key ? p.value : p.query, index, nullptr, 0));
+  }
 }
 
 // Copies the past into a present that is another buffer. It never runs in place.
+template <int kWordBytes>
 KVFUSE_DEVICE void grow(const GrowParams& p) {
+  using Word = Packed<kWordBytes / 4>;
   start_next_kernel();
   await_inputs();
   const Index at = global_thread(), head = at / p.present_words, word = at % p.present_words;
   if (head >= p.heads) return;
-  Words words{};
-  if (word < p.past_words) words = static_cast<const Words*>(p.past)[head * p.past_words + word];
-  static_cast<Words*>(p.present)[at] = words;
+  Word copied{};
+  if (word < p.past_words) copied = static_cast<const Word*>(p.past)[head * p.past_words + word];
+  static_cast<Word*>(p.present)[at] = copied;
 }
 
 }  // namespace kvfuse

@@ -1,208 +1,284 @@
-// Attention over the cache. A block takes one token, kTile query heads of one KV head, and one
-// split of the keys. The launch size is fixed; each block finds its keys from the live length.
+// What the decode and the prefill kernel share: a block's job, and a wave's running softmax.
+// A row of a tile is one query head of one token; all rows of a job read the same KV head.
 #pragma once
 
-#include "hip/common.h"
+#include "hip/cache_tiles.h"
 
 namespace kvfuse {
 
 constexpr float kLowest = -3.0e38f;  // finite, so that the difference of two empty maxima is 0
+constexpr float kLog2E = 1.44269504f;
+KVFUSE_DEVICE float minus_infinity() { return __uint_as_float(0xff800000); }
 
-// Softmax so far, for kCount channels: weights are exp(score - maximum).
+template <class QueryType, class StoredType, class OutputType, class BiasType, class SinkType,
+          int kQueryHeads, int kKeyHeads, int kHeadSize, bool kIsPaged, bool kIsMasked,
+          bool kIsCapped>
+struct AttentionForm {
+  using Query = QueryType;
+  using Stored = StoredType;
+  using Output = OutputType;
+  using Bias = BiasType;
+  using Sinks = SinkType;
+  static constexpr int kHeads = kQueryHeads, kKvHeads = kKeyHeads, kSize = kHeadSize;
+  static constexpr int kSlice = least(kSize, kWidestSlice);
+  static constexpr bool kMasked = kIsMasked, kCapped = kIsCapped, kScaled = sizeof(Stored) == 1;
+  using Where = Addressing<kIsPaged, kKvHeads>;
+  using Tiles = CacheTiles<Stored, kSize, kSlice, Where::kStride>;
+  using Element = typename Tiles::Element;
+};
+
+struct SlotRange {
+  int begin, end;
+};
+
+// Softmax so far, for a few channels of one row. A weight is 2^(score - maximum).
 template <int kCount>
 struct Softmax {
   float maximum = kLowest, total = 0, sums[kCount] = {};
 
-  KVFUSE_DEVICE void raise_to(float new_maximum) {
-    const float decay = __expf(maximum - new_maximum);
-    maximum = new_maximum;
-    total *= decay;
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) sums[i] *= decay;
-  }
-
   KVFUSE_DEVICE void merge(const Softmax& other) {
-    raise_to(most(maximum, other.maximum));
-    const float weight = __expf(other.maximum - maximum);
-    total += weight * other.total;
+    const float highest = most(maximum, other.maximum);
+    const float own = power_of_two(maximum - highest),
+                theirs = power_of_two(other.maximum - highest);
+    maximum = highest;
+    total = own * total + theirs * other.total;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) sums[i] += weight * other.sums[i];
-  }
-
-  KVFUSE_DEVICE void merge_lanes(int distance) {
-    Softmax other;
-    other.maximum = exchange(maximum, distance);
-    other.total = exchange(total, distance);
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) other.sums[i] = exchange(sums[i], distance);
-    merge(other);
-  }
-
-  KVFUSE_DEVICE float result(int i) const { return total == 0 ? 0 : sums[i] / total; }
-};
-
-constexpr int power_of_two_from(int n) { return n <= 1 ? 1 : 2 * power_of_two_from((n + 1) / 2); }
-
-// The keys of one split. Splits are whole rounds of the block, so short contexts use few of them.
-struct KeyRange {
-  int begin, end, splits;
-
-  KVFUSE_DEVICE KeyRange(const AttentionParams& p, Span span, int token, int round) {
-    const int own = span.start + token % p.tokens;
-    const int first = p.window ? most(own - p.window + 1, 0) : 0;
-    const int last = most(least(own + 1, span.total), first);
-    const int rounds = most(parts_of(last - first, round), 1);
-    const int rounds_each = parts_of(rounds, int(gridDim.y));
-    splits = parts_of(rounds, rounds_each);
-    begin = first + int(blockIdx.y) * rounds_each * round;
-    end = least(begin + rounds_each * round, last);
+    for (int i = 0; i < kCount; ++i) sums[i] = own * sums[i] + theirs * other.sums[i];
   }
 };
 
-template <class Query, class Cache, class Output, int kHeads, int kKvHeads, int kSize, int kTile,
-          int kKeysInFlight, bool kMasked, bool kCapped>
-KVFUSE_DEVICE void attention(const AttentionParams& p) {
-  // kLanes adjacent lanes form a team that holds one key, kOwn chunks a lane.
-  constexpr int kChunks = kSize / kChunk, kLanes = least(power_of_two_from(kChunks), kWave);
-  constexpr int kOwn = parts_of(kChunks, kLanes), kTeams = kThreads / kLanes;
-  constexpr int kGroup = kHeads / kKvHeads, kTiles = parts_of(kGroup, kTile);
-  constexpr int kRound = kTeams * kKeysInFlight, kRecord = kSize + 2;
-  start_next_kernel();
-  const int token = blockIdx.x / (kKvHeads * kTiles), row = token / p.tokens;
-  const int kv_head = blockIdx.x / kTiles % kKvHeads, first_in_group = blockIdx.x % kTiles * kTile;
-  const int heads = least(kTile, kGroup - first_in_group);
-  const Index first_head = Index(token) * kHeads + kv_head * kGroup + first_in_group;
-  const Index first_slot = (Index(row) * kKvHeads + kv_head) * p.capacity;
-  const int team = threadIdx.x / kLanes, member = threadIdx.x % kLanes;
-  const auto holds = [&](int own) {
-    return kChunks % kLanes == 0 || own * kLanes + member < kChunks;
-  };
-  await_inputs();
+// Up to kRows rows, and one slice of their output's channels.
+template <class Form, int kRows>
+struct Job {
+  using Stored = typename Form::Stored;
+  using Where = typename Form::Where;
+  static constexpr int kSize = Form::kSize, kGroup = Form::kHeads / Form::kKvHeads;
+  static constexpr int kHeadTiles = QueryTile(kGroup, kRows).head_tiles;
+  static constexpr int kHeadsEach = QueryTile(kGroup, kRows).heads;
+  static constexpr int kTokens = QueryTile(kGroup, kRows).tokens;
+  static constexpr int kSlices = parts_of(kSize, Form::kSlice);
 
-  const Span span = p.spans[row];
-  float query[kTile][kOwn * kChunk];
-#pragma unroll
-  for (int h = 0; h < kTile; ++h)
-#pragma unroll
-    for (int own = 0; own < kOwn; ++own) {
-      Chunk<Query> chunk{};
-      if (h < heads && holds(own))
-        chunk = Chunk<Query>::at(p.query, (first_head + h) * kChunks + own * kLanes + member);
-#pragma unroll
-      for (int i = 0; i < kChunk; ++i) query[h][own * kChunk + i] = chunk[i] * p.scale;
-    }
-  if (report(p.verdict, check_span(row, span, p.tokens, p.capacity))) return;
-  const KeyRange range(p, span, token, kRound);
-  if (int(blockIdx.y) >= range.splits) return;
+  const AttentionParams& p;
+  TokenRun run;
+  int kv_head, first_in_group, first_channel, channels;
+  const Stored *keys, *values;
+  FeedSlot bias{};
 
-  Softmax<kOwn * kChunk> state[kTile];
-  for (int base = range.begin; base < range.end; base += kRound) {
-    // Slots that are not seen are not loaded: they may hold NaN.
-    Chunk<Cache> keys[kKeysInFlight][kOwn] = {}, values[kKeysInFlight][kOwn] = {};
-    bool seen[kKeysInFlight];
+  // Reads nothing that a kernel writes.
+  KVFUSE_DEVICE Job(const AttentionParams& params, unsigned index) : p(params) {
+    first_channel = index % kSlices * Form::kSlice, index /= kSlices;
+    first_in_group = index % kHeadTiles * kHeadsEach, index /= kHeadTiles;
+    kv_head = index % Form::kKvHeads;
+    run = Where::template run<kTokens>(p.slots, index / Form::kKvHeads);
+    channels = least(Form::kSlice, kSize - first_channel);
+    const Index origin = Where::origin(p.slots, run.row, kv_head) * kSize;
+    keys = static_cast<const Stored*>(p.keys) + origin;
+    values = static_cast<const Stored*>(p.values) + origin + first_channel;
+    if constexpr (kPresent<typename Form::Bias>) bias = resolve(p.bias);
+  }
+
+  KVFUSE_DEVICE int rows() const { return run.count * kHeadsEach; }
+  KVFUSE_DEVICE bool has(int row) const {
+    return row < rows() && (kGroup % kHeadsEach == 0 || first_in_group + row % kHeadsEach < kGroup);
+  }
+  KVFUSE_DEVICE int token(int row) const { return run.first + row / kHeadsEach; }
+  KVFUSE_DEVICE int head(int row) const {
+    return kv_head * kGroup + first_in_group + row % kHeadsEach;
+  }
+  KVFUSE_DEVICE Index first_element(int row) const {
+    return (Index(run.row_start + token(row)) * Form::kHeads + head(row)) * kSize;
+  }
+
+  KVFUSE_DEVICE Fault check(Span span) const {
+    const Fault fault = Where::check(p.slots, run, span);
+    const bool has_bias = kPresent<typename Form::Bias>;
+    return has_bias && fault.kind == FaultKind::kNone ? check_bias(run.row, span.total, bias.width)
+                                                      : fault;
+  }
+
+  // From the first slot that token `early` sees to the last that token `late` sees.
+  KVFUSE_DEVICE SlotRange seen_by(Span span, int early, int late) const {
+    return {p.window ? most(span.start + early + 1 - p.window, 0) : 0,
+            p.causal ? least(span.start + late + 1, span.total) : span.total};
+  }
+  KVFUSE_DEVICE SlotRange seen_by_any(Span span) const {
+    return seen_by(span, run.first, run.first + run.count - 1);
+  }
+  KVFUSE_DEVICE SlotRange seen_by_all(Span span) const {
+    return seen_by(span, run.first + run.count - 1, run.first);
+  }
+
+  // Of this lane's slot in the tile that starts at `first`.
+  KVFUSE_DEVICE int place(int first, int end) const {
+    const int slot = first + own_lane() % kSide;
+    if (slot >= end) return kNowhere;
+    if (Form::kMasked && !p.occupied[run.row * p.slots.sizes.page_size + slot]) return kNowhere;
+    return Where::place(p.slots, run.row, slot);
+  }
+
+  // `channel` counts from the slice's first.
+  template <int kCount>
+  KVFUSE_DEVICE void finish(int row, int channel, Softmax<kCount> state, float tensor_scale) const {
+    if constexpr (kPresent<typename Form::Sinks>)
+      state.merge({most(load<typename Form::Sinks>(p.sinks, head(row)) * kLog2E, kLowest), 1});
+    const float factor = state.total == 0 ? 0 : tensor_scale / state.total;
+    channel += first_channel;
 #pragma unroll
-    for (int k = 0; k < kKeysInFlight; ++k) {
-      const int slot = base + k * kTeams + team;
-      seen[k] = slot < range.end && (!kMasked || p.occupied[row * p.capacity + slot]);
+    for (int i = 0; i < kCount; ++i) {
+      state.sums[i] *= factor;
+      if (Form::kScaled && p.value_scale.per_channel)
+        state.sums[i] *= p.value_scale.data[kv_head * kSize + channel + i];
+    }
+    store_run<typename Form::Output>(p.output, first_element(row) + channel, state.sums);
+  }
+
+  static KVFUSE_DEVICE float of_tensor(Scale scale) {
+    return Form::kScaled && !scale.per_channel ? *scale.data : 1;
+  }
+};
+
+// kRows rows of a job, in one wave. A lane keeps the softmax of the rows that it holds.
+template <class Form, int kRows>
+struct Queries {
+  using Tiles = typename Form::Tiles;
+  using Element = typename Form::Element;
+  static constexpr int kOwn = kRows / kRowLanes;
+  static constexpr bool kLinear = !Form::kCapped && !kPresent<typename Form::Bias>;
+
+  Operand<Element, kRows> operands[Tiles::kSteps];
+  Sums<kRows> mixed[Tiles::kValueTiles] = {};
+  float factor[kOwn];                     // positive: from a product to a score
+  float maximum[kOwn], total[kOwn] = {};  // the total is over this lane's columns
+  SlotRange seen[kOwn];
+  Index bias_row[kOwn];
+
+  template <class Job>
+  KVFUSE_DEVICE Queries(const Job& job, Span span, int first_row) {
 #pragma unroll
-      for (int own = 0; own < kOwn; ++own) {
-        if (!seen[k] || !holds(own)) continue;
-        const Index chunk = (first_slot + slot) * kChunks + own * kLanes + member;
-        keys[k][own] = Chunk<Cache>::at(p.keys, chunk);
-        values[k][own] = Chunk<Cache>::at(p.values, chunk);
-      }
+    for (int j = 0; j < kOwn; ++j) {
+      const int wanted = first_row + row_lane() + j * kRowLanes, row = job.has(wanted) ? wanted : 0;
+      const AttentionParams& p = job.p;
+      load_row(job, row, j);
+      maximum[j] = kLowest;
+      seen[j] = job.seen_by(span, job.token(row), job.token(row));
+      bias_row[j] = job.bias.width * (job.run.row * p.bias_row_stride +
+                                      job.head(row) * p.bias_head_stride + job.token(row));
+    }
+  }
+
+  // Turns the products with kCount tiles of keys into weights, and brings `mixed` to their scale.
+  // Unless `is_partial`, every row sees every one of the slots.
+  template <class Job, int kCount>
+  KVFUSE_DEVICE void weigh(const Job& job, Sums<kRows> (&scores)[kCount], int first_slot,
+                           bool is_partial, Operand<Element, kRows> (&weights)[kCount]) {
+    if (!kLinear || is_partial) {
+#pragma unroll
+      for (int j = 0; j < kOwn; ++j)
+#pragma unroll
+        for (int i = 0; i < kCount * kDepth; ++i) {
+          const int slot = first_slot + i / kDepth * kSide + column_of(lane_group(), i % kDepth);
+          float& score = scores[i / kDepth].at[j][i % kDepth];
+          const bool is_seen =
+              slot >= seen[j].begin && slot < seen[j].end && (kLinear || score != minus_infinity());
+          score = is_seen ? adjusted(job, score, j, slot) : minus_infinity();
+        }
     }
 #pragma unroll
-    for (int h = 0; h < kTile; ++h) {
-      float scores[kKeysInFlight], maximum = state[h].maximum;
+    for (int j = 0; j < kOwn; ++j) {
+      float highest = maximum[j];
 #pragma unroll
-      for (int k = 0; k < kKeysInFlight; ++k) {
-        float dot = 0;
+      for (int i = 0; i < kCount * kDepth; ++i)
+        highest = fmaxf(highest, scores[i / kDepth].at[j][i % kDepth]);
+      highest = reduce_row(highest, [](float a, float b) { return fmaxf(a, b); });
+      const float decay = power_of_two((maximum[j] - highest) * exponent_unit(j));
+      maximum[j] = highest;
+      total[j] *= decay;
 #pragma unroll
-        for (int i = 0; i < kOwn * kChunk; ++i)
-          dot += query[h][i] * keys[k][i / kChunk][i % kChunk];
-        scores[k] = sum_lanes<kLanes>(dot);
-        if constexpr (kCapped) scores[k] = p.softcap * tanhf(scores[k] / p.softcap);
-        if (seen[k]) maximum = most(maximum, scores[k]);
-      }
-      state[h].raise_to(maximum);
+      for (int i = 0; i < Tiles::kValueTiles * kDepth; ++i)
+        mixed[i / kDepth].at[j][i % kDepth] *= decay;
 #pragma unroll
-      for (int k = 0; k < kKeysInFlight; ++k) {
-        const float weight = seen[k] ? __expf(scores[k] - maximum) : 0;
-        state[h].total += weight;
+      for (int tile = 0; tile < kCount; ++tile) {
+        float (&run)[kDepth] = scores[tile].at[j];
 #pragma unroll
-        for (int i = 0; i < kOwn * kChunk; ++i)
-          state[h].sums[i] += weight * values[k][i / kChunk][i % kChunk];
+        for (int i = 0; i < kDepth; ++i)
+          total[j] += run[i] = power_of_two((run[i] - highest) * exponent_unit(j));
+        weights[tile].rows[j] = pack<Element>(run);
       }
     }
   }
 
-  // Merge the teams of a wave, then the waves. A record is the sums, the maximum and the total.
-  __shared__ float of_wave[kWaves][kTile][kRecord];
-#pragma unroll
-  for (int h = 0; h < kTile; ++h) {
-#pragma unroll
-    for (int distance = kLanes; distance < kWave; distance *= 2) state[h].merge_lanes(distance);
-    if (threadIdx.x % kWave >= kLanes) continue;
-    float* record = of_wave[threadIdx.x / kWave][h];
-#pragma unroll
-    for (int i = 0; i < kOwn * kChunk; ++i) {
-      if (holds(i / kChunk))
-        record[(i / kChunk * kLanes + member) * kChunk + i % kChunk] = state[h].sums[i];
-    }
-    if (member == 0) record[kSize] = state[h].maximum, record[kSize + 1] = state[h].total;
+  // Row j's maximum and total, with no sums yet.
+  template <int kCount>
+  KVFUSE_DEVICE Softmax<kCount> summary(int j) const {
+    return {most(maximum[j] * exponent_unit(j), kLowest),
+            reduce_row(total[j], [](float a, float b) { return a + b; })};
   }
-  __syncthreads();
 
-  const auto partial = [&](int split, int h) {
-    return p.partials + ((Index(blockIdx.x) * gridDim.y + split) * kTile + h) * kRecord;
-  };
-  for (int at = threadIdx.x; at < heads * kSize; at += kThreads) {
-    const int h = at / kSize, channel = at % kSize;
-    Softmax<1> merged;
-#pragma unroll
-    for (int wave = 0; wave < kWaves; ++wave) {
-      const float* record = of_wave[wave][h];
-      merged.merge({record[kSize], record[kSize + 1], {record[channel]}});
+ private:
+  KVFUSE_DEVICE float exponent_unit(int j) const { return kLinear ? factor[j] * kLog2E : 1; }
+
+  template <class Job>
+  KVFUSE_DEVICE float adjusted(const Job& job, float product, int j, int slot) const {
+    if constexpr (kLinear) return product;
+    float score = product * factor[j];
+    if constexpr (Form::kCapped) score = job.p.softcap * tanhf(score / job.p.softcap);
+    if constexpr (kPresent<typename Form::Bias>) {
+      score += load<typename Form::Bias>(job.bias.data, bias_row[j] + slot);
+      // A bias of the lowest float must not overflow into one that hides the slot outright.
+      if (score < kLowest / 2 && score != minus_infinity()) return kLowest;
     }
-    if (range.splits == 1) {
-      store<Output>(p.output, first_head * kSize + at, merged.result(0));
-      continue;
-    }
-    float* record = partial(blockIdx.y, h);
-    record[channel] = merged.sums[0];
-    if (channel == 0) record[kSize] = merged.maximum, record[kSize + 1] = merged.total;
+    return score * kLog2E;
   }
-  if (range.splits == 1) return;
 
-  // The last split to arrive merges them all.
-  __shared__ bool is_last;
-  __threadfence();
-  __syncthreads();
-  if (threadIdx.x == 0)
-    is_last = atomicAdd(p.arrivals + blockIdx.x, 1u) == unsigned(range.splits - 1);
-  __syncthreads();
-  if (!is_last) return;
-  __threadfence();
-  if (threadIdx.x == 0) p.arrivals[blockIdx.x] = 0;
-  constexpr int kSplitsInFlight = 8;
-  for (int at = threadIdx.x; at < heads * kSize; at += kThreads) {
-    Softmax<1> merged;
-    for (int base = 0; base < range.splits; base += kSplitsInFlight) {
-      Softmax<1> loaded[kSplitsInFlight];
+  // K's scale goes into the query, which a power of two then brings into the range of a half.
+  template <class Job>
+  KVFUSE_DEVICE void load_row(const Job& job, int row, int j) {
+    constexpr int kChunksEach = Tiles::kKeyRun / kChunk, kChunks = Tiles::kKeyLoads * kChunksEach;
+    const AttentionParams& p = job.p;
+    const auto channel_of = [](int n) {
+      return Tiles::key_channel(n / kChunksEach) + n % kChunksEach * kChunk;
+    };
+    const auto exists = [&](int n) {
+      return Form::kSize % (Tiles::kKeyRun * kGroups) == 0 || channel_of(n) < Form::kSize;
+    };
+    float x[kChunks * kChunk] = {}, peak = 0;
 #pragma unroll
-      for (int s = 0; s < kSplitsInFlight; ++s) {
-        if (base + s >= range.splits) continue;
-        const float* record = partial(base + s, at / kSize);
-        loaded[s] = {load_coherent(record + kSize),
-                     load_coherent(record + kSize + 1),
-                     {load_coherent(record + at % kSize)}};
+    for (int n = 0; n < kChunks; ++n) {
+      if (!exists(n)) continue;
+      const auto chunk = Chunk<typename Form::Query>::at(
+          p.query, (job.first_element(row) + channel_of(n)) / kChunk);
+#pragma unroll
+      for (int i = 0; i < kChunk; ++i) x[n * kChunk + i] = chunk[i];
+    }
+    const float scale = p.scale * job.of_tensor(p.key_scale);
+    if (Form::kScaled && p.key_scale.per_channel) {
+#pragma unroll
+      for (int n = 0; n < kChunks; ++n) {
+        if (!exists(n)) continue;
+        const auto chunk = Chunk<float>::at(p.key_scale.data,
+                                            (job.kv_head * Form::kSize + channel_of(n)) / kChunk);
+#pragma unroll
+        for (int i = 0; i < kChunk; ++i) x[n * kChunk + i] *= chunk[i];
       }
-#pragma unroll
-      for (int s = 0; s < kSplitsInFlight; ++s) merged.merge(loaded[s]);
     }
-    store<Output>(p.output, first_head * kSize + at, merged.result(0));
+    float unit = 1, inverse = 1;
+    if constexpr (kSame<Element, Half>) {
+#pragma unroll
+      for (int i = 0; i < kChunks * kChunk; ++i) peak = fmaxf(peak, fabsf(x[i]));
+      peak = reduce_row(peak, [](float a, float b) { return fmaxf(a, b); });
+      const unsigned bits = __float_as_uint(least(most(peak, 0x1p-60f), 0x1p100f)) & 0x7f800000;
+      unit = __uint_as_float(bits), inverse = __uint_as_float(0x7f000000 - bits);
+    }
+    inverse = scale > 0 ? inverse : scale < 0 ? -inverse : scale;
+    factor[j] = scale == 0 ? 1 : fabsf(scale) * unit;
+#pragma unroll
+    for (int step = 0; step < Tiles::kSteps; ++step) {
+      float run[kDepth];
+#pragma unroll
+      for (int i = 0; i < kDepth; ++i) run[i] = x[step * kDepth + i] * inverse;
+      operands[step].rows[j] = pack<Element>(run);
+    }
   }
-}
+};
 
 }  // namespace kvfuse

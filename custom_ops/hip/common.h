@@ -14,6 +14,11 @@ constexpr bool kPresent = true;
 template <>
 constexpr bool kPresent<None> = false;
 
+template <class A, class B>
+constexpr bool kSame = false;
+template <class T>
+constexpr bool kSame<T, T> = true;
+
 constexpr int kWaves = kThreads / kWave;
 
 template <class T>
@@ -24,9 +29,11 @@ template <class T>
 constexpr T most(T a, T b) {
   return a > b ? a : b;
 }
-constexpr int parts_of(int whole, int part) { return (whole + part - 1) / part; }
 
 KVFUSE_DEVICE Index global_thread() { return Index(blockIdx.x) * kThreads + threadIdx.x; }
+
+KVFUSE_DEVICE int own_lane() { return threadIdx.x % kWave; }
+KVFUSE_DEVICE int own_wave() { return threadIdx.x / kWave; }
 
 KVFUSE_DEVICE float widen(float x) { return x; }
 KVFUSE_DEVICE float widen(BFloat x) { return __uint_as_float(unsigned(x.bits) << 16); }
@@ -38,6 +45,46 @@ KVFUSE_DEVICE void narrow(float x, BFloat& to) {
   to.bits =
       static_cast<unsigned short>(x == x ? (bits + 0x7fff + ((bits >> 16) & 1)) >> 16 : 0x7fc0);
 }
+
+// Both round to even and saturate. The rounding is that of an addition to a large number.
+KVFUSE_DEVICE void narrow(float x, Fp8& to) {
+  constexpr float kLargest = 448, kSmallestNormal = 0x1p-6f, kSubnormalStepIsOne = 0x1p14f;
+  const float size = least(fabsf(x), kLargest);
+  const unsigned bits = __float_as_uint(size);
+  const unsigned code = size < kSmallestNormal
+                            ? __float_as_uint(size + kSubnormalStepIsOne) & 0xf
+                            : ((bits + 0x7ffff + (bits >> 20 & 1)) >> 20) - ((127 - 7) << 3);
+  to.bits = static_cast<unsigned char>(x == x ? code | (__float_as_uint(x) >> 24 & 0x80) : 0x7f);
+}
+
+KVFUSE_DEVICE void narrow(float x, Int8& to) {
+  const float clamped = x == x ? most(least(x, 127.0f), -128.0f) : 0;
+  to.bits = static_cast<unsigned char>(__float_as_uint(clamped + 0x1.8p23f));
+}
+
+#ifndef KVFUSE_PAIR_ROUNDING
+template <class T>
+KVFUSE_DEVICE unsigned to_pair(T, float first, float second) {
+  T low, high;
+  narrow(first, low), narrow(second, high);
+  return low.bits | unsigned(high.bits) << 16;
+}
+#endif
+
+// The two codes as a pair of halves, exactly.
+KVFUSE_DEVICE unsigned to_halves(Int8, unsigned short codes) {
+  // In the low bits of the half 1024, code + 128 is the half 1152 + code.
+  return multiply_add_halves(pick_bytes<0, 4, 1, 4>(codes ^ 0x8080, 0x64), 0x3c003c00, 0xe480e480);
+}
+
+#ifndef KVFUSE_FP8_UNPACKING
+// Not gfx942's own conversion, which reads another format. The code for NaN gives 480.
+KVFUSE_DEVICE unsigned to_halves(Fp8, unsigned short codes) {
+  const unsigned high = pick_bytes<4, 0, 4, 1>(codes, 0);
+  const unsigned divided_by_256 = (high & 0x80008000) | (high >> 1 & 0x3f803f80);
+  return multiply_add_halves(divided_by_256, 0x5c005c00, 0x80008000);
+}
+#endif
 
 template <class T>
 KVFUSE_DEVICE float load(const void* array, Index index) {
@@ -75,20 +122,34 @@ struct Chunk {
   }
 };
 
-template <class T>
-KVFUSE_DEVICE void store_chunk(void* array, Index chunk, const float (&x)[kChunk]) {
-  Chunk<T> packed{};
+// kCount words that move in as few accesses as can be.
+template <int kCount>
+struct alignas(least(4 * kCount, 16)) Packed {
+  unsigned words[kCount];
+};
+
+template <class T, int kCount>
+KVFUSE_DEVICE Packed<kCount * sizeof(T) / 4> pack(const float (&x)[kCount]) {
+  Packed<kCount * sizeof(T) / 4> packed{};
 #pragma unroll
-  for (int i = 0; i < kChunk; ++i) {
+  for (int i = 0; i < kCount; ++i) {
     if constexpr (sizeof(T) == 4) {
-      packed.words[i / 4].at[i % 4] = __float_as_uint(x[i]);
+      packed.words[i] = __float_as_uint(x[i]);
+    } else if constexpr (sizeof(T) == 2) {
+      if (i % 2) packed.words[i / 2] = to_pair(T{}, x[i - 1], x[i]);
     } else {
       T element;
       narrow(x[i], element);
-      packed.words[0].at[i / 2] |= unsigned(element.bits) << (i % 2 * 16);
+      packed.words[i / 4] |= unsigned(element.bits) << (i % 4 * 8);
     }
   }
-  static_cast<Chunk<T>*>(array)[chunk] = packed;
+  return packed;
+}
+
+// `first` is a multiple of kCount.
+template <class T, int kCount>
+KVFUSE_DEVICE void store_run(void* array, Index first, const float (&x)[kCount]) {
+  *reinterpret_cast<Packed<kCount * sizeof(T) / 4>*>(static_cast<T*>(array) + first) = pack<T>(x);
 }
 
 // The sum over each aligned group of kLanes lanes, in all of them.

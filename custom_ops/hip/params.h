@@ -9,6 +9,20 @@ constexpr int kThreads = 256;
 constexpr int kChunk = 8;      // elements that a thread loads at once: 16 bytes of a 16-bit type
 constexpr int kTileSide = 64;  // of the output of one block of project_tiles
 
+constexpr int kWidestSlice = 128;  // of a head's values, in one block of attention
+
+constexpr int parts_of(int whole, int part) { return (whole + part - 1) / part; }
+
+// How `rows` rows of an attention tile are shared among the heads of a group and a row's tokens.
+struct QueryTile {
+  int head_tiles, heads, tokens;
+
+  constexpr QueryTile(int group, int rows)
+      : head_tiles(parts_of(group, rows)),
+        heads(parts_of(group, head_tiles)),
+        tokens(rows / heads) {}
+};
+
 // An input whose address or width changes from token to token, though the step is replayed.
 // The host writes those into `slot`, in memory that the device maps.
 struct FeedSlot {
@@ -83,12 +97,24 @@ struct NormParams {
   void* output;
 };
 
+// A plain cache counts as one page a row, and its `tokens` are those of one row.
+struct Slots {
+  PagedSizes sizes;
+  const Span* spans;
+  const int *pages, *offsets;
+};
+
+// Of an 8-bit cache.
+struct Scale {
+  const float* data;
+  bool per_channel;
+};
+
 struct CacheParams {
   void *query, *keys, *values;
-  const Span* spans;
+  Slots slots;
   const float *cos, *sin;
-  int tokens;
-  long long capacity;
+  Scale key_scale, value_scale;
   Verdict verdict;
 };
 
@@ -105,6 +131,8 @@ struct ProjectParams {
 
 struct AppendParams {
   const void *query, *key, *value;  // the last two are null if packed into the first
+  const void *query_norm, *key_norm;
+  float query_epsilon, key_epsilon;
   long long rows;
   CacheParams cache;
 };
@@ -112,18 +140,24 @@ struct AppendParams {
 struct GrowParams {
   const void* past;
   void* present;
-  long long heads, past_words, present_words;  // 16-byte words a head
+  long long heads, past_words, present_words;  // of a head
 };
 
 struct AttentionParams {
   const void *query, *keys, *values;
-  const Span* spans;
+  Slots slots;
   const bool* occupied;
+  Scale key_scale, value_scale;
+  Feed bias;
+  long long bias_row_stride, bias_head_stride;  // in rows of the bias
+  const void* sinks;
   float scale, softcap;
-  int window, tokens;
-  long long capacity;
-  float* partials;     // [blocks][splits][heads of a block][head size + 2]
-  unsigned* arrivals;  // [blocks], zero between launches
+  int window;
+  bool causal;
+  int shortest_split, prefetched_slots;
+  // Both are zero between launches.
+  unsigned* starts;           // [jobs]
+  unsigned long long* boxes;  // [jobs][splits][rows][a slice's pairs of channels + 1]
   void* output;
   Verdict verdict;
 };

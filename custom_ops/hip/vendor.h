@@ -13,13 +13,63 @@ struct Half {
 struct BFloat {
   unsigned short bits;
 };
+struct Fp8 {  // OCP's E4M3FN on every chip
+  unsigned char bits;
+};
+struct Int8 {
+  unsigned char bits;
+};
 struct alignas(16) Words {
   unsigned at[4];
 };
 
+// A pair is two 16-bit numbers in a word, the first in its low half.
+
 #if defined(__CUDACC_RTC__) && !defined(__HIP__)
+#define KVFUSE_NVIDIA
 
 KVFUSE_DEVICE float exchange(float x, int lane_mask) { return __shfl_xor_sync(~0u, x, lane_mask); }
+KVFUSE_DEVICE int read_lane(int x, int lane) { return __shfl_sync(~0u, x, lane); }
+
+KVFUSE_DEVICE float power_of_two(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Bytes 0 to 3 are those of `low`.
+template <int k0, int k1, int k2, int k3>
+KVFUSE_DEVICE unsigned pick_bytes(unsigned low, unsigned high) {
+  return __byte_perm(low, high, k0 | k1 << 4 | k2 << 8 | k3 << 12);
+}
+
+KVFUSE_DEVICE unsigned multiply_add_halves(unsigned pair, unsigned factors, unsigned terms) {
+  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(factors), "r"(terms));
+  return pair;
+}
+
+#if __CUDA_ARCH__ >= 800
+#define KVFUSE_PAIR_ROUNDING
+KVFUSE_DEVICE unsigned to_pair(Half, float first, float second) {
+  unsigned pair;
+  asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+  return pair;
+}
+
+KVFUSE_DEVICE unsigned to_pair(BFloat, float first, float second) {
+  unsigned pair;
+  asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+  return pair;
+}
+#endif
+
+#if __CUDA_ARCH__ >= 890
+#define KVFUSE_FP8_UNPACKING
+KVFUSE_DEVICE unsigned to_halves(Fp8, unsigned short codes) {
+  unsigned pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
+  return pair;
+}
+#endif
 
 KVFUSE_DEVICE float widen(Half x) {
   float result;
@@ -49,19 +99,28 @@ KVFUSE_DEVICE unsigned load_streaming(const unsigned* from) {
   return x;
 }
 
-// For what another block of this launch wrote.
-KVFUSE_DEVICE float load_coherent(const float* from) {
-  float x;
-  asm volatile("ld.global.cg.f32 %0, [%1];" : "=f"(x) : "l"(from));
+// For what another block may be writing now. They pass the multiprocessor's own cache by.
+KVFUSE_DEVICE unsigned long long load_coherent(const unsigned long long* from) {
+  unsigned long long x;
+  asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(x) : "l"(from));
   return x;
 }
 
-KVFUSE_DEVICE void prefetch(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+KVFUSE_DEVICE void store_coherent(unsigned long long* to, unsigned long long x) {
+  asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(to), "l"(x));
+}
+
+// Into L2. Both the address and the size are multiples of 16.
+KVFUSE_DEVICE void prefetch(const void* address, unsigned bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+#endif
 }
 
 // From Hopper on, a kernel starts while the one before it still runs. Until `await_inputs`
 // it may read only constants, and write nothing.
+constexpr bool kOverlaps = __CUDA_ARCH__ >= 900;
+
 KVFUSE_DEVICE void start_next_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
@@ -81,6 +140,21 @@ static_assert(kWave == __AMDGCN_WAVEFRONT_SIZE, "the device reports another wave
 #endif
 
 KVFUSE_DEVICE float exchange(float x, int lane_mask) { return __shfl_xor(x, lane_mask, kWave); }
+KVFUSE_DEVICE int read_lane(int x, int lane) { return __shfl(x, lane, kWave); }
+KVFUSE_DEVICE float power_of_two(float x) { return __builtin_amdgcn_exp2f(x); }
+
+template <int k0, int k1, int k2, int k3>
+KVFUSE_DEVICE unsigned pick_bytes(unsigned low, unsigned high) {
+  return __builtin_amdgcn_perm(high, low, k0 | k1 << 8 | k2 << 16 | k3 << 24);
+}
+
+KVFUSE_DEVICE unsigned multiply_add_halves(unsigned pair, unsigned factors, unsigned terms) {
+  typedef _Float16 Pair __attribute__((vector_size(4)));
+  return __builtin_bit_cast(unsigned,
+                            __builtin_bit_cast(Pair, pair) * __builtin_bit_cast(Pair, factors) +
+                                __builtin_bit_cast(Pair, terms));
+}
+
 KVFUSE_DEVICE float widen(Half x) { return __builtin_bit_cast(_Float16, x.bits); }
 KVFUSE_DEVICE Half to_half(float x) { return {__builtin_bit_cast(unsigned short, _Float16(x))}; }
 
@@ -94,11 +168,17 @@ KVFUSE_DEVICE unsigned load_streaming(const unsigned* from) {
   return __builtin_nontemporal_load(from);
 }
 
-// The caller's __threadfence has already invalidated the caches in between.
-KVFUSE_DEVICE float load_coherent(const float* from) { return *from; }
+KVFUSE_DEVICE unsigned long long load_coherent(const unsigned long long* from) {
+  return __atomic_load_n(from, __ATOMIC_RELAXED);
+}
+
+KVFUSE_DEVICE void store_coherent(unsigned long long* to, unsigned long long x) {
+  __atomic_store_n(to, x, __ATOMIC_RELAXED);
+}
 
 // Kernels of one stream do not overlap here.
-KVFUSE_DEVICE void prefetch(const void*) {}
+constexpr bool kOverlaps = false;
+KVFUSE_DEVICE void prefetch(const void*, unsigned) {}
 KVFUSE_DEVICE void start_next_kernel() {}
 KVFUSE_DEVICE void await_inputs() {}
 

@@ -72,7 +72,7 @@ KVFUSE_DEVICE void embed(const EmbedParams& p) {
   float x[kChunk];
 #pragma unroll
   for (int i = 0; i < kChunk; ++i) x[i] = loaded[i];
-  store_chunk<Output>(p.output, at, x);
+  store_run<Output>(p.output, at * kChunk, x);
 }
 
 }  // namespace kvfuse

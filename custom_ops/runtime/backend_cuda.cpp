@@ -23,6 +23,11 @@ struct LaunchConfig {  // CUlaunchConfig
   unsigned attribute_count;
 };
 
+// Hopper's asynchronous matrix instructions exist only in its own target.
+std::string architecture(int major, int minor) {
+  return text("sm_", major, minor, major == 9 && minor == 0 ? "a" : "");
+}
+
 class Cuda : public Backend {
  public:
   Cuda() : Backend(Vendor::kNvidia, {"libcuda.so.1"}) {}
@@ -44,7 +49,7 @@ class Cuda : public Backend {
       call(Function<char*, int, int>(library_, "cuDeviceGetName"), name, int{sizeof name}, gpu.id);
       gpu.overlaps = attribute(kMajor) >= kFirstMajorWithOverlap;
       result.push_back({Vendor::kNvidia, ordinal, name,
-                        text("sm_", attribute(kMajor), attribute(kMinor)), attribute(kWarpSize),
+                        architecture(attribute(kMajor), attribute(kMinor)), attribute(kWarpSize),
                         attribute(kMultiprocessors)});
     }
     return result;

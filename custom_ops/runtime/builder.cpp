@@ -60,14 +60,15 @@ std::string Builder::spell(DType type) {
     case DType::kFloat: return "float";
     case DType::kHalf: return "Half";
     case DType::kBFloat: return "BFloat";
+    case DType::kFloat8: return "Fp8";
+    case DType::kInt8: return "Int8";
     case DType::kUndefined: return "None";
     default: throw Error(text("no kernel takes ONNX type ", static_cast<int>(type)));
   }
 }
 
-const Kernel* Builder::declare(const char* function, const char* parameter,
-                               const std::string& body) {
-  for (const Kernel& kernel : kernels) {
+Kernel* Builder::declare(const char* function, const char* parameter, const std::string& body) {
+  for (Kernel& kernel : kernels) {
     if (kernel.body == body) return &kernel;
   }
   return &kernels.emplace_back(Kernel{text(function, '_', kernels.size()), parameter, body});
@@ -77,8 +78,8 @@ std::string Builder::source() const {
   std::string source = text("#define KVFUSE_WAVE ", properties_.wave_size, '\n', kKernelSource);
   source += "namespace kvfuse {\n";
   for (const Kernel& kernel : kernels)
-    source += text("extern \"C\" __global__ void __launch_bounds__(kThreads) ", kernel.name, '(',
-                   kernel.parameter, " p) { ", kernel.body, "(p); }\n");
+    source += text("extern \"C\" __global__ void __launch_bounds__(kThreads, ", kernel.resident,
+                   ") ", kernel.name, '(', kernel.parameter, " p) { ", kernel.body, "(p); }\n");
   return source + "}\n";
 }
 
@@ -88,9 +89,8 @@ void expect_type(const Value& value, DType type) {
 }
 
 void expect_float(const Value& value) {
-  const bool is_float =
-      std::count(std::begin(kFloatTypes), std::end(kFloatTypes), value.tensor.type);
-  require(value.name.empty() || is_float, value.name, " is not float32, float16 or bfloat16");
+  require(value.name.empty() || is_float(value.tensor.type), value.name,
+          " is not float32, float16 or bfloat16");
 }
 
 }  // namespace kvfuse::gpu

@@ -5,6 +5,13 @@
 
 namespace kvfuse::gpu {
 
+// The kernels' arguments for tensors whose shapes have been checked.
+Slots slots_of(const Operand& query, const Operand& cache, const Operand& spans,
+               const Operand& pages, const Operand& offsets);
+inline Scale scale_of(const Operand& scale) {
+  return {scale.as<float>(), scale.shape.elements() > 1};
+}
+
 class CacheStore {
  public:
   CacheStore(Builder& builder, const Node& append);
@@ -28,6 +35,7 @@ class CacheStore {
   std::vector<const Operand*> inputs_;
   Operand &query_, &keys_, &values_;
   std::string layout_;
+  int word_bytes_;
   const Kernel* grow_;
 };
 

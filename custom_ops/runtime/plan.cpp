@@ -32,19 +32,8 @@ const std::map<std::string, Signature> kOps = {
     {"Project",
      {2, 1,
       [](Builder& builder, const Node& node) { return make_project(builder, node, nullptr); }}},
-    {"Append",
-     {AppendInputs::kOccupied + 1, 3,
-      [](Builder& builder, const Node& node) {
-        refuse_inputs_from(node, AppendInputs::kQueryNorm);
-        return make_append(builder, node);
-      }}},
-    {"Attention",
-     {AttentionInputs::kSpans + 1, 1,
-      [](Builder& builder, const Node& node) {
-        refuse_inputs_from(node, AttentionInputs::kBias);
-        require(node.integer("causal"), "attention must be causal");
-        return make_attention(builder, node);
-      }}},
+    {"Append", {AppendInputs::kSpans + 1, 3, make_append}},
+    {"Attention", {AttentionInputs::kSpans + 1, 1, make_attention}},
 };
 
 }  // namespace

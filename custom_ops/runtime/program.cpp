@@ -7,6 +7,7 @@ namespace {
 
 constexpr size_t kMostRememberedSteps = 32;
 constexpr uintptr_t kVectorBytes = 16;
+constexpr int64_t kFlagBytes = aligned(sizeof(int));  // Verdict::failed comes first in the zeros
 
 using Home = Operand::Home;
 
@@ -56,9 +57,10 @@ struct Program::State {
       if (operand.needs_host_value && host.bytes()) operand.host_value = *host.as<int32_t>();
       host.data = nullptr;  // ORT frees it
     }
-    const size_t counter_bytes = (1 + most_split_blocks(device.properties())) * sizeof(int);
-    counters = device.allocate(counter_bytes);
-    device.clear(counters.get(), counter_bytes);
+    int64_t zero_bytes = 0;
+    for (const auto& stage : plan.stages) zero_bytes = std::max(zero_bytes, stage->zero_bytes());
+    zeros = device.allocate(kFlagBytes + zero_bytes);
+    device.clear(zeros.get(), kFlagBytes + zero_bytes);
     mapped = device.allocate_mapped(sizeof(Fault) + plan.slot_count * sizeof(FeedSlot));
     *fault() = {};
   }
@@ -137,12 +139,12 @@ struct Program::State {
   }
 
   void launch(size_t stage_count) {
-    auto* failed = static_cast<int*>(counters.get());
+    auto* failed = static_cast<int*>(zeros.get());
     Step step{device,
               [this] { return blas(); },
               slots(),
               {failed, fault()},
-              reinterpret_cast<unsigned*>(failed + 1),
+              static_cast<char*>(zeros.get()) + kFlagBytes,
               nullptr};
     for (size_t stage = 0; stage < stage_count; ++stage) {
       step.scratch = static_cast<char*>(workspace.get()) + scratch_offsets[stage];
@@ -173,7 +175,7 @@ struct Program::State {
   void finish() {
     device.synchronise();
     const Fault verdict = std::exchange(*fault(), {});
-    if (verdict.kind != FaultKind::kNone) device.clear(counters.get(), sizeof(int));
+    if (verdict.kind != FaultKind::kNone) device.clear(zeros.get(), sizeof(int));
     raise_if(verdict);
   }
 
@@ -194,7 +196,7 @@ struct Program::State {
   Subgraph graph;
   ProgramOptions options;
   Builder plan;
-  Owned module, counters, mapped, workspace;
+  Owned module, zeros, mapped, workspace;
   int64_t workspace_bytes = 0;
   std::vector<Owned> constants;
   std::vector<int64_t> scratch_offsets, key;

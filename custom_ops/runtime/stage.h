@@ -12,6 +12,7 @@ namespace kvfuse::gpu {
 
 struct Kernel {
   std::string name, parameter, body;
+  int resident = 1;  // blocks that should fit a multiprocessor's registers together
   Handle handle = nullptr;
 };
 
@@ -44,7 +45,7 @@ struct Step {
   std::function<Blas*()> blas;  // opens it on first use; null means our own tiles
   const FeedSlot* slots;
   Verdict verdict;
-  unsigned* arrivals;
+  char* zeros;    // the stage must leave them zero
   char* scratch;  // the stage's own, until the next stage
 };
 
@@ -55,6 +56,7 @@ class Stage {
   // Checks the inputs' shapes, and sets the outputs'.
   virtual void infer() = 0;
   virtual int64_t scratch_bytes() const { return 0; }
+  virtual int64_t zero_bytes() const { return 0; }  // whatever the shapes
   virtual void launch(const Step& step) const = 0;
 
   // Throws a better message for an output that ORT refused, if there is one. Earlier stages have
@@ -83,7 +85,7 @@ class Builder {
 
   // Declares `function<arguments...>`, a kernel that takes a `parameter`.
   template <class... Arguments>
-  const Kernel* kernel(const char* function, const char* parameter, const Arguments&... arguments) {
+  Kernel* kernel(const char* function, const char* parameter, const Arguments&... arguments) {
     return declare(function, parameter,
                    sizeof...(arguments) ? instance(function, arguments...) : function);
   }
@@ -108,7 +110,7 @@ class Builder {
   static std::string spell(bool flag) { return flag ? "true" : "false"; }
   static std::string spell(int number) { return std::to_string(number); }
   static std::string spell(const std::string& nested) { return nested; }
-  const Kernel* declare(const char* function, const char* parameter, const std::string& body);
+  Kernel* declare(const char* function, const char* parameter, const std::string& body);
 
   const Subgraph& graph_;
   Properties properties_;
@@ -124,11 +126,10 @@ inline std::vector<Tensor> tensors(const std::vector<const Operand*>& operands) 
 inline Grid grid_for(int64_t threads) { return {ceil_div(threads, kThreads)}; }
 constexpr int64_t aligned(int64_t bytes) { return ceil_div(bytes, 256) * 256; }
 
-// The most attention blocks that may be split over the keys: each needs an arrival counter.
-inline int most_split_blocks(const Properties& properties) {
-  return 2 * properties.multiprocessors;
+inline int TUNE(const char* name, int fallback) {
+  const char* v = getenv(name);
+  return v ? atoi(v) : fallback;
 }
-
 void expect_type(const Value& value, DType type);
 void expect_float(const Value& value);
 

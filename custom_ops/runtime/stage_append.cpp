@@ -4,6 +4,16 @@ namespace kvfuse::gpu {
 
 using In = AppendInputs;
 
+Slots slots_of(const Operand& query, const Operand& cache, const Operand& spans,
+               const Operand& pages, const Operand& offsets) {
+  const int batch = static_cast<int>(spans.shape[0]);
+  const PagedSizes sizes = pages ? paged_sizes(query, cache, pages)
+                                 : PagedSizes{batch, query.shape[1], batch, cache.shape[2], 1};
+  require(!pages || sizes.page_count * sizes.page_size <= INT32_MAX,
+          "a paged cache exceeds the limit of ", INT32_MAX, " slots");
+  return {sizes, spans.as<Span>(), pages.as<int>(), offsets.as<int>()};
+}
+
 CacheStore::CacheStore(Builder& builder, const Node& append)
     : settings(append),
       query_(builder.write_activation(append.outputs[0])),
@@ -11,31 +21,35 @@ CacheStore::CacheStore(Builder& builder, const Node& append)
       values_(builder.write(append.outputs[2])),
       layout_(Builder::instance("CacheLayout", query_.type, keys_.type, settings.heads.queries,
                                 settings.heads.kv, settings.heads.size, settings.rotary_size,
-                                settings.interleaved)),
-      grow_(builder.kernel("grow", "GrowParams")) {
+                                settings.interleaved, append.input(In::kPages) != kOmitted)),
+      word_bytes_(settings.heads.size * size_of(keys_.type) % 16 ? 8 : 16),
+      grow_(builder.kernel("grow", "GrowParams", word_bytes_)) {
   for (int index = 0; index < In::kCount; ++index) {
     const ValueId id = append.input(index);
     const bool only_shape = index <= In::kValue || index == In::kOccupied;
     inputs_.push_back(only_shape ? &builder.shape_of(id) : &builder.read(id));
   }
-  for (int index : {In::kQuery, In::kPastKey, In::kPastValue, In::kSpans, In::kOccupied})
+  for (int index : {In::kQuery, In::kPastKey, In::kPastValue, In::kSpans})
     require(bool(input(index)), "Append lacks input ", index);
   for (ValueId id : {append.input(In::kPastKey), append.input(In::kPastValue), append.outputs[2]})
     expect_type(builder.value(id), keys_.type);
-  for (int index : {In::kCos, In::kSin})
+  for (int index : {In::kCos, In::kSin, In::kKeyScale, In::kValueScale})
     expect_type(builder.value(append.input(index)), DType::kFloat);
-  expect_type(builder.value(append.input(In::kSpans)), DType::kInt32);
+  for (int index : {In::kSpans, In::kPages, In::kOffsets})
+    expect_type(builder.value(append.input(index)), DType::kInt32);
 }
 
 void CacheStore::infer() {
   settings.check(tensors(inputs_));
-  query_.shape = input(In::kQuery).shape.with(2, settings.heads.query_width());
-  keys_.shape = values_.shape = input(In::kPastKey).shape.with(2, input(In::kOccupied).shape[1]);
+  const Shape &query = input(In::kQuery).shape, &past = input(In::kPastKey).shape;
+  query_.shape = query.with(query.rank() - 1, settings.heads.query_width());
+  keys_.shape = values_.shape =
+      input(In::kPages) ? past : past.with(2, input(In::kOccupied).shape[1]);
 }
 
 CacheParams CacheStore::prepare(const Step& step) const {
   const int64_t heads = keys_.shape[0] * keys_.shape[1];
-  const int64_t slot_words = settings.heads.size * size_of(keys_.type) / 16;
+  const int64_t slot_words = settings.heads.size * size_of(keys_.type) / word_bytes_;
   for (const auto& [past, present] :
        {std::pair(&input(In::kPastKey), &keys_), {&input(In::kPastValue), &values_}}) {
     if (past->data == present->data) continue;
@@ -46,11 +60,11 @@ CacheParams CacheStore::prepare(const Step& step) const {
   return {query_.data,
           keys_.data,
           values_.data,
-          input(In::kSpans).as<Span>(),
+          slots_of(query_, keys_, input(In::kSpans), input(In::kPages), input(In::kOffsets)),
           input(In::kCos).as<float>(),
           input(In::kSin).as<float>(),
-          static_cast<int>(query_.shape[1]),
-          keys_.shape[2],
+          scale_of(input(In::kKeyScale)),
+          scale_of(input(In::kValueScale)),
           step.verdict};
 }
 
@@ -72,16 +86,24 @@ class Append : public Stage {
         query_(builder.read(node.input(In::kQuery))),
         key_(builder.read(node.input(In::kKey))),
         value_(builder.read(node.input(In::kValue))),
-        kernel_(builder.kernel("append", "AppendParams", store_.layout(), query_.type, key_.type,
-                               value_.type)) {}
+        query_norm_(builder.read(node.input(In::kQueryNorm))),
+        key_norm_(builder.read(node.input(In::kKeyNorm))),
+        kernel_(builder.kernel("append", "AppendParams", store_.layout(), query_.type,
+                               (key_ ? key_ : query_).type, (value_ ? value_ : query_).type,
+                               query_norm_.type, key_norm_.type)) {
+    for (int index : {In::kQuery, In::kKey, In::kValue, In::kQueryNorm, In::kKeyNorm})
+      expect_float(builder.value(node.input(index)));
+  }
 
   void infer() override { store_.infer(); }
 
   void launch(const Step& step) const override {
     const Heads& heads = store_.settings.heads;
-    const int64_t rows = query_.shape[0] * query_.shape[1];
+    const int64_t rows = query_.shape.elements() / query_.shape.last();
     step.launch(kernel_, grid_for(rows * (heads.query_width() + 2 * heads.kv_width()) / kChunk),
-                AppendParams{query_.data, key_.data, value_.data, rows, store_.prepare(step)});
+                AppendParams{query_.data, key_.data, value_.data, query_norm_.data, key_norm_.data,
+                             store_.settings.q_epsilon, store_.settings.k_epsilon, rows,
+                             store_.prepare(step)});
   }
 
   void explain_refusal(Device& device, const Operand& output) const override {
@@ -90,7 +112,7 @@ class Append : public Stage {
 
  private:
   CacheStore store_;
-  const Operand &query_, &key_, &value_;
+  const Operand &query_, &key_, &value_, &query_norm_, &key_norm_;
   const Kernel* kernel_;
 };
 

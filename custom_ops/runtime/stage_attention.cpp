@@ -1,19 +1,11 @@
-#include "runtime/stage.h"
+// Attention: the decode kernel for a few tokens a row, and the prefill kernel for more.
+#include "runtime/cache_store.h"
 
 namespace kvfuse::gpu {
 namespace {
 
-constexpr int kMostSplits = 64;
-
-// The query heads of one block: the whole group, if the registers and shared memory allow.
-int heads_per_block(const Heads& heads) {
-  const int most = std::min(8, 1024 / heads.size);
-  return static_cast<int>(ceil_div(heads.group(), ceil_div(heads.group(), most)));
-}
-
-int keys_in_flight(const Heads& heads, DType cache, int tile) {
-  return size_of(cache) > 2 || heads.size > 256 || tile > 4 ? 2 : 4;
-}
+constexpr int kTileRows = 16, kNarrowTileRows = 8;
+constexpr int kMostDecodedTokens = 8;
 
 class Attention : public Stage {
   using In = AttentionInputs;
@@ -22,21 +14,36 @@ class Attention : public Stage {
   Attention(Builder& builder, const Node& node)
       : settings_(node),
         output_(builder.write_activation(node.outputs[0])),
-        tile_(heads_per_block(settings_.heads)),
-        wanted_blocks_(most_split_blocks(builder.properties())) {
-    for (int index = 0; index < In::kCount; ++index) {
-      inputs_.push_back(&builder.read(node.input(index)));
-      require(index == In::kOccupied || input(index), "Attention lacks input ", index);
+        multiprocessors_(builder.properties().multiprocessors) {
+    for (int index = 0; index < In::kAll; ++index) {
+      const ValueId id = node.input(index);
+      inputs_.push_back(index == In::kBias ? &builder.feed(id) : &builder.read(id));
+      require(index > In::kSpans || input(index), "Attention lacks input ", index);
     }
+    const auto value = [&](int index) -> const Value& { return builder.value(node.input(index)); };
     const DType cache = input(In::kKeys).type;
-    expect_type(builder.value(node.input(In::kValues)), cache);
-    expect_type(builder.value(node.input(In::kSpans)), DType::kInt32);
-    expect_type(builder.value(node.input(In::kOccupied)), DType::kBool);
+    expect_type(value(In::kValues), cache);
+    expect_type(value(In::kOccupied), DType::kBool);
+    for (int index : {In::kSpans, In::kPages, In::kOffsets})
+      expect_type(value(index), DType::kInt32);
+    for (int index : {In::kQuery, In::kBias, In::kSinks}) expect_float(value(index));
+
     const Heads& heads = settings_.heads;
-    kernel_ = builder.kernel("attention", "AttentionParams", input(In::kQuery).type, cache,
-                             output_.type, heads.queries, heads.kv, heads.size, tile_,
-                             keys_in_flight(heads, cache, tile_), bool(input(In::kOccupied)),
-                             settings_.softcap > 0);
+    const std::string form = Builder::instance(
+        "AttentionForm", input(In::kQuery).type, cache, output_.type, input(In::kBias).type,
+        input(In::kSinks).type, heads.queries, heads.kv, heads.size, bool(input(In::kPages)),
+        bool(input(In::kOccupied)), settings_.softcap > 0);
+    const Properties& gpu = builder.properties();
+    const int tiles = TUNE("KVT_TILES", 1);
+    if (gpu.vendor == Vendor::kNvidia && heads.group() <= kNarrowTileRows) {
+      Kernel* narrow = builder.kernel("decode", "AttentionParams", form, kNarrowTileRows, tiles);
+      narrow->resident = TUNE("KVT_RESIDENT", heads.size * size_of(cache) <= 256 ? 2 : 1);
+      decoders_.push_back({narrow, kNarrowTileRows});
+    }
+    decoders_.push_back(
+        {builder.kernel("decode", "AttentionParams", form, kTileRows, 1), kTileRows});
+    prefill_ = {builder.kernel("prefill", "AttentionParams", form),
+                kTileRows * kThreads / gpu.wave_size};
   }
 
   void infer() override {
@@ -44,38 +51,78 @@ class Attention : public Stage {
     output_.shape = input(In::kQuery).shape;
   }
 
-  int64_t scratch_bytes() const override {
-    const Grid blocks = grid();
-    return blocks.y == 1 ? 0 : blocks.x * blocks.y * tile_ * (settings_.heads.size + 2) * 4;
+  int64_t zero_bytes() const override {
+    return starts_bytes() + most_split_blocks() * kTileRows * (kWidestSlice / 2 + 1) * 8;
   }
 
   void launch(const Step& step) const override {
-    step.launch(kernel_, grid(),
-                AttentionParams{input(In::kQuery).data, input(In::kKeys).data,
-                                input(In::kValues).data, input(In::kSpans).as<Span>(),
-                                input(In::kOccupied).as<bool>(), settings_.scale, settings_.softcap,
-                                settings_.window, static_cast<int>(output_.shape[1]),
-                                input(In::kKeys).shape[2], reinterpret_cast<float*>(step.scratch),
-                                step.arrivals, output_.data, step.verdict});
+    const Operand& bias = input(In::kBias);
+    const Slots slots = slots_of(input(In::kQuery), input(In::kKeys), input(In::kSpans),
+                                 input(In::kPages), input(In::kOffsets));
+    const auto [kernel, grid] = choose(slots);
+    step.launch(kernel, grid,
+                AttentionParams{input(In::kQuery).data,
+                                input(In::kKeys).data,
+                                input(In::kValues).data,
+                                slots,
+                                input(In::kOccupied).as<bool>(),
+                                scale_of(input(In::kKeyScale)),
+                                scale_of(input(In::kValueScale)),
+                                step.feed(bias),
+                                bias.shape[0] == 1 ? 0 : bias.shape[1] * bias.shape[2],
+                                bias.shape[1] == 1 ? 0 : bias.shape[2],
+                                input(In::kSinks).data,
+                                settings_.scale,
+                                settings_.softcap,
+                                settings_.window,
+                                settings_.causal,
+                                TUNE("KVT_SHORTEST", 128),
+                                TUNE("KVT_PREFETCH", 256),
+                                reinterpret_cast<unsigned*>(step.zeros),
+                                reinterpret_cast<unsigned long long*>(step.zeros + starts_bytes()),
+                                output_.data,
+                                step.verdict});
   }
 
  private:
-  const Operand& input(int index) const { return *inputs_[index]; }
+  struct Variant {
+    const Kernel* kernel;
+    int rows;
+  };
 
-  // It does not depend on the length, so a captured step serves every length.
-  Grid grid() const {
+  const Operand& input(int index) const { return *inputs_[index]; }
+  int64_t most_split_blocks() const { return 2 * multiprocessors_; }
+  int64_t starts_bytes() const { return aligned(most_split_blocks() * sizeof(unsigned)); }
+
+  int64_t jobs(const Slots& slots, const Variant& variant) const {
     const Heads& heads = settings_.heads;
-    const int64_t blocks =
-        output_.shape[0] * output_.shape[1] * heads.kv * ceil_div(heads.group(), tile_);
-    return {blocks,
-            std::clamp<int64_t>(wanted_blocks_ / std::max<int64_t>(blocks, 1), 1, kMostSplits)};
+    const QueryTile tile(heads.group(), variant.rows);
+    const int64_t batch = slots.sizes.batch, tokens = slots.sizes.tokens;
+    const int64_t runs = slots.pages ? (tokens + batch * (tile.tokens - 1)) / tile.tokens
+                                     : batch * ceil_div(tokens, tile.tokens);
+    return tokens ? runs * heads.kv * tile.head_tiles * ceil_div(heads.size, kWidestSlice) : 0;
+  }
+
+  // Nothing here depends on the length, so a captured step serves every length.
+  std::pair<const Kernel*, Grid> choose(const Slots& slots) const {
+    const int64_t tokens =
+        slots.pages ? ceil_div(slots.sizes.tokens, slots.sizes.batch) : slots.sizes.tokens;
+    const bool fits_narrow = tokens * settings_.heads.group() <= decoders_.front().rows;
+    const Variant& decode = fits_narrow ? decoders_.front() : decoders_.back();
+    const int64_t count = jobs(slots, decode);
+    if (tokens > kMostDecodedTokens && count > multiprocessors_)
+      return {prefill_.kernel, {jobs(slots, prefill_)}};
+    return {decode.kernel,
+            {count, std::max<int64_t>(
+                        TUNE("KVT_BLOCKS", multiprocessors_) / std::max<int64_t>(count, 1), 1)}};
   }
 
   AttentionSettings settings_;
   std::vector<const Operand*> inputs_;
   Operand& output_;
-  int tile_, wanted_blocks_;
-  const Kernel* kernel_;
+  int multiprocessors_;
+  std::vector<Variant> decoders_;  // the narrowest first
+  Variant prefill_;
 };
 
 }  // namespace

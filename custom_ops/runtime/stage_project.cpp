@@ -180,7 +180,9 @@ class Project : public Stage {
 
 bool can_store_into_cache(const Node& project, const Node& append) {
   return append.input(AppendInputs::kQuery) == project.outputs[0] &&
-         append.input(AppendInputs::kKey) == kOmitted && project.string("gate").empty() &&
+         append.input(AppendInputs::kKey) == kOmitted &&
+         append.input(AppendInputs::kQueryNorm) == kOmitted &&
+         append.input(AppendInputs::kKeyNorm) == kOmitted && project.string("gate").empty() &&
          project.input(kResidual) == kOmitted;
 }
 

@@ -14,7 +14,7 @@ LIBRARIES = ("libamdhip64.so", "libhiprtc.so", "libhipblas.so")
 def _kernel_command():
     has_f16c = "f16c" in Path("/proc/cpuinfo").read_text().split()
     flags = "-std=c++17 -O1 -fno-strict-aliasing -fno-exceptions -fno-math-errno -fPIC -shared"
-    flags += " -pipe -fvisibility=hidden" + " -mf16c" * has_f16c
+    flags += " -pipe -Wno-psabi -fvisibility=hidden" + " -mf16c" * has_f16c
     return shlex.join([*CXX, *flags.split(), "-include", str(NATIVE / "prelude.h")])
 
 

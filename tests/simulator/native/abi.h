@@ -7,11 +7,16 @@ struct Dim {
   unsigned x, y, z;
 };
 
+struct alignas(16) Offer {
+  unsigned char bytes[64];
+};
+
 // The running thread's view of the device.
 struct Machine {
   Dim thread, block, threads, blocks;
   void (*barrier)(int line);
-  unsigned (*shuffle_xor)(unsigned value, int lane_mask);
+  // Waits for the whole wave, and returns what each of its lanes has offered.
+  const Offer* (*share)(const void* bytes, unsigned size, int line);
 };
 
 struct Entry {

@@ -39,21 +39,25 @@ std::string entry_table(const std::string& source) {
   return table;
 }
 
-// As in the real compiler, the target decides the wave size: 64 on gfx9.
-int wave_size(int count, const char* const* options) {
+// What follows "gfx" in the target's name.
+std::string chip(int count, const char* const* options) {
   for (int i = 0; i < count; ++i) {
-    if (const char* target = std::strstr(options[i], "=gfx")) return target[4] == '9' ? 64 : 32;
+    if (const char* target = std::strstr(options[i], "=gfx"))
+      return {target + 4, std::strspn(target + 4, "0123456789a")};
   }
-  return 0;
+  throw std::runtime_error("no option names the target");
 }
 
-bool compile(Program& program, int wave) {
+// As in the real compiler, the target decides the wave size and the macros.
+bool compile(Program& program, const std::string& chip) {
+  const int wave = chip[0] == '9' ? 64 : 32;
+  const std::string macros = " -D__AMDGCN_WAVEFRONT_SIZE=" + std::to_string(wave) + " -D__gfx" +
+                             chip + "__ -D__GFX" + chip.substr(0, chip.size() - 2) + "__ ";
   const ScratchFolder folder;
   std::ofstream(folder / "kernels.cpp") << program.source << entry_table(program.source) << '\n';
-  const std::string command =
-      SIMULATOR_COMPILE " -D__AMDGCN_WAVEFRONT_SIZE=" + std::to_string(wave) + ' ' +
-      shell_word(folder / "kernels.cpp") + " -o " + shell_word(folder / "kernels.so") + " 2>" +
-      shell_word(folder / "log");
+  const std::string command = SIMULATOR_COMPILE + macros + shell_word(folder / "kernels.cpp") +
+                              " -o " + shell_word(folder / "kernels.so") + " 2>" +
+                              shell_word(folder / "log");
   const bool compiled = std::system(command.c_str()) == 0;
   program.log = read_file(folder / "log");
   if (!compiled) return false;
@@ -79,9 +83,7 @@ EXPORT int hiprtcCreateProgram(Program** program, const char* source, const char
 EXPORT int hiprtcCompileProgram(Program* program, int count, const char** options) {
   guarded([] { trace("compile"); });
   try {
-    const int wave = wave_size(count, options);
-    require(wave, "no option names the target");
-    return compile(*program, wave) ? 0 : kCompilationError;
+    return compile(*program, chip(count, options)) ? 0 : kCompilationError;
   } catch (const std::exception& error) {
     program->log = error.what();
     return kCompilationError;

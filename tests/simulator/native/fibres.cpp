@@ -4,6 +4,8 @@
 #include <setjmp.h>
 #include <ucontext.h>
 
+#include <cstring>
+
 #include "api.h"
 
 namespace simulator {
@@ -16,7 +18,7 @@ enum class Wait { kExit, kShuffle, kBarrier };
 
 struct Stop {
   Wait wait;
-  int detail;  // the shuffle's lane mask, or the barrier's line
+  int detail;  // tells shuffles, and barriers, apart
   bool operator==(const Stop& other) const { return wait == other.wait && detail == other.detail; }
 };
 
@@ -30,10 +32,11 @@ Fibre fibres[kMostThreads];
 jmp_buf scheduler;
 const Entry* kernel;
 const void* kernel_argument;
-unsigned wave_end;
+unsigned wave_begin, wave_end;
 
 // Two sets, as a lane offers its next value before later lanes have read its last.
-unsigned offered[2][kMostThreads], parity;
+Offer offered[2][kMostThreads];
+unsigned parity;
 
 [[noreturn]] void resume(unsigned thread) {
   machine.thread.x = thread;
@@ -53,10 +56,10 @@ void barrier(int line) {
   if (!_setjmp(fibres[machine.thread.x].context)) pass_on({Wait::kBarrier, line});
 }
 
-unsigned shuffle_xor(unsigned value, int lane_mask) {
-  offered[parity][machine.thread.x] = value;
-  if (!_setjmp(fibres[machine.thread.x].context)) pass_on({Wait::kShuffle, lane_mask});
-  return offered[parity ^ 1][machine.thread.x ^ lane_mask];
+const Offer* share(const void* bytes, unsigned size, int line) {
+  std::memcpy(&offered[parity][machine.thread.x], bytes, size);
+  if (!_setjmp(fibres[machine.thread.x].context)) pass_on({Wait::kShuffle, line});
+  return offered[parity ^ 1] + wave_begin;
 }
 
 void fibre_main() {
@@ -86,7 +89,7 @@ void run_lanes(unsigned first) {
 }
 
 Stop run_wave(unsigned first, unsigned wave_size) {
-  wave_end = first + wave_size;
+  wave_begin = first, wave_end = first + wave_size;
   for (;; parity ^= 1) {
     run_lanes(first);
     const Stop stop = fibres[first].stop;
@@ -96,13 +99,12 @@ Stop run_wave(unsigned first, unsigned wave_size) {
       require(other == stop, shuffles ? "a shuffle that some lanes miss" : "a divergent barrier");
     }
     if (stop.wait != Wait::kShuffle) return stop;
-    require(unsigned(stop.detail) < wave_size, "a shuffle beyond the wave");
   }
 }
 
 }  // namespace
 
-Machine machine{{}, {}, {}, {}, barrier, shuffle_xor};
+Machine machine{{}, {}, {}, {}, barrier, share};
 
 void run_block(const Entry& entry, const void* argument, unsigned wave_size) {
   create_fibres();

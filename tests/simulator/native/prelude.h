@@ -46,10 +46,29 @@ SIMULATOR_EXPORT void simulator_attach(simulator::Machine* machine) {
 #define gridDim (simulator::machine->blocks)
 #define __syncthreads() simulator::machine->barrier(__LINE__)
 
+namespace simulator {
+
+constexpr unsigned kLanes = __AMDGCN_WAVEFRONT_SIZE;
+inline unsigned lane() { return threadIdx.x % kLanes; }
+
+template <class T>
+T read(T x, unsigned from, int kind) {
+  if (from >= kLanes) machine->barrier(-1 - int(lane()));  // reported as divergent
+  const Offer* offers = machine->share(&x, sizeof x, kind);
+  __builtin_memcpy(&x, offers + from % kLanes, sizeof x);
+  return x;
+}
+
+}  // namespace simulator
+
 template <class T>
 T __shfl_xor(T x, int lane_mask, int = 0) {
-  const unsigned bits = __builtin_bit_cast(unsigned, x);
-  return __builtin_bit_cast(T, simulator::machine->shuffle_xor(bits, lane_mask));
+  return simulator::read(x, simulator::lane() ^ lane_mask, lane_mask);
+}
+
+template <class T>
+T __shfl(T x, int lane, int = 0) {
+  return simulator::read(x, lane, 0);
 }
 
 // One fibre runs at a time, so plain accesses are atomic and ordered.
@@ -78,3 +97,5 @@ float fabsf(float), fmaxf(float, float), fminf(float, float), fmaf(float, float,
 }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 #define __expf expf
+
+#include "intrinsics.h"
