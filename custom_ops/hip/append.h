@@ -1,4 +1,4 @@
-// The store into the cache: as a projection's epilogue, and as a kernel of its own.
+// The store into the cache, and the kernel that does it where no projection can.
 #pragma once
 
 #include "hip/slots.h"
@@ -60,45 +60,6 @@ struct CacheLayout {
     write(Cache{}, head < kQueries + kKv ? p.keys : p.values,
           (origin + Index(place) * Where::kStride) * kSize);
   }
-};
-
-// A projection's epilogue: rotates Q and K, and puts K and V straight into their slot.
-template <class Layout, class Bias>
-struct CacheEpilogue {
-  static constexpr int kHeadPairs = Layout::kSize / 2, kPairs = Layout::kHeads * kHeadPairs;
-
-  static KVFUSE_DEVICE int column(int pair, int side) {
-    return pair / kHeadPairs * Layout::kSize + Layout::channel(pair % kHeadPairs, side);
-  }
-
-  KVFUSE_DEVICE void prepare(const ProjectParams& p, int row, int pair) {
-    const int head = pair / kHeadPairs;
-    permit = Layout::permit(p.cache, row);
-    for (int side = 0; side < 2; ++side) {
-      bias[side] = load<Bias>(p.bias, column(pair, side));
-      scales[side] = Layout::scale(p.cache, head, Layout::channel(pair % kHeadPairs, side));
-    }
-    if (Layout::rotates(head, pair % kHeadPairs)) {
-      const Index angle = Index(row) * Layout::kRotaryPairs + pair % kHeadPairs;
-      cos = p.cache.cos[angle], sin = p.cache.sin[angle];
-    }
-  }
-
-  KVFUSE_DEVICE void finish(const ProjectParams& p, int row, int pair, float a, float b) const {
-    const int head = pair / kHeadPairs;
-    a += bias[0], b += bias[1];
-    const bool rotates = Layout::rotates(head, pair % kHeadPairs);
-    const float result[2] = {rotates ? a * cos - b * sin : a, rotates ? b * cos + a * sin : b};
-    Layout::store_head(p.cache, permit, row, head, [&](auto type, void* array, Index first) {
-#pragma unroll
-      for (int side = 0; side < 2; ++side)
-        store<decltype(type)>(array, first + Layout::channel(pair % kHeadPairs, side),
-                              result[side] / scales[side]);
-    });
-  }
-
-  typename Layout::Permit permit;
-  float bias[2], scales[2], cos = 1, sin = 0;
 };
 
 // One head of Q, K or V as Append is given it, through its RMS norm if it has one.

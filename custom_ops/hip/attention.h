@@ -108,12 +108,16 @@ struct Job {
     return seen_by(span, run.first + run.count - 1, run.first);
   }
 
-  // Of this lane's slot in the tile that starts at `first`.
-  KVFUSE_DEVICE int place(int first, int end) const {
-    const int slot = first + own_lane() % kSide;
-    if (slot >= end) return kNowhere;
-    if (Form::kMasked && !p.occupied[run.row * p.slots.sizes.page_size + slot]) return kNowhere;
-    return Where::place(p.slots, run.row, slot);
+  // Of the tile that starts at slot `first`.
+  KVFUSE_DEVICE auto places(int first, int end) const {
+    if constexpr (Form::kMasked || Where::kPaged) {
+      const int slot = first + own_lane() % kSide;
+      const bool is_held =
+          slot < end && (!Form::kMasked || p.occupied[run.row * p.slots.sizes.page_size + slot]);
+      return ScatteredPlaces{is_held ? Where::place(p.slots, run.row, slot) : kNowhere};
+    } else {
+      return AdjacentPlaces{first, most(end - 1, 0)};
+    }
   }
 
   // `channel` counts from the slice's first.

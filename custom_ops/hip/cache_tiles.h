@@ -10,6 +10,20 @@ namespace kvfuse {
 // Stands in for a slot that may hold anything, so that no load needs a branch.
 __device__ const Words kEmptySlot[128] = {};
 
+// Where a tile's slots lie. Past the range's end the last one repeats, and gets no weight.
+struct AdjacentPlaces {
+  static constexpr bool kHasGaps = false;
+  int first, last;
+  KVFUSE_DEVICE int operator[](int slot) const { return least(first + slot, last); }
+};
+
+// With pages or a mask, each lane looks one of them up.
+struct ScatteredPlaces {
+  static constexpr bool kHasGaps = true;
+  int own;
+  KVFUSE_DEVICE int operator[](int slot) const { return read_lane(own, slot); }
+};
+
 template <class Stored>
 struct Multiplied {
   using Type = Stored;
@@ -55,10 +69,11 @@ struct CacheTiles {
     return element * kRowLanes + channel / kValueRun % kRowLanes;
   }
 
-  // `place` is that of slot own_lane() % 16.
-  static KVFUSE_DEVICE const Stored* start_of(const Stored* origin, int place, int slot) {
-    place = read_lane(place, slot);
-    return place == kNowhere ? empty() : origin + Index(place) * (kStride * kSize);
+  template <class Places>
+  static KVFUSE_DEVICE const Stored* start_of(const Stored* origin, Places places, int slot) {
+    const int place = places[slot];
+    return Places::kHasGaps && place == kNowhere ? empty()
+                                                 : origin + Index(place) * (kStride * kSize);
   }
 
   // Every kEvery-th load, from `first` on: a wave can take all of a tile, or a share.
@@ -67,10 +82,11 @@ struct CacheTiles {
     static constexpr int kCount = parts_of(kKeyLoads, kEvery);
     Packed<kKeyRun * kBytes / 4> runs[kCount][kHeldRows];
 
-    KVFUSE_DEVICE void load(const Stored* origin, int place, int first = 0) {
+    template <class Places>
+    KVFUSE_DEVICE void load(const Stored* origin, Places places, int first = 0) {
 #pragma unroll
       for (int j = 0; j < kHeldRows; ++j) {
-        const Stored* key = start_of(origin, place, row_lane() + j * kRowLanes);
+        const Stored* key = start_of(origin, places, row_lane() + j * kRowLanes);
 #pragma unroll
         for (int n = 0; n < kCount; ++n) {
           const int channel = key_channel(first + n * kEvery);
@@ -103,12 +119,13 @@ struct CacheTiles {
     static constexpr int kCount = parts_of(kValueLoads, kEvery);
     Packed<kValueRun * kBytes / 4> runs[kCount][kDepth];
 
-    KVFUSE_DEVICE void load(const Stored* origin, int place, int channels, int first = 0) {
+    template <class Places>
+    KVFUSE_DEVICE void load(const Stored* origin, Places places, int channels, int first = 0) {
       constexpr bool kAllExist =
           kSize % kSlice == 0 && kSlice % (kValueRun * kRowLanes * kEvery) == 0;
 #pragma unroll
       for (int i = 0; i < kDepth; ++i) {
-        const Stored* value = start_of(origin, place, column_of(lane_group(), i));
+        const Stored* value = start_of(origin, places, column_of(lane_group(), i));
 #pragma unroll
         for (int n = 0; n < kCount; ++n) {
           const int channel = value_channel(first + n * kEvery, row_lane());

@@ -33,7 +33,7 @@ constexpr T most(T a, T b) {
 KVFUSE_DEVICE Index global_thread() { return Index(blockIdx.x) * kThreads + threadIdx.x; }
 
 KVFUSE_DEVICE int own_lane() { return threadIdx.x % kWave; }
-KVFUSE_DEVICE int own_wave() { return threadIdx.x / kWave; }
+KVFUSE_DEVICE int own_wave() { return uniform(threadIdx.x / kWave); }
 
 KVFUSE_DEVICE float widen(float x) { return x; }
 KVFUSE_DEVICE float widen(BFloat x) { return __uint_as_float(unsigned(x.bits) << 16); }
@@ -121,6 +121,16 @@ struct Chunk {
     }
   }
 };
+
+// Leaves `to` as it is if there is no such input.
+template <class T>
+KVFUSE_DEVICE void load_chunk(float (&to)[kChunk], const void* array, Index index) {
+  if constexpr (kPresent<T>) {
+    const auto chunk = Chunk<T>::at(array, index);
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) to[i] = chunk[i];
+  }
+}
 
 // kCount words that move in as few accesses as can be.
 template <int kCount>

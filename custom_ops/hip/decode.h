@@ -67,23 +67,23 @@ KVFUSE_DEVICE void merge_splits(Softmax<2>& merged, unsigned long long* boxes, i
 
 // Merges the waves through shared memory. Then each split sends its state to the one that is
 // `last`, which stores the result.
-template <class Form, int kRows>
-KVFUSE_DEVICE void merge(const Job<Form, kRows>& job, const Queries<Form, kRows>& queries,
+template <int kOwnWaves, class Form, int kRows>
+KVFUSE_DEVICE void merge(const Job<Form, kRows>& job, const Queries<Form, kRows>& queries, int wave,
                          int splits, const bool& last, float tensor_scale) {
   using Tiles = typename Form::Tiles;
   constexpr int kColumns = Tiles::kValueTiles * kSide, kPairs = Form::kSlice / 2;
   constexpr int kBatch = least(kRows, 8), kStride = kRows * (kPairs + 1);
-  __shared__ float records[kWaves][kBatch][kColumns + 8];  // the sums, the maximum and the total
+  __shared__ float records[kOwnWaves][kBatch][kColumns + 8];  // the sums, the maximum and the total
   unsigned long long* const boxes = job.p.boxes + Index(blockIdx.x) * gridDim.y * kStride;
 
-  for (int first_row = 0; first_row < job.rows(); first_row += kBatch) {
+  for (int first_row = 0; first_row < kRows && first_row < job.rows(); first_row += kBatch) {
     if (first_row) __syncthreads();
 #pragma unroll
     for (int j = 0; j < kRows / kRowLanes; ++j) {
       const auto summary = queries.template summary<1>(j);
       const int row = row_lane() + j * kRowLanes - first_row;
       if (row < 0 || row >= kBatch) continue;
-      float* record = records[own_wave()][row];
+      float* record = records[wave][row];
 #pragma unroll
       for (int i = 0; i < Tiles::kValueTiles * kDepth; ++i)
         record[i / kDepth * kSide + column_of(lane_group(), i % kDepth)] =
@@ -93,16 +93,16 @@ KVFUSE_DEVICE void merge(const Job<Form, kRows>& job, const Queries<Form, kRows>
     }
     __syncthreads();
 
-    for (int at = threadIdx.x; at < kBatch * kPairs; at += kThreads) {
+    for (int at = threadIdx.x; at < least(kBatch, job.rows()) * kPairs; at += kOwnWaves * kWave) {
       const int row = first_row + at / kPairs, pair = at % kPairs;
       if (!job.has(row) || 2 * pair >= job.channels) continue;
       Softmax<2> merged;
 #pragma unroll
-      for (int wave = 0; wave < kWaves; ++wave)
-        merged.maximum = most(merged.maximum, records[wave][at / kPairs][kColumns]);
+      for (int other = 0; other < kOwnWaves; ++other)
+        merged.maximum = most(merged.maximum, records[other][at / kPairs][kColumns]);
 #pragma unroll
-      for (int wave = 0; wave < kWaves; ++wave) {
-        const float* record = records[wave][at / kPairs];
+      for (int other = 0; other < kOwnWaves; ++other) {
+        const float* record = records[other][at / kPairs];
         const float weight = power_of_two(record[kColumns] - merged.maximum);
         merged.total += weight * record[kColumns + 1];
         for (int i = 0; i < 2; ++i)
@@ -121,14 +121,14 @@ KVFUSE_DEVICE void merge(const Job<Form, kRows>& job, const Queries<Form, kRows>
   }
   if (!last || splits == 1) return;
   __syncthreads();
-  for (int at = threadIdx.x; at < job.rows() * (kPairs + 1); at += kThreads)
+  for (int at = threadIdx.x; at < job.rows() * (kPairs + 1); at += kOwnWaves * kWave)
     for (int split = 0; split < splits; ++split) store_coherent(boxes + split * kStride + at, 0);
 }
 
 // While the kernel before still runs, the span may be the last step's, or anything. As a guess at
 // which slots to bring into L2, that does no harm.
-template <class Form, int kRows>
-KVFUSE_DEVICE void prefetch_slots(const Job<Form, kRows>& job, int step) {
+template <int kOwnWaves, class Form, int kRows>
+KVFUSE_DEVICE void prefetch_slots(const Job<Form, kRows>& job, int wave, int step) {
   constexpr int kBytes = sizeof(typename Form::Stored);
   if constexpr (kOverlaps && Form::kSize * kBytes % 16 == 0) {
     const AttentionParams& p = job.p;
@@ -138,24 +138,34 @@ KVFUSE_DEVICE void prefetch_slots(const Job<Form, kRows>& job, int step) {
     if (job.check(span).kind != FaultKind::kNone) return;
     const Split split(job.seen_by_any(span), step, p.shortest_split);
     const int end = least(split.end, split.begin + p.prefetched_slots);
-    for (int slot = split.begin + threadIdx.x; slot < end; slot += kThreads) {
-      const int place = Form::Where::place(p.slots, job.run.row, slot);
+    // A page holds all heads of a slot together, so the heads' blocks take turns.
+    using Where = typename Form::Where;
+    constexpr int kSlotElements = Where::kStride * Form::kSize;
+    const int head = Where::kPaged ? job.kv_head : 0,
+              run = Where::kPaged ? kSide : parts_of(end - split.begin, kOwnWaves);
+    if (own_lane() || job.first_channel || run <= 0) return;
+    for (int slot = split.begin + (wave * Where::kStride + head) * run; slot < end;
+         slot += kOwnWaves * Where::kStride * run) {
+      const int place = Where::place(p.slots, job.run.row, slot),
+                page_size = int(p.slots.sizes.page_size);
       if (place == kNowhere) continue;
-      const Index offset = Index(place) * (Form::Where::kStride * Form::kSize);
-      if (job.first_channel == 0) prefetch(job.keys + offset, Form::kSize * kBytes);
-      prefetch(job.values + offset, job.channels * kBytes);
+      const int count = least(run, Where::kPaged ? page_size - slot % page_size : end - slot);
+      const Index offset = Index(place) * kSlotElements - head * Form::kSize;
+      prefetch(job.keys + offset, count * kSlotElements * kBytes);
+      prefetch(job.values + offset, count * kSlotElements * kBytes);
     }
   }
 }
 
 // A wave takes kCount tiles of slots at a step, and loads the next step's as it uses them up.
-template <class Form, int kRows, int kCount>
+template <class Form, int kRows, int kOwnWaves, int kCount>
 KVFUSE_DEVICE void decode(const AttentionParams& p) {
   using Tiles = typename Form::Tiles;
-  constexpr int kStep = kCount * kSide, kRound = kWaves * kStep;
+  constexpr int kStep = kCount * kSide, kRound = kOwnWaves * kStep;
   start_next_kernel();
   const Job<Form, kRows> job(p, blockIdx.x);
-  prefetch_slots(job, kStep);
+  const int wave = own_wave();
+  prefetch_slots<kOwnWaves>(job, wave, kStep);
   await_inputs();
   if (job.run.count == 0) return;
 
@@ -167,10 +177,11 @@ KVFUSE_DEVICE void decode(const AttentionParams& p) {
 
   typename Tiles::template Keys<> keys[kCount];
   typename Tiles::template Values<> values[kCount];
-  int slot = split.begin + own_wave() * kStep, places[kCount];
+  int slot = split.begin + wave * kStep;
+  decltype(job.places(0, 0)) places[kCount];
   if (slot < split.end) {
 #pragma unroll
-    for (int t = 0; t < kCount; ++t) places[t] = job.place(slot + t * kSide, split.end);
+    for (int t = 0; t < kCount; ++t) places[t] = job.places(slot + t * kSide, split.end);
 #pragma unroll
     for (int t = 0; t < kCount; ++t) keys[t].load(job.keys, places[t]);
 #pragma unroll
@@ -179,7 +190,7 @@ KVFUSE_DEVICE void decode(const AttentionParams& p) {
 
   // The split that starts last merges them all. It waits only for blocks that already run.
   unsigned started_before = 0;
-  if (threadIdx.x == kThreads - 1 && split.count > 1)
+  if (threadIdx.x == kOwnWaves * kWave - 1 && split.count > 1)
     started_before = atomicAdd(p.starts + blockIdx.x, 1u);
 
   Queries<Form, kRows> queries(job, span, 0);
@@ -189,8 +200,8 @@ KVFUSE_DEVICE void decode(const AttentionParams& p) {
     Sums<kRows> scores[kCount];
 #pragma unroll
     for (int t = 0; t < kCount; ++t) {
-      const int place = places[t];
-      places[t] = job.place(slot + kRound + t * kSide, split.end);
+      const auto earlier = places[t];
+      places[t] = job.places(slot + kRound + t * kSide, split.end);
       Sums<kRows> halves[2] = {};  // two chains of dependent instructions
 #pragma unroll
       for (int step = 0; step < Tiles::kSteps; ++step)
@@ -198,8 +209,7 @@ KVFUSE_DEVICE void decode(const AttentionParams& p) {
                  keys[t].operand(step / Tiles::kStepsEach, step % Tiles::kStepsEach));
 #pragma unroll
       for (int i = 0; i < kDepth; ++i) {
-        const bool is_hidden =
-            Form::kMasked && read_lane(place, column_of(lane_group(), i)) == kNowhere;
+        const bool is_hidden = Form::kMasked && earlier[column_of(lane_group(), i)] == kNowhere;
 #pragma unroll
         for (int j = 0; j < kRows / kRowLanes; ++j)
           scores[t].at[j][i] =
@@ -221,11 +231,11 @@ KVFUSE_DEVICE void decode(const AttentionParams& p) {
   }
 
   __shared__ bool last;
-  if (threadIdx.x == kThreads - 1) {
+  if (threadIdx.x == kOwnWaves * kWave - 1) {
     last = started_before == unsigned(split.count - 1);
     if (last && split.count > 1) p.starts[blockIdx.x] = 0;
   }
-  merge(job, queries, split.count, last, tensor_scale);
+  merge<kOwnWaves>(job, queries, wave, split.count, last, tensor_scale);
 }
 
 }  // namespace kvfuse

@@ -9,6 +9,8 @@ constexpr int kThreads = 256;
 constexpr int kChunk = 8;      // elements that a thread loads at once: 16 bytes of a 16-bit type
 constexpr int kTileSide = 64;  // of the output of one block of project_tiles
 
+constexpr int kMostOperands = 8;   // of a Pointwise
+constexpr int kMostParts = 3;      // the outputs of a Project
 constexpr int kWidestSlice = 128;  // of a head's values, in one block of attention
 
 constexpr int parts_of(int whole, int part) { return (whole + part - 1) / part; }
@@ -83,18 +85,32 @@ struct WeightParams {
   const unsigned char* zero_points;
 };
 
+struct SinkParams {
+  void* output;
+  const void* operands[kMostOperands];
+};
+
+struct PointwiseParams {
+  SinkParams sink;
+  long long elements, width;
+};
+
 struct EmbedParams {
   Feed ids;  // if empty, row i is `first_row + i`
   WeightParams weights;
   long long first_row, rows;
-  void* output;
+  SinkParams sink;
   Verdict verdict;
 };
 
-struct NormParams {
-  const void *x, *weight;
+struct NormInputs {
+  const void *x, *weight, *bias;
   float epsilon;
-  void* output;
+};
+
+struct NormParams {
+  NormInputs in;
+  SinkParams sink;
 };
 
 // A plain cache counts as one page a row, and its `tokens` are those of one row.
@@ -119,13 +135,12 @@ struct CacheParams {
 };
 
 struct ProjectParams {
-  const void *x, *norm_weight;
-  float epsilon;
+  NormInputs in;
   WeightParams weights;
-  const void *bias, *residual;
+  const void* bias;
   int rows;
   float* sums;  // [rows][out_features], between a matrix product and its epilogue
-  void* output;
+  SinkParams sinks[kMostParts];
   CacheParams cache;
 };
 

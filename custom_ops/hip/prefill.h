@@ -22,14 +22,15 @@ KVFUSE_DEVICE void write_share(const Share& share, int first, Tile tile) {
 }
 
 template <class Form, int kRows>
-KVFUSE_DEVICE void store_rows(const Job<Form, kRows>& job, const Queries<Form, kSide>& queries) {
+KVFUSE_DEVICE void store_rows(const Job<Form, kRows>& job, const Queries<Form, kSide>& queries,
+                              int wave) {
   using Tiles = typename Form::Tiles;
   constexpr int kRuns = kDepth / kHeldRows;  // of adjacent channels, that a lane has of one load
   const float tensor_scale = job.of_tensor(job.p.value_scale);
 #pragma unroll
   for (int j = 0; j < kHeldRows; ++j) {
     auto state = queries.template summary<Tiles::kValueRun>(j);
-    const int row = own_wave() * kSide + row_lane() + j * kRowLanes;
+    const int row = wave * kSide + row_lane() + j * kRowLanes;
 #pragma unroll
     for (int n = 0; n < Tiles::kValueLoads * kRuns; ++n) {
 #pragma unroll
@@ -60,19 +61,21 @@ KVFUSE_DEVICE void prefill(const AttentionParams& p) {
   if (report(p.verdict, job.check(span))) return;
   const SlotRange all = job.seen_by_any(span), common = job.seen_by_all(span);
 
-  const int own_tile = own_wave() % kCount, share = own_wave() / kCount;
-  const auto place_at = [&](int slot) { return job.place(slot + own_tile * kSide, all.end); };
+  const int wave = own_wave(), own_tile = wave % kCount, share = wave / kCount;
+  const auto place_at = [&](int slot) { return job.places(slot + own_tile * kSide, all.end); };
   typename Tiles::template Keys<kEvery> keys;
   typename Tiles::template Values<kEvery> values;
-  int place = place_at(all.begin), next_place = place_at(all.begin + kStep);
+  auto place = place_at(all.begin), next_place = place_at(all.begin + kStep);
   keys.load(job.keys, place, share);
   values.load(job.values, place, job.channels, share);
-  Queries<Form, kSide> queries(job, span, own_wave() * kSide);
+  Queries<Form, kSide> queries(job, span, wave * kSide);
 
   // These run one step and two steps ahead of the products.
   const auto pass_keys = [&](int slot) {
-    if (Form::kMasked && share == 0 && own_lane() < kSide)
-      floors[own_tile * kSide + own_lane()] = place == kNowhere ? minus_infinity() : 0;
+    if constexpr (Form::kMasked) {
+      if (share == 0 && own_lane() < kSide)
+        floors[own_tile * kSide + own_lane()] = place.own == kNowhere ? minus_infinity() : 0;
+    }
     write_share<kEvery, Tiles::kKeyLoads, Tiles::kStepsEach>(
         keys, share, [&](int step) -> Shared& { return shared_keys[step][own_tile]; });
     place = next_place, next_place = place_at(slot + 2 * kStep);
@@ -101,7 +104,7 @@ KVFUSE_DEVICE void prefill(const AttentionParams& p) {
     queries.weigh(job, scores, slot, slot < common.begin || slot + kStep > common.end, weights);
     multiply_shared(queries.mixed, weights, shared_values, [&] { pass_keys(slot + kStep); });
   }
-  store_rows(job, queries);
+  store_rows(job, queries, wave);
 }
 
 }  // namespace kvfuse

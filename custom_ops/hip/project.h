@@ -1,42 +1,14 @@
-// Projections. Each ends in an epilogue that owns a pair of columns, because gating and rotary
-// embedding both combine two. `prepare` loads its operands while the product is still running.
+// Projections: for a few rows one kernel, and for more a product and then its epilogue.
 #pragma once
 
-#include "hip/common.h"
+#include "hip/epilogue.h"
+#include "hip/norm.h"
 
 namespace kvfuse {
 
-template <int kOut, bool kGated, class Bias, class Residual, class Output>
-struct StoreEpilogue {
-  static constexpr int kPairs = parts_of(kOut, 2), kWidth = kGated ? kOut / 2 : kOut;
-  static constexpr int kResults = kGated ? 1 : 2;
-
-  // An odd last column is paired with itself.
-  static KVFUSE_DEVICE int column(int pair, int side) {
-    return kGated ? pair + side * kWidth : least(2 * pair + side, kOut - 1);
-  }
-
-  KVFUSE_DEVICE void prepare(const ProjectParams& p, int row, int pair) {
-    for (int side = 0; side < 2; ++side) bias[side] = load<Bias>(p.bias, column(pair, side));
-    for (int side = 0; side < kResults; ++side)
-      residual[side] = load<Residual>(p.residual, Index(row) * kWidth + column(pair, side));
-  }
-
-  KVFUSE_DEVICE void finish(const ProjectParams& p, int row, int pair, float a, float b) const {
-    a += bias[0], b += bias[1];
-    const float result[2] = {kGated ? a / (1 + expf(-a)) * b : a, b};
-#pragma unroll
-    for (int side = 0; side < kResults; ++side)
-      store<Output>(p.output, Index(row) * kWidth + column(pair, side),
-                    result[side] + residual[side]);
-  }
-
-  float bias[2], residual[kResults];
-};
-
 // Up to kRows rows, reading the weights once. kSplit waves share kPairs pairs of columns, and
-// each lane keeps kDepth chunks of each column in flight. The norm's divisor is applied last,
-// so the product never waits for it.
+// each lane keeps kDepth chunks of each column in flight. A plain RMS norm's divisor is applied
+// last, so the product never waits for it.
 template <class Weights, class Input, class Norm, class Epilogue, int kRows, int kPairs, int kSplit,
           int kDepth>
 KVFUSE_DEVICE void project_rows(const ProjectParams& p) {
@@ -51,8 +23,8 @@ KVFUSE_DEVICE void project_rows(const ProjectParams& p) {
     return step < kSteps && (Weights::kChunks % kStride == 0 || chunk_at(step) < Weights::kChunks);
   };
 
-  typename Weights::Loaded held[kDepth][kColumns];
-  const auto fetch = [&](int step, typename Weights::Loaded(&to)[kColumns]) {
+  typename Weights::Held held[kDepth][kColumns];
+  const auto fetch = [&](int step, typename Weights::Held(&to)[kColumns]) {
     if (!exists(step)) return;
 #pragma unroll
     for (int c = 0; c < kColumns; ++c) {
@@ -70,6 +42,16 @@ KVFUSE_DEVICE void project_rows(const ProjectParams& p) {
   Epilogue epilogue;
   if (finishes) epilogue.prepare(p, own_row, own_pair);
 
+  constexpr bool kDividesLast = Norm::kExists && !Norm::kCentred && !kPresent<typename Norm::Bias>;
+  const auto row_of = [&](int r) { return kRows == 1 ? 0 : least(r, p.rows - 1); };
+  Moments moments[kRows];
+  if constexpr (!kDividesLast) {
+#pragma unroll
+    for (int r = 0; r < kRows; ++r)
+      moments[r] = Norm::template moments<Input, Weights::kIn, kWave>(
+          p.in, row_of(r), lane, [](float x) { return sum_lanes(x); });
+  }
+
   float sums[kRows][kColumns] = {}, squares[kRows] = {};
 #pragma unroll 1
   for (int base = 0; base < kSteps; base += kDepth) {
@@ -77,20 +59,20 @@ KVFUSE_DEVICE void project_rows(const ProjectParams& p) {
     for (int d = 0; d < kDepth; ++d) {
       if (!exists(base + d)) continue;
       const int chunk = chunk_at(base + d);
-      float gain[kChunk];
-      if constexpr (kPresent<Norm>) {
-        const auto loaded = Chunk<Norm>::at(p.norm_weight, chunk);
-#pragma unroll
-        for (int i = 0; i < kChunk; ++i) gain[i] = loaded[i];
-      }
+      float gain[kChunk], shift[kChunk] = {};
+      load_chunk<typename Norm::Weight>(gain, p.in.weight, chunk);
+      load_chunk<typename Norm::Bias>(shift, p.in.bias, chunk);
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
-        const int row = kRows == 1 ? 0 : least(r, p.rows - 1);
-        const auto input = Chunk<Input>::at(p.x, row * Weights::kChunks + chunk);
+        const auto input = Chunk<Input>::at(p.in.x, row_of(r) * Weights::kChunks + chunk);
 #pragma unroll
         for (int i = 0; i < kChunk; ++i) {
           float x = input[i];
-          if constexpr (kPresent<Norm>) squares[r] += x * x, x *= gain[i];
+          if constexpr (kDividesLast) {
+            squares[r] += x * x, x *= gain[i];
+          } else if constexpr (Norm::kExists) {
+            x = (x - moments[r].mean) * moments[r].factor * gain[i] + shift[i];
+          }
 #pragma unroll
           for (int c = 0; c < kColumns; ++c) sums[r][c] += x * held[d][c][i];
         }
@@ -102,7 +84,7 @@ KVFUSE_DEVICE void project_rows(const ProjectParams& p) {
   float a = 0, b = 0, square = 0;
 #pragma unroll
   for (int r = 0; r < kRows; ++r) {
-    if constexpr (kPresent<Norm>) squares[r] = sum_lanes(squares[r]);
+    if constexpr (kDividesLast) squares[r] = sum_lanes(squares[r]);
 #pragma unroll
     for (int pair = 0; pair < kPairs; ++pair) {
       const float first = sum_lanes(sums[r][2 * pair]), second = sum_lanes(sums[r][2 * pair + 1]);
@@ -121,30 +103,8 @@ KVFUSE_DEVICE void project_rows(const ProjectParams& p) {
       a += share[0], b += share[1], square += share[2];
     }
   }
-  const float factor = kPresent<Norm> ? 1 / sqrtf(square / Weights::kIn + p.epsilon) : 1;
+  const float factor = kDividesLast ? 1 / sqrtf(square / Weights::kIn + p.in.epsilon) : 1;
   if (finishes) epilogue.finish(p, own_row, own_pair, a * factor, b * factor);
-}
-
-// RmsNorm, one block a row; with no Norm, only a conversion. It prepares the rows of a large
-// product.
-template <class Input, class Norm, class Output, int kWidth>
-KVFUSE_DEVICE void normalise(const NormParams& p) {
-  start_next_kernel();
-  await_inputs();
-  const Index row = Index(blockIdx.x) * kWidth;
-  float factor = 1;
-  if constexpr (kPresent<Norm>) {
-    float square = 0;
-    for (int i = threadIdx.x; i < kWidth; i += kThreads) {
-      const float x = load<Input>(p.x, row + i);
-      square += x * x;
-    }
-    factor = 1 / sqrtf(sum_block(square) / kWidth + p.epsilon);
-  }
-  for (int i = threadIdx.x; i < kWidth; i += kThreads) {
-    const float gain = kPresent<Norm> ? factor * load<Norm>(p.weight, i) : 1;
-    store<Output>(p.output, row + i, load<Input>(p.x, row + i) * gain);
-  }
 }
 
 // The large product where there is no BLAS: a block makes a square of `sums`, a thread 4 by 4.
@@ -165,7 +125,7 @@ KVFUSE_DEVICE void project_tiles(const ProjectParams& p) {
     const bool exists = base + part < Weights::kChunks;
     const int chunk = exists ? base + part : 0;
     const Index row = least(first_row + line, p.rows - 1);
-    const auto x = Chunk<Input>::at(p.x, row * Weights::kChunks + chunk);
+    const auto x = Chunk<Input>::at(p.in.x, row * Weights::kChunks + chunk);
     const auto w = Weights::fetch(p.weights, least(first_column + line, Weights::kOut - 1), chunk);
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) {

@@ -31,6 +31,9 @@ struct alignas(16) Words {
 KVFUSE_DEVICE float exchange(float x, int lane_mask) { return __shfl_xor_sync(~0u, x, lane_mask); }
 KVFUSE_DEVICE int read_lane(int x, int lane) { return __shfl_sync(~0u, x, lane); }
 
+// Tells the compiler that all lanes hold the same number. All of them must call it.
+KVFUSE_DEVICE int uniform(int x) { return read_lane(x, 0); }
+
 KVFUSE_DEVICE float power_of_two(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
@@ -141,6 +144,7 @@ static_assert(kWave == __AMDGCN_WAVEFRONT_SIZE, "the device reports another wave
 
 KVFUSE_DEVICE float exchange(float x, int lane_mask) { return __shfl_xor(x, lane_mask, kWave); }
 KVFUSE_DEVICE int read_lane(int x, int lane) { return __shfl(x, lane, kWave); }
+KVFUSE_DEVICE int uniform(int x) { return __builtin_amdgcn_readfirstlane(x); }
 KVFUSE_DEVICE float power_of_two(float x) { return __builtin_amdgcn_exp2f(x); }
 
 template <int k0, int k1, int k2, int k3>

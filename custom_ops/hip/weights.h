@@ -2,17 +2,17 @@
 // as it is stored, and converts it later, so that many loads can be in flight.
 #pragma once
 
-#include "hip/common.h"
+#include "hip/pointwise.h"
 
 namespace kvfuse {
 
 template <class T, int kInFeatures, int kOutFeatures>
 struct Dense {
   static constexpr int kIn = kInFeatures, kOut = kOutFeatures, kChunks = kIn / kChunk;
-  using Loaded = Chunk<T>;
+  using Held = Chunk<T>;
 
-  static KVFUSE_DEVICE Loaded fetch(const WeightParams& weights, Index row, int chunk) {
-    return Loaded::template at<true>(weights.data, row * kChunks + chunk);
+  static KVFUSE_DEVICE Held fetch(const WeightParams& weights, Index row, int chunk) {
+    return Held::template at<true>(weights.data, row * kChunks + chunk);
   }
 };
 
@@ -23,7 +23,7 @@ struct Quantised {
   static constexpr int kBlocks = parts_of(kIn, kBlock), kWords = kChunk * kBits / 32;
   static constexpr unsigned kCodeMask = (1u << kBits) - 1;
 
-  struct Loaded {
+  struct Held {
     unsigned codes[kWords], zero_point;
     Scale scale;
 
@@ -36,11 +36,11 @@ struct Quantised {
     }
   };
 
-  static KVFUSE_DEVICE Loaded fetch(const WeightParams& weights, Index row, int chunk) {
+  static KVFUSE_DEVICE Held fetch(const WeightParams& weights, Index row, int chunk) {
     const int block = chunk / (kBlock / kChunk);
     const auto* codes = static_cast<const unsigned*>(weights.data) +
                         (row * kBlocks * (kBlock / kChunk) + chunk) * kWords;
-    Loaded loaded;
+    Held loaded;
 #pragma unroll
     for (int i = 0; i < kWords; ++i) loaded.codes[i] = load_streaming(codes + i);
     loaded.scale = static_cast<const Scale*>(weights.scales)[row * kBlocks + block];
@@ -55,7 +55,7 @@ struct Quantised {
 };
 
 // One thread a chunk. Serves the embedding, and unpacks quantised weights for the BLAS.
-template <class Weights, class Output>
+template <class Weights, class Sink>
 KVFUSE_DEVICE void embed(const EmbedParams& p) {
   start_next_kernel();
   const auto* ids = static_cast<const long long*>(resolve(p.ids).data);
@@ -71,8 +71,10 @@ KVFUSE_DEVICE void embed(const EmbedParams& p) {
   const auto loaded = Weights::fetch(p.weights, row, int(at % Weights::kChunks));
   float x[kChunk];
 #pragma unroll
-  for (int i = 0; i < kChunk; ++i) x[i] = loaded[i];
-  store_run<Output>(p.output, at * kChunk, x);
+  for (int i = 0; i < kChunk; ++i)
+    x[i] =
+        Sink::result(p.sink, at * kChunk + i, int(at % Weights::kChunks) * kChunk + i, loaded[i]);
+  store_run<typename Sink::Output>(p.sink.output, at * kChunk, x);
 }
 
 }  // namespace kvfuse

@@ -12,11 +12,15 @@ T read_number(const OrtOpAttr* attribute, OrtOpAttrType type) {
   return value;
 }
 
-std::string read_string(const OrtOpAttr* attribute) {
-  char characters[64] = {};
-  const size_t size =
-      get<size_t>(api->ReadOpAttr, attribute, ORT_OP_ATTR_STRING, characters, sizeof characters);
-  return {characters, size};
+template <class Container>
+Container read_all(const OrtOpAttr* attribute, OrtOpAttrType type) {
+  size_t bytes = 0;
+  // Asking with no room fails, and gives the size.
+  api->ReleaseStatus(api->ReadOpAttr(attribute, type, nullptr, 0, &bytes));
+  Container items;
+  items.resize(bytes / sizeof items[0]);
+  if (bytes) get<size_t>(api->ReadOpAttr, attribute, type, items.data(), bytes);
+  return items;
 }
 
 class Reader {
@@ -35,7 +39,8 @@ class Reader {
       switch (const auto type = get<OrtOpAttrType>(api->OpAttr_GetType, attribute)) {
         case ORT_OP_ATTR_INT: value = read_number<int64_t>(attribute, type); break;
         case ORT_OP_ATTR_FLOAT: value = read_number<float>(attribute, type); break;
-        case ORT_OP_ATTR_STRING: value = read_string(attribute); break;
+        case ORT_OP_ATTR_STRING: value = read_all<std::string>(attribute, type); break;
+        case ORT_OP_ATTR_INTS: value = read_all<std::vector<int64_t>>(attribute, type); break;
         default: throw Error("it has an attribute of an unknown kind");
       }
     }
@@ -76,16 +81,6 @@ Tensor view(const OrtValue* value) {
   const size_t rank =
       get<size_t>(api->GetTensorElementTypeAndShapeDataReference, value, &type, &dims);
   return {static_cast<DType>(type), Shape(dims, rank), data_of(value)};
-}
-
-void check_format_version(const OrtGraph* graph) {
-  const size_t count = get<size_t>(api->Graph_GetNumOperatorSets, graph);
-  std::vector<const char*> domains(count);
-  std::vector<int64_t> versions(count);
-  check(api->Graph_GetOperatorSets(graph, domains.data(), versions.data(), count));
-  for (size_t index = 0; index < count; ++index) {
-    if (std::string(domains[index]) == kDomain) check_version(versions[index]);
-  }
 }
 
 gpu::Subgraph read_node(const OrtNode* node) {

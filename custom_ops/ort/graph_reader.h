@@ -26,9 +26,6 @@ inline std::vector<const OrtValueInfo*> outputs_of(const OrtNode* node) {
 
 Tensor view(const OrtValue* value);
 
-// Throws if the graph imports a newer version of kvfuse's ops.
-void check_format_version(const OrtGraph* graph);
-
 // One node, with no constant's data: enough to ask whether it can run.
 gpu::Subgraph read_node(const OrtNode* node);
 

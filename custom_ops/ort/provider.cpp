@@ -109,7 +109,6 @@ bool Provider::can_run(const OrtNode* node) {
 // comes back to it, so each round's nodes can be fused into one.
 void Provider::claim(const OrtGraph* graph, OrtEpGraphSupportInfo* support) {
   if (get<const OrtNode*>(api->Graph_GetParentNode, graph)) return;  // the body of an If or a Loop
-  check_format_version(graph);
   struct Origin {
     size_t round;
     bool is_ours;

@@ -3,6 +3,7 @@
 
 #include <memory>
 
+#include "hip/params.h"
 #include "runtime/library.h"
 
 namespace kvfuse::gpu {
@@ -18,6 +19,7 @@ struct Properties {
 
 struct Grid {
   int64_t x, y = 1;
+  unsigned threads = kThreads;
 };
 
 class Backend {

@@ -1,7 +1,6 @@
 #include <deque>
 #include <mutex>
 
-#include "hip/params.h"
 #include "runtime/backend.h"
 
 namespace kvfuse::gpu {
@@ -70,7 +69,7 @@ class Cuda : public Backend {
     require(grid.x <= INT32_MAX, "the step is too large; send fewer tokens at once");
     OverlapAttribute overlap;
     const LaunchConfig config{{unsigned(grid.x), unsigned(grid.y), 1},
-                              {kThreads, 1, 1},
+                              {grid.threads, 1, 1},
                               0,
                               stream,
                               &overlap,

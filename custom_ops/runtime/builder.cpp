@@ -67,6 +67,12 @@ std::string Builder::spell(DType type) {
   }
 }
 
+std::string Builder::spell(const std::vector<std::string>& several) {
+  std::string list;
+  for (const std::string& one : several) list += (list.empty() ? "" : ", ") + one;
+  return list;
+}
+
 Kernel* Builder::declare(const char* function, const char* parameter, const std::string& body) {
   for (Kernel& kernel : kernels) {
     if (kernel.body == body) return &kernel;
@@ -78,8 +84,9 @@ std::string Builder::source() const {
   std::string source = text("#define KVFUSE_WAVE ", properties_.wave_size, '\n', kKernelSource);
   source += "namespace kvfuse {\n";
   for (const Kernel& kernel : kernels)
-    source += text("extern \"C\" __global__ void __launch_bounds__(kThreads, ", kernel.resident,
-                   ") ", kernel.name, '(', kernel.parameter, " p) { ", kernel.body, "(p); }\n");
+    source += text("extern \"C\" __global__ void __launch_bounds__(", kernel.threads, ", ",
+                   kernel.resident, ") ", kernel.name, '(', kernel.parameter, " p) { ", kernel.body,
+                   "(p); }\n");
   return source + "}\n";
 }
 

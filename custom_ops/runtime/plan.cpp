@@ -1,58 +1,137 @@
-// Chooses the stages for a subgraph.
+// Chooses the stages for a subgraph: which nodes fold into their producer's kernel.
+#include <set>
+
 #include "runtime/stage.h"
 
 namespace kvfuse::gpu {
 namespace {
 
-// The Append that is the only reader of a Project's result, if the Project can do its work.
-const Node* append_fed_by(const Builder& builder, const Node& project) {
-  const ValueId result = project.outputs[0];
-  const Node* reader = nullptr;
-  int64_t uses = builder.is_output(result);
-  for (const Node& node : builder.graph().nodes) {
-    const int64_t count = std::count(node.inputs.begin(), node.inputs.end(), result);
-    if (count) reader = &node, uses += count;
-  }
-  const bool is_append = uses == 1 && reader && reader->op == "Append";
-  return is_append && can_store_into_cache(project, *reader) ? reader : nullptr;
-}
-
 struct Signature {
-  size_t fewest_inputs, outputs;
+  size_t fewest_inputs, fewest_outputs, most_outputs;
+  // One of the two. The second is for an op that takes in the nodes after it.
   std::unique_ptr<Stage> (*make)(Builder&, const Node&);
+  std::unique_ptr<Stage> (*make_fused)(Builder&, const Fusion&);
 };
 
 const std::map<std::string, Signature> kOps = {
-    {"Locate", {LocateInputs::kFirstCache + 1, 3, make_locate}},
-    {"LocatePages", {LocatePagesInputs::kFirstCache + 1, 2, make_locate}},
-    {"RotaryAngles", {2, 2, make_rotary}},
-    {"RotaryLookup", {3, 2, make_rotary}},
-    {"Embed", {2, 1, make_embed}},
-    {"RmsNorm", {2, 1, make_norm}},
-    {"Project",
-     {2, 1,
-      [](Builder& builder, const Node& node) { return make_project(builder, node, nullptr); }}},
-    {"Append", {AppendInputs::kSpans + 1, 3, make_append}},
-    {"Attention", {AttentionInputs::kSpans + 1, 1, make_attention}},
+    {"Locate", {LocateInputs::kFirstCache + 1, 3, 3, make_locate, nullptr}},
+    {"LocatePages", {LocatePagesInputs::kFirstCache + 1, 2, 2, make_locate, nullptr}},
+    {"RotaryAngles", {2, 2, 2, make_rotary, nullptr}},
+    {"RotaryLookup", {3, 2, 2, make_rotary, nullptr}},
+    {"Append", {AppendInputs::kSpans + 1, 3, 3, make_append, nullptr}},
+    {"Attention", {AttentionInputs::kSpans + 1, 1, 1, make_attention, nullptr}},
+    {"Pointwise", {1, 1, 1, make_pointwise, nullptr}},
+    {"Embed", {2, 1, 1, nullptr, make_embed}},
+    {"Norm", {2, 1, 1, nullptr, make_norm}},
+    {"Project", {2, 1, kMostParts, nullptr, make_project}},
+};
+
+class Folder {
+ public:
+  explicit Folder(const Builder& builder) : builder_(builder), readers_(builder.operands.size()) {
+    for (const Node& node : builder.graph().nodes) {
+      for (ValueId id : node.inputs) readers_[id].insert(&node);
+    }
+  }
+
+  // The most that `producer` can take in, of the nodes that no other has taken.
+  Fusion fold(const Node& producer) {
+    Fusion fusion{&producer, {}, nullptr};
+    for (ValueId id : producer.outputs) fusion.tails.push_back(only_reader(id, "Pointwise"));
+    if (!fusion.is_gate()) {
+      const auto tails = fusion.tails;
+      for (const Node*& tail : fusion.tails) {
+        if (std::count(tails.begin(), tails.end(), tail) > 1) tail = nullptr;
+      }
+      if (producer.op == "Project") fusion.append = append_after(fusion);
+    }
+    if (!can_wait(fusion))
+      fusion = {&producer, std::vector<const Node*>(producer.outputs.size()), nullptr};
+    taken_.insert(fusion.tails.begin(), fusion.tails.end());
+    taken_.insert(fusion.append);
+    return fusion;
+  }
+
+  bool is_taken(const Node& node) const { return taken_.count(&node); }
+
+  // A fusion runs in the place of its last node. Nodes lie in one array, in order.
+  static const Node* last(const Fusion& fusion) {
+    const Node* found = fusion.append ? fusion.append : fusion.producer;
+    for (const Node* tail : fusion.tails) found = tail ? std::max(found, tail) : found;
+    return found;
+  }
+
+ private:
+  const Node* only_reader(ValueId id, const char* op) const {
+    if (id == kOmitted || builder_.is_output(id) || readers_[id].size() != 1) return nullptr;
+    const Node* reader = *readers_[id].begin();
+    return reader->op == op && !is_taken(*reader) ? reader : nullptr;
+  }
+
+  // The Append that reads all of the results and nothing else as Q, K and V. A norm over each
+  // head needs columns that other blocks make, so it keeps its own kernel.
+  const Node* append_after(const Fusion& fusion) const {
+    using In = AppendInputs;
+    const Node* append = only_reader(fusion.result(0), "Append");
+    if (!append || fusion.tails.size() == 2 || append->input(In::kQueryNorm) ||
+        append->input(In::kKeyNorm))
+      return nullptr;
+    for (size_t part = 0; part <= In::kValue; ++part) {
+      const ValueId id = part < fusion.tails.size() ? fusion.result(part) : kOmitted;
+      if (append->input(part) != id) return nullptr;
+      if (id && (only_reader(id, "Append") != append ||
+                 std::count(append->inputs.begin(), append->inputs.end(), id) > 1))
+        return nullptr;
+    }
+    return append;
+  }
+
+  // Whether every result is first read after the fusion's last node.
+  bool can_wait(const Fusion& fusion) const {
+    for (size_t part = 0; part < fusion.tails.size() && !fusion.append; ++part) {
+      const auto& readers = readers_[fusion.result(part)];
+      if (!readers.empty() && *readers.begin() <= last(fusion)) return false;
+    }
+    return true;
+  }
+
+  const Builder& builder_;
+  std::vector<std::set<const Node*>> readers_;
+  std::set<const Node*> taken_;
 };
 
 }  // namespace
 
+bool Fusion::is_gate() const { return tails.size() == 2 && tails[0] && tails[0] == tails[1]; }
+
+ValueId Fusion::result(size_t part) const {
+  return tails[part] ? tails[part]->outputs[0] : producer->outputs[part];
+}
+
 void plan(Builder& builder) {
-  for (const Node& node : builder.graph().nodes) {
+  const std::vector<Node>& nodes = builder.graph().nodes;
+  for (const Node& node : nodes) {
     const auto op = kOps.find(node.op);
     require(op != kOps.end(), "there is no GPU kernel for ", node.op);
-    require(
-        node.inputs.size() >= op->second.fewest_inputs && node.outputs.size() == op->second.outputs,
-        node.op, " has the wrong number of inputs or outputs");
+    const Signature& signature = op->second;
+    require(node.inputs.size() >= signature.fewest_inputs &&
+                node.outputs.size() >= signature.fewest_outputs &&
+                node.outputs.size() <= signature.most_outputs,
+            node.op, " has the wrong number of inputs or outputs");
   }
-  std::map<const Node*, const Node*> project_of_append;
-  for (const Node& node : builder.graph().nodes) {
-    if (const Node* append = node.op == "Project" ? append_fed_by(builder, node) : nullptr) {
-      project_of_append[append] = &node;
-    } else if (project_of_append.count(&node)) {
-      builder.stages.push_back(make_project(builder, *project_of_append[&node], &node));
-    } else {
+  // From the end, so that a sum of two products folds into the later one.
+  Folder folder(builder);
+  std::map<const Node*, Fusion> by_last_node;
+  for (auto node = nodes.rbegin(); node != nodes.rend(); ++node) {
+    if (!kOps.at(node->op).make_fused) continue;
+    const Fusion fusion = folder.fold(*node);
+    by_last_node.emplace(Folder::last(fusion), fusion);
+  }
+  for (const Node& node : nodes) {
+    if (const auto found = by_last_node.find(&node); found != by_last_node.end()) {
+      builder.stages.push_back(
+          kOps.at(found->second.producer->op).make_fused(builder, found->second));
+    } else if (kOps.at(node.op).make && !folder.is_taken(node)) {
       builder.stages.push_back(kOps.at(node.op).make(builder, node));
     }
   }

@@ -12,6 +12,7 @@ namespace kvfuse::gpu {
 
 struct Kernel {
   std::string name, parameter, body;
+  int threads = kThreads;
   int resident = 1;  // blocks that should fit a multiprocessor's registers together
   Handle handle = nullptr;
 };
@@ -31,6 +32,7 @@ struct Operand : Tensor {
 struct Step {
   template <class Params>
   void launch(const Kernel* kernel, Grid grid, Params params) const {
+    grid.threads = kernel->threads;
     device.launch(kernel->handle, grid, &params);
   }
 
@@ -110,6 +112,7 @@ class Builder {
   static std::string spell(bool flag) { return flag ? "true" : "false"; }
   static std::string spell(int number) { return std::to_string(number); }
   static std::string spell(const std::string& nested) { return nested; }
+  static std::string spell(const std::vector<std::string>& several);
   Kernel* declare(const char* function, const char* parameter, const std::string& body);
 
   const Subgraph& graph_;
@@ -133,17 +136,25 @@ inline int TUNE(const char* name, int fallback) {
 void expect_type(const Value& value, DType type);
 void expect_float(const Value& value);
 
+// A node, with the nodes after it that run in its kernel.
+struct Fusion {
+  const Node* producer;
+  std::vector<const Node*> tails;  // for each output, the Pointwise that alone reads it, or null
+  const Node* append;              // that reads all the results, or null
+
+  bool is_gate() const;  // both of two outputs go into one tail
+  ValueId result(size_t part) const;
+};
+
 // The stages, one source file for each family. They throw for a node that they cannot run.
 std::unique_ptr<Stage> make_locate(Builder& builder, const Node& node);
 std::unique_ptr<Stage> make_rotary(Builder& builder, const Node& node);
-std::unique_ptr<Stage> make_embed(Builder& builder, const Node& node);
-std::unique_ptr<Stage> make_norm(Builder& builder, const Node& node);
-std::unique_ptr<Stage> make_project(Builder& builder, const Node& node, const Node* append);
 std::unique_ptr<Stage> make_append(Builder& builder, const Node& node);
 std::unique_ptr<Stage> make_attention(Builder& builder, const Node& node);
-
-// Whether `project` can store straight into the cache for `append`.
-bool can_store_into_cache(const Node& project, const Node& append);
+std::unique_ptr<Stage> make_pointwise(Builder& builder, const Node& node);
+std::unique_ptr<Stage> make_embed(Builder& builder, const Fusion& fusion);
+std::unique_ptr<Stage> make_norm(Builder& builder, const Fusion& fusion);
+std::unique_ptr<Stage> make_project(Builder& builder, const Fusion& fusion);
 
 // Turns the builder's graph into its stages.
 void plan(Builder& builder);

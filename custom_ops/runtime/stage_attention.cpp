@@ -36,12 +36,15 @@ class Attention : public Stage {
     const Properties& gpu = builder.properties();
     const int tiles = TUNE("KVT_TILES", 1);
     if (gpu.vendor == Vendor::kNvidia && heads.group() <= kNarrowTileRows) {
-      Kernel* narrow = builder.kernel("decode", "AttentionParams", form, kNarrowTileRows, tiles);
-      narrow->resident = TUNE("KVT_RESIDENT", heads.size * size_of(cache) <= 256 ? 2 : 1);
+      Kernel* narrow = builder.kernel("decode", "AttentionParams", form, kNarrowTileRows,
+                                      TUNE("KVT_WAVES", 8), tiles);
+      narrow->threads = 32 * TUNE("KVT_WAVES", 8);
+      narrow->resident = TUNE("KVT_RESIDENT", 1);
       decoders_.push_back({narrow, kNarrowTileRows});
     }
     decoders_.push_back(
-        {builder.kernel("decode", "AttentionParams", form, kTileRows, 1), kTileRows});
+        {builder.kernel("decode", "AttentionParams", form, kTileRows, kThreads / gpu.wave_size, 1),
+         kTileRows});
     prefill_ = {builder.kernel("prefill", "AttentionParams", form),
                 kTileRows * kThreads / gpu.wave_size};
   }

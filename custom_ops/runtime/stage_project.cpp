@@ -1,12 +1,13 @@
 // Project: one kernel for a few rows; for more, a matrix product between a norm and an epilogue.
 #include "runtime/blas.h"
 #include "runtime/cache_store.h"
+#include "runtime/sink.h"
 #include "runtime/weights.h"
 
 namespace kvfuse::gpu {
 namespace {
 
-enum Input { kX, kBias = 4, kNormWeight, kResidual };
+enum Input { kBias = 4, kNormWeight };
 
 constexpr int kRowCounts[] = {1, 2, 4, 8};
 constexpr int64_t kMostUnpackedBytes = int64_t{64} << 20;
@@ -37,49 +38,39 @@ RowsShape choose_shape(const Weights& weights, int rows, const Properties& gpu) 
 
 class Project : public Stage {
  public:
-  Project(Builder& builder, const Node& node, const Node* append)
-      : weights_(builder, node),
-        is_gated_(!node.string("gate").empty()),
-        epsilon_(node.real("epsilon")),
-        x_(builder.read(node.input(kX))),
-        bias_(read_constant(builder, node.input(kBias), {weights_.out_features})),
-        norm_weight_(read_constant(builder, node.input(kNormWeight), {weights_.in_features})),
-        residual_(builder.read(node.input(kResidual))),
-        output_(append ? builder.operands[node.outputs[0]]
-                       : builder.write_activation(node.outputs[0])) {
+  Project(Builder& builder, const Fusion& fusion)
+      : weights_(builder, *fusion.producer),
+        input_(builder, *fusion.producer, kNormWeight, weights_.in_features),
+        bias_(read_constant(builder, fusion.producer->input(kBias), {weights_.out_features})),
+        widths_(fusion.producer->integers("widths")) {
     const int out = weights_.out_features;
-    require(!is_gated_ || (node.string("gate") == "silu" && out % 2 == 0),
-            "its gate is not supported");
-    if (append) store_.emplace(builder, *append);
-    const std::string epilogue =
-        store_ ? Builder::instance("CacheEpilogue", store_->layout(), bias_.type)
-               : Builder::instance("StoreEpilogue", out, is_gated_, bias_.type, residual_.type,
-                                   output_.type);
+    const std::string epilogue = make_sinks(builder, fusion);
     const Properties& gpu = builder.properties();
     for (int rows : kRowCounts) {
       const RowsShape shape = choose_shape(weights_, rows, gpu);
       const int columns_per_block = 2 * shape.pairs * kThreads / gpu.wave_size / shape.split;
-      few_rows_.push_back({rows,
-                           {ceil_div(out, columns_per_block)},
-                           builder.kernel("project_rows", "ProjectParams", weights_.format(),
-                                          x_.type, norm_weight_.type, epilogue, rows, shape.pairs,
-                                          shape.split, shape.depth)});
+      few_rows_.push_back(
+          {rows,
+           {ceil_div(out, columns_per_block)},
+           builder.kernel("project_rows", "ProjectParams", weights_.format(), input_.x.type,
+                          input_.form(), epilogue, rows, shape.pairs, shape.split, shape.depth)});
     }
     const DType type = weights_.type();
-    normalise_ = builder.kernel("normalise", "NormParams", x_.type, norm_weight_.type, type,
-                                weights_.in_features);
+    normalise_ = builder.kernel("normalise", "NormParams", input_.x.type, input_.form(),
+                                Sink::converting_to(type), weights_.in_features);
     tiles_ = builder.kernel("project_tiles", "ProjectParams", weights_.format(), type);
     finish_ = builder.kernel("project_finish", "ProjectParams", epilogue, out);
     if (weights_.is_quantised())
-      unpack_ = builder.kernel("embed", "EmbedParams", weights_.format(), type);
+      unpack_ =
+          builder.kernel("embed", "EmbedParams", weights_.format(), Sink::converting_to(type));
   }
 
   void infer() override {
-    require(x_.shape.last() == weights_.in_features, x_.name, " has shape ", x_.shape,
-            ", but is not ", weights_.in_features, " wide");
+    input_.check();
     require(rows() <= INT32_MAX, "the step is too large; send fewer tokens at once");
-    output_.shape = x_.shape.with(x_.shape.rank() - 1, weights_.out_features / (is_gated_ ? 2 : 1));
-    expect_shape("the residual", residual_, output_.shape);
+    const Shape& shape = input_.x.shape;
+    for (size_t part = 0; part < sinks_.size(); ++part)
+      sinks_[part].infer(shape.with(shape.rank() - 1, widths_[part]));
     if (store_) store_->infer();
   }
 
@@ -88,24 +79,21 @@ class Project : public Stage {
   }
 
   void launch(const Step& step) const override {
-    ProjectParams params{x_.data,
-                         norm_weight_.data,
-                         epsilon_,
+    ProjectParams params{input_.params(),
                          weights_.params(),
                          bias_.data,
-                         residual_.data,
                          static_cast<int>(rows()),
                          nullptr,
-                         output_.data,
+                         {},
                          store_ ? store_->prepare(step) : CacheParams{}};
+    for (size_t part = 0; part < sinks_.size(); ++part) params.sinks[part] = sinks_[part].params();
     if (rows() == 0) return;
     if (const FewRows* few = few_rows()) return step.launch(few->kernel, few->grid, params);
 
-    step.launch(normalise_, {rows()},
-                NormParams{x_.data, norm_weight_.data, epsilon_, step.scratch});
-    params.x = step.scratch;
-    params.sums =
-        reinterpret_cast<float*>(sums_bytes() ? step.scratch + input_bytes() : output_.data);
+    step.launch(normalise_, {rows()}, NormParams{params.in, {step.scratch, {}}});
+    params.in.x = step.scratch;
+    params.sums = reinterpret_cast<float*>(sums_bytes() ? step.scratch + input_bytes()
+                                                        : params.sinks[0].output);
     if (Blas* blas = step.blas()) {
       multiply(step, *blas, params);
     } else {
@@ -128,14 +116,37 @@ class Project : public Stage {
     const Kernel* kernel;
   };
 
-  int64_t rows() const { return x_.shape.elements() / weights_.in_features; }
+  // Returns the kernels' epilogue.
+  std::string make_sinks(Builder& builder, const Fusion& fusion) {
+    const std::vector<ValueId>& outputs = fusion.producer->outputs;
+    int64_t rest = weights_.out_features;
+    for (int64_t width : widths_) rest = width > 0 && width <= rest ? rest - width : -1;
+    require(widths_.size() == outputs.size() && rest == 0, "its widths do not fit its outputs");
+    const auto add_part = [&](size_t part, const std::vector<ValueId>& made) {
+      const Sink& sink = sinks_.emplace_back(builder, made, fusion.tails[part], !fusion.append);
+      return Builder::instance("Part", static_cast<int>(widths_[part]), sink.form());
+    };
+    if (fusion.is_gate()) {
+      require(widths_[0] == widths_[1], "a Pointwise reads two outputs of different widths");
+      return Builder::instance("GateEpilogue", bias_.type, add_part(0, outputs));
+    }
+    std::vector<std::string> parts;
+    for (size_t part = 0; part < outputs.size(); ++part)
+      parts.push_back(add_part(part, {outputs[part]}));
+    const std::string cell = Builder::instance("Cell", bias_.type, parts);
+    if (!fusion.append) return Builder::instance("StoreEpilogue", cell);
+    store_.emplace(builder, *fusion.append);
+    return Builder::instance("CacheEpilogue", cell, store_->layout());
+  }
+
+  int64_t rows() const { return input_.rows(); }
   int64_t row_bytes() const { return weights_.in_features * size_of(weights_.type()); }
   int64_t input_bytes() const { return aligned(rows() * row_bytes()); }
 
   // Zero if the sums are the output as they are.
   int64_t sums_bytes() const {
-    const bool has_epilogue =
-        store_ || is_gated_ || bias_ || residual_ || output_.type != DType::kFloat;
+    const bool has_epilogue = store_ || bias_ || widths_.size() > 1 || sinks_[0].has_formula() ||
+                              sinks_[0].output().type != DType::kFloat;
     return has_epilogue ? aligned(rows() * weights_.out_features * size_of(DType::kFloat)) : 0;
   }
 
@@ -160,17 +171,17 @@ class Project : public Stage {
       const int count = std::min(slab, out - first);
       if (unpack_)
         step.launch(unpack_, grid_for(int64_t{count} * weights_.in_features / kChunk),
-                    EmbedParams{{}, params.weights, first, count, unpacked, step.verdict});
-      blas.multiply({weights_.type(), params.x, unpack_ ? unpacked : params.weights.data,
+                    EmbedParams{{}, params.weights, first, count, {unpacked, {}}, step.verdict});
+      blas.multiply({weights_.type(), params.in.x, unpack_ ? unpacked : params.weights.data,
                      params.rows, count, weights_.in_features, params.sums + first, out});
     }
   }
 
   Weights weights_;
-  bool is_gated_;
-  float epsilon_;
-  const Operand &x_, &bias_, &norm_weight_, &residual_;
-  Operand& output_;  // only a shape, if the result goes into the cache
+  NormedInput input_;
+  const Operand& bias_;
+  std::vector<int64_t> widths_;
+  std::vector<Sink> sinks_;
   std::optional<CacheStore> store_;
   std::vector<FewRows> few_rows_;
   const Kernel *normalise_, *tiles_, *finish_, *unpack_ = nullptr;
@@ -178,16 +189,8 @@ class Project : public Stage {
 
 }  // namespace
 
-bool can_store_into_cache(const Node& project, const Node& append) {
-  return append.input(AppendInputs::kQuery) == project.outputs[0] &&
-         append.input(AppendInputs::kKey) == kOmitted &&
-         append.input(AppendInputs::kQueryNorm) == kOmitted &&
-         append.input(AppendInputs::kKeyNorm) == kOmitted && project.string("gate").empty() &&
-         project.input(kResidual) == kOmitted;
-}
-
-std::unique_ptr<Stage> make_project(Builder& builder, const Node& node, const Node* append) {
-  return std::make_unique<Project>(builder, node, append);
+std::unique_ptr<Stage> make_project(Builder& builder, const Fusion& fusion) {
+  return std::make_unique<Project>(builder, fusion);
 }
 
 }  // namespace kvfuse::gpu

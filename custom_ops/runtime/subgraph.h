@@ -21,6 +21,9 @@ struct Node : Attributes {
   int64_t integer(const char* key) const override { return attribute<int64_t>(key); }
   float real(const char* key) const override { return attribute<float>(key); }
   std::string string(const char* key) const { return attribute<std::string>(key); }
+  std::vector<int64_t> integers(const char* key) const {
+    return attribute<std::vector<int64_t>>(key);
+  }
   ValueId input(size_t index) const { return index < inputs.size() ? inputs[index] : kOmitted; }
 
   template <class T>
@@ -33,7 +36,7 @@ struct Node : Attributes {
 
   std::string name, op;
   std::vector<ValueId> inputs, outputs;
-  std::map<std::string, std::variant<int64_t, float, std::string>> attributes;
+  std::map<std::string, std::variant<int64_t, float, std::string, std::vector<int64_t>>> attributes;
 };
 
 struct Subgraph {

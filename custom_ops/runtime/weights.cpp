@@ -46,4 +46,23 @@ Weights::Weights(Builder& builder, const Node& node)
                               bool(zero_points_));
 }
 
+NormedInput::NormedInput(Builder& builder, const Node& node, int weight_index, int width)
+    : x(builder.read(node.input(0))),
+      weight_(read_constant(builder, node.input(weight_index), {width})),
+      bias_(read_constant(builder, node.input(weight_index + 1), {width})),
+      width_(width),
+      epsilon_(node.real("epsilon")),
+      is_centred_(node.string("norm") == "layer") {
+  const std::string kind = node.string("norm");
+  require(weight_ ? is_centred_ || kind == "rms" : kind.empty() && !bias_,
+          "its norm is not supported");
+  for (int index : {0, weight_index, weight_index + 1})
+    expect_float(builder.value(node.input(index)));
+}
+
+void NormedInput::check() const {
+  require(x.shape.rank() && x.shape.last() == width_, x.name, " has shape ", x.shape,
+          ", but is not ", width_, " wide");
+}
+
 }  // namespace kvfuse::gpu

@@ -1,4 +1,4 @@
-// The weight of a Project or an Embed, checked against the node's attributes.
+// The weights of a Project, an Embed or a Norm, checked against the node's attributes.
 #pragma once
 
 #include "runtime/stage.h"
@@ -22,6 +22,29 @@ class Weights {
  private:
   const Operand &data_, &scales_, &zero_points_;
   std::string format_;
+};
+
+// A node's first input, and the norm that it goes through, if any.
+class NormedInput {
+ public:
+  // The norm's weight is input `weight_index`, and its bias the next.
+  NormedInput(Builder& builder, const Node& node, int weight_index, int width);
+
+  // The kernels' Norm.
+  std::string form() const {
+    return Builder::instance("Norm", weight_.type, bias_.type, is_centred_);
+  }
+  NormInputs params() const { return {x.data, weight_.data, bias_.data, epsilon_}; }
+  void check() const;
+  int64_t rows() const { return x.shape.elements() / width_; }
+
+  const Operand& x;
+
+ private:
+  const Operand &weight_, &bias_;
+  int width_;
+  float epsilon_;
+  bool is_centred_;
 };
 
 // Kernels read these before the previous kernel has ended, so they must be constants.

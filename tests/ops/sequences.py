@@ -159,6 +159,8 @@ class Sequences:
         output = self.buffers[f"output.{index}"]
         if self.padding_is_finite:
             assert np.isfinite(output[~real].astype(np.float32)).all(), f"the padding of {what}"
+        # A GPU multiplies an 8-bit cache as fp16, whatever the query's type.
+        tolerance = max(TOLERANCES[layer.dtype], TOLERANCES["fp16"] if layer.cache else 0)
         for row, tokens in enumerate(real):
             # From the cache as stored, so that a coarse cache needs no coarse tolerance.
             expected = layer.attend(
@@ -168,9 +170,7 @@ class Sequences:
                 step.held[row],
                 None if bias is None else bias[row % len(bias)][:, tokens],
             )
-            assert_close(
-                output[row, tokens], expected, TOLERANCES[layer.dtype], f"row {row} of {what}"
-            )
+            assert_close(output[row, tokens], expected, tolerance, f"row {row} of {what}")
         return output
 
     def _check_cache(self, index, kind, step, new, what):

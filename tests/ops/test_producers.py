@@ -111,5 +111,7 @@ def test_a_layer_is_its_projection_and_its_attention(model):
         rows.step(1)
     kernels = trace.details("launch", "replayed")
     stages = [name for name in kernels if not name.startswith(("locate", "rotary"))]
-    assert not [name for name in stages if name.startswith(("append", "grow"))], kernels
-    assert len(stages) == 2 * len(model.layers), kernels
+    # A norm over each head needs columns that other blocks make, so it has a kernel of its own.
+    appends = len(model.layers) if model is HEAD_NORMED else 0
+    assert sum(name.startswith(("append", "grow")) for name in stages) == appends, kernels
+    assert len(stages) == 2 * len(model.layers) + appends, kernels

@@ -2,6 +2,7 @@
 #pragma once
 
 #define __builtin_amdgcn_exp2f exp2f
+#define __builtin_amdgcn_readfirstlane(x) simulator::read(x, 0, -3)
 
 inline unsigned __builtin_amdgcn_perm(unsigned high, unsigned low, unsigned selectors) {
   const unsigned long bytes = static_cast<unsigned long>(high) << 32 | low;
