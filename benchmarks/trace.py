@@ -1,6 +1,7 @@
 """What the GPU does in one step. torch's profiler sees the work of every library in the process."""
 
 import json
+import statistics
 import tempfile
 import time
 from collections import defaultdict
@@ -14,15 +15,14 @@ from torch.profiler import ProfilerActivity, profile, record_function
 Event = dict[str, Any]
 
 _MARK = "traced step"
-_STEPS = 4
 _MARGIN = 0.01  # seconds of quiet around a step, as the host's and device's clocks differ
 
 
-def trace_step(step: Callable[[], object]) -> list[Event]:
-    """Calls `step` a few times, and returns the last call's events in Chrome's trace format."""
+def trace_step(step: Callable[[], object], steps: int = 4) -> list[Event]:
+    """Calls `step` `steps` times, and returns the last call's events in Chrome's trace format."""
     torch.zeros(1, device="cuda")  # the profiler needs a current context
     with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]) as profiler:
-        for _ in range(_STEPS):
+        for _ in range(steps):
             with record_function(_MARK):
                 time.sleep(_MARGIN)
                 step()
@@ -36,17 +36,29 @@ def trace_step(step: Callable[[], object]) -> list[Event]:
     return [event for event in events if 0 < event["ts"] - mark["ts"] < mark["dur"]]
 
 
+def replay_microseconds(run: Callable[[], object], repeats: int) -> float:
+    """The median device time of the graphs that `run` launches, from first kernel to last."""
+    run(), run()  # the second run captures
+    launches = defaultdict(list)
+    for kernel in _of(trace_step(lambda: [run() for _ in range(repeats)], steps=1), "kernel"):
+        launches[kernel["args"]["correlation"]].append(kernel)
+    return statistics.median(map(_span, launches.values()))
+
+
+def _span(kernels: list[Event]) -> float:
+    return float(max(kernel["ts"] + kernel["dur"] for kernel in kernels) - kernels[0]["ts"])
+
+
 def describe(events: list[Event]) -> str:
     kernels = _of(events, "kernel")
     if not kernels:
         return "The profiler saw no kernel."
     # The kernels of one graph launch share that launch's correlation id.
     launches = {kernel["args"].get("correlation") for kernel in kernels}
-    span = max(kernel["ts"] + kernel["dur"] for kernel in kernels) - kernels[0]["ts"]
     copies = _of(events, "gpu_memcpy", "gpu_memset")
     return "\n".join(
         [
-            f"{len(kernels)} kernels from {len(launches)} launches, over {span:.1f} µs:",
+            f"{len(kernels)} kernels from {len(launches)} launches, over {_span(kernels):.1f} µs:",
             *_by_name(kernels),
             f"{len(copies)} copies and fills, timed from the first kernel's start:",
             *(

@@ -1,0 +1,133 @@
+"""kvfuse's Attention alone: a chain of nodes, each with a cache of its own."""
+
+import math
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime as ort
+from numpy.typing import NDArray
+
+import kvfuse
+from kvfuse.graph_passes import ops
+
+from .attention_cases import PAGE_SIZE, Case
+
+CACHE_TYPES = {"fp16": ir.DataType.FLOAT16, "fp8": ir.DataType.FLOAT8E4M3FN}
+_CHECKED_TOKENS = 16
+_PALETTE = 1 << 16
+
+Array = NDArray[Any]
+
+
+def open_chain(case: Case, cache: str, paged: bool, layers: int, device: str) -> Any:
+    """Each node's output is the next one's query. The first and the last are the outputs."""
+
+    def given(name: str, dtype: ir.DataType, rank: int) -> ir.Value:
+        inputs.append(ir.val(name, dtype, [f"{name}_{axis}" for axis in range(rank)]))
+        return inputs[-1]
+
+    inputs: list[ir.Value] = []
+    query, spans = given("query", ir.DataType.FLOAT, 3), given("spans", ir.DataType.INT32, 2)
+    scale = given("scale", ir.DataType.FLOAT, 1) if cache == "fp8" else None
+    paging = [("pages", 2), ("offsets", 1)] if paged else []
+    table = [given(name, ir.DataType.INT32, rank) for name, rank in paging]
+    settings = {
+        **ops.ATTENTION.attributes,
+        "version": ops.VERSION,
+        "num_heads": case.heads,
+        "kv_num_heads": case.kv_heads,
+        "head_size": case.head_size,
+        "scale": case.head_size**-0.5,
+    }
+    nodes = []
+    for layer in range(layers):
+        caches = [given(f"{kind}{layer}", CACHE_TYPES[cache], 4) for kind in "kv"]
+        operands = [query, *caches, spans, None, None, None, scale, scale, *table]
+        query = ir.val(f"output{layer}", ir.DataType.FLOAT)
+        nodes.append(ir.node("Attention", operands, settings, domain=ops.DOMAIN, outputs=[query]))
+    outputs = [nodes[0].outputs[0], query]
+    model = ir.Model(ir.Graph(inputs, outputs, nodes=nodes, opset_imports={"": 21}), ir_version=10)
+    ops.attach_functions(model)
+    with tempfile.TemporaryDirectory() as folder:
+        ir.save(model, Path(folder, "model.onnx"))
+        return kvfuse.session(folder, device)
+
+
+class Data:
+    """Seeded inputs of one case on a session's device, with enough caches to keep L2 cold."""
+
+    def __init__(self, session: Any, case: Case, cache: str, paged: bool, copies: int) -> None:
+        self._memory = session.get_input_memory_infos()[0]
+        self.case = case
+        random = np.random.default_rng(0)
+        dtype = CACHE_TYPES[cache]
+        palette = random.standard_normal(_PALETTE).astype(dtype.numpy())
+        shape = (2, case.kv_heads, case.context, case.head_size)
+        self._row = palette[random.integers(_PALETTE, size=shape, dtype=np.uint16)]  # every row's
+        width = case.heads * case.head_size
+        self._query = random.standard_normal((case.batch, case.tokens, width), np.float32)
+
+        spans = np.tile([case.context - case.tokens, case.context], (case.batch, 1))
+        small = {"query": self._query, "spans": spans.astype(np.int32)}
+        if cache == "fp8":
+            small["scale"] = np.ones(1, np.float32)
+        stored = np.stack([self._row] * case.batch, axis=1)
+        if paged:
+            pages = stored.swapaxes(2, 3).reshape(2, -1, PAGE_SIZE, case.kv_heads, case.head_size)
+            order = random.permutation(pages.shape[1])
+            stored = pages[:, order]
+            small["query"] = self._query.reshape(1, -1, width)
+            small["pages"] = order.argsort().astype(np.int32).reshape(case.batch, -1)
+            small["offsets"] = np.arange(case.batch + 1, dtype=np.int32) * case.tokens
+        self._small = {name: self._upload(array) for name, array in small.items()}
+        self._outputs = [self._upload(np.full_like(small["query"], np.nan)) for _ in range(2)]
+        self._caches = [[self._upload(part) for part in stored] for _ in range(copies)]
+
+    def runner(self, session: Any, layers: int) -> tuple[Callable[[], None], int]:
+        """A function that runs the chain over all the caches, and the number of its runs."""
+        bindings = [session.io_binding() for _ in range(math.ceil(len(self._caches) / layers))]
+        for index, binding in enumerate(bindings):
+            for name, value in self._small.items():
+                binding.bind_ortvalue_input(name, value)
+            for layer in range(layers):
+                pair = self._caches[(index * layers + layer) % len(self._caches)]
+                for kind, value in zip("kv", pair, strict=True):
+                    binding.bind_ortvalue_input(f"{kind}{layer}", value)
+            for output, value in zip(session.get_outputs(), self._outputs, strict=True):
+                binding.bind_ortvalue_output(output.name, value)
+
+        def run() -> None:
+            for binding in bindings:
+                session.run_with_iobinding(binding)
+
+        return run, len(bindings)
+
+    def error(self) -> float:
+        """Of the first node's output against float64, for some tokens of the last row."""
+        case = self.case
+        tokens = np.unique(np.linspace(0, case.tokens - 1, _CHECKED_TOKENS).astype(int))
+
+        def by_kv_head(x: Array) -> Array:
+            grouped = x.reshape(case.batch, case.tokens, case.kv_heads, -1, case.head_size)
+            return grouped[-1, tokens].astype(np.float64).swapaxes(0, 1)
+
+        keys, values = self._row.astype(np.float64)[:, :, None]
+        scores = by_kv_head(self._query) @ keys.swapaxes(2, 3) * case.head_size**-0.5
+        is_seen = np.arange(case.context) <= (case.context - case.tokens + tokens)[:, None, None]
+        weights = np.exp(scores) * is_seen
+        expected = weights @ values / weights.sum(axis=-1, keepdims=True)
+        actual = by_kv_head(self._outputs[0].numpy())
+        return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
+
+    def _upload(self, array: Array) -> Any:
+        dtype = int(ir.DataType.from_numpy(array.dtype))
+        bits = np.ascontiguousarray(array).view(f"u{array.itemsize}")
+        host = ort.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, dtype)
+        place = "gpu", self._memory.device_id, self._memory.device_vendor_id
+        value = ort.OrtValue.ortvalue_from_shape_and_type(list(array.shape), dtype, *place)
+        ort.copy_tensors([host], [value])
+        return value
