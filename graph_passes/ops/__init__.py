@@ -68,7 +68,9 @@ def attach_functions(model: ir.Model) -> None:
         types = [None if value is None else value.dtype for value in node.inputs]
         types += [None] * (len(op.inputs) - len(types))
         settings = {name: node.attributes[name].value for name in op.attributes}
-        variant = repr(([dtype and int(dtype) for dtype in types], settings))
+        # As saved, with floats in 32 bits, so that a second rewrite finds the same name.
+        saved = [ir.to_proto(node.attributes[name]).SerializeToString() for name in settings]
+        variant = repr(([dtype and int(dtype) for dtype in types], saved))
         node.overload = hashlib.sha256(variant.encode()).hexdigest()[:12]
         if node.op_identifier() not in model.functions:
             function = _function(op, types, settings, onnx_opset)

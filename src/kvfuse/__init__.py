@@ -3,18 +3,21 @@
 from .cache import KVCache
 from .comparison import Verification, verify
 from .graph_passes import Error, Refusal, Report, rewrite
+from .inspection import Inspection, inspect
 from .libraries import library_path, provider_path
 from .sessions import cpu_nodes, session
 from .version import __version__
 
 __all__ = [
     "Error",
+    "Inspection",
     "KVCache",
     "Refusal",
     "Report",
     "Verification",
     "__version__",
     "cpu_nodes",
+    "inspect",
     "library_path",
     "provider_path",
     "rewrite",

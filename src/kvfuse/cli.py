@@ -15,7 +15,7 @@ import typer
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from . import comparison, devices, graph_passes, runtime, sessions, store
+from . import comparison, devices, graph_passes, inspection, runtime, sessions, store
 from .generation import Generation
 from .graph_passes import Error, files
 from .text import Tokenizer, companions_folder, configured_end_tokens
@@ -76,9 +76,7 @@ def generate(
     if chosen is devices.CPU:
         _note("Device: cpu")
     else:
-        left = sessions.cpu_nodes(session)
-        kinds = ", ".join(f"{count} {op_type}" for op_type, count in left.most_common())
-        summary = f"{left.total()} nodes on the CPU" + (f": {kinds}" if left else "")
+        summary = inspection.describe_cpu_nodes(sessions.cpu_nodes(session))
         _note(f"Device: {chosen.id} ({chosen.name}), {summary}")
 
     generation = Generation(session, prompt_ids, max_tokens, end_tokens)
@@ -104,6 +102,20 @@ def rewrite(
     _print(report)
     if not report.fused_layers:
         raise typer.Exit(1)
+
+
+@app.command()
+def inspect(
+    model: Annotated[Path, typer.Argument(help="An ONNX file or folder, rewritten or not.")],
+    as_json: JsonOption = False,
+) -> None:
+    """Say what fuses, layer by layer, and what would stay on the CPU. Writes nothing."""
+    with _progress("Reading the model"):
+        result = inspection.inspect(model)
+    if as_json:
+        _print_json(result, "fused_layers", "cache_bytes_per_token")
+    else:
+        _print(result)
 
 
 @app.command()

@@ -175,7 +175,10 @@ class _Script:
         elif not signature.takes_padding:
             self.skipped[PADDED] = "the model takes no attention_mask"
         else:
-            later = ([tokens] * len(_PADDED_LENGTHS) for tokens in (1, 1, 3))
+            # ORT's own GroupQueryAttention refuses a batch's second turn.
+            has_stock_layer = layout.unfused_layers and self._padding == "right"
+            counts = (1, 1) if has_stock_layer else (1, 1, 3)
+            later = ([tokens] * len(_PADDED_LENGTHS) for tokens in counts)
             rows = [list(_PADDED_LENGTHS), *later]
             self._conversations.append([self._turn(PADDED, lengths) for lengths in rows])
 

@@ -22,7 +22,7 @@ def feed(session, ids, mask, head_size):
     return {
         value.name: values[value.name]
         if value.name in values
-        else np.zeros((len(ids), value.shape[1], 0, head_size(value)), np.float32)
+        else np.zeros((len(ids), int(value.shape[1]), 0, head_size(value)), np.float32)
         for value in session.get_inputs()
     }
 
@@ -32,8 +32,8 @@ def logits_of(tokens, exporter="optimum", family="tiny"):
     session, ids = _session(exporter, family), np.array([tokens], np.int64)
 
     def head_size(past):
-        if isinstance(past.shape[3], int):
-            return past.shape[3]
+        if str(past.shape[3]).isdecimal():
+            return int(past.shape[3])
         config = json.loads((export(exporter, family) / "genai_config.json").read_text())
         return config["model"]["decoder"]["head_size"]
 

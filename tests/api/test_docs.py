@@ -1,0 +1,69 @@
+"""Runs the examples, and the code in the manual, with a tiny model in SmolLM2's place."""
+
+import ast
+import re
+import runpy
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+import tokenizers
+import typer
+
+from kvfuse import cli
+from models.exports import export
+
+from . import stock
+
+ROOT = Path(__file__).parents[2]
+
+
+def blocks(page, language):
+    text = (ROOT / "docs" / page).read_text("utf-8")
+    found = re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+    assert found
+    return found
+
+
+@pytest.fixture
+def workspace(tmp_path, monkeypatch):
+    (tmp_path / "smollm2").symlink_to(export("optimum"))
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.usefixtures("workspace")
+def test_the_python_page(capsys):
+    exec("\n".join(blocks("python.md", "python")), {})
+    assert "Fused 2 of 2" in capsys.readouterr().out
+
+
+@pytest.mark.usefixtures("workspace")
+def test_the_command_line_page(command):
+    for line in "".join(blocks("command-line.md", "sh")).splitlines():
+        program, *arguments = shlex.split(line)
+        outcome = command(*arguments)
+        assert (program, outcome.status) == ("kvfuse", 0), outcome.err
+        assert outcome.out.strip()
+
+
+@pytest.mark.parametrize("name", ["generate", "rewrite", "inspect", "verify"])
+def test_the_page_lists_each_commands_options(name):
+    page = (ROOT / "docs" / "command-line.md").read_text("utf-8")
+    section = page.split(f"\n## {name}\n")[1].split("\n## ")[0]
+    parameters = typer.main.get_command(cli.app).commands[name].params
+    options = {option for each in parameters for option in each.opts if option.startswith("--")}
+    assert set(re.findall(r"^\| `(--[\w-]+)`", section, re.MULTILINE)) == options
+
+
+def test_the_batch_example(monkeypatch, capsys):
+    folder, prompts = export("genai-fp32"), ["One prompt", "Two"]
+    arguments = [str(folder), *prompts, "--tokens=5", "--device=cpu"]
+    monkeypatch.setattr(sys, "argv", ["batch.py", *arguments])
+    runpy.run_path(ROOT / "examples" / "batch.py")
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    expected = [
+        prompt + tokenizer.decode(stock.greedy(tokenizer.encode(prompt).ids, 5, "genai-fp32"))
+        for prompt in prompts
+    ]
+    assert list(map(ast.literal_eval, capsys.readouterr().out.splitlines())) == expected
