@@ -1,5 +1,6 @@
 """The passes, in order."""
 
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import onnx_ir as ir
@@ -9,6 +10,8 @@ from .attention import fuse_attention
 from .cleanup import simplify, simplify_the_rest
 from .editor import Editor
 from .errors import Error
+from .fp8_cache import check_caches, convert_caches, raise_opset
+from .graph import Array
 from .layout import METADATA_KEY, Layout
 from .norms import fuse_norms
 from .ops import attach_functions
@@ -19,28 +22,40 @@ from .report import Report
 from .selections import fold_selections
 from .stages import fold_biases, fold_norms, pack_siblings
 
+# Given a model that is ready to run, the scales of its caches, by each past's name.
+FitScales = Callable[[ir.Model], Mapping[str, Array]]
 
-def rewrite(src: files.StrPath, dst: files.StrPath, dtype: str | None = None) -> Report:
-    """Rewrites the ONNX file or folder `src` into `dst`, and reports what fused and what did not.
 
-    `dtype`, "fp16" or "bf16", stores a float32 model's weights and cache in that type. Given a
-    folder, its config and tokenizer files are copied too.
-    """
+def rewrite(
+    src: files.StrPath,
+    dst: files.StrPath,
+    dtype: str | None = None,
+    kv_cache: str | None = None,
+    fit_scales: FitScales | None = None,
+) -> Report:
+    """`kvfuse.rewrite`, with the part of calibration that opens a session left to `fit_scales`."""
     source = files.find_model(src)
     model = files.load(source)
     files.open_external_data(source, model)
     destination = files.output_path(src, dst, files.source_files(source, model))
-    report = rewrite_model(model, dtype)
+    report = rewrite_model(model, dtype, kv_cache, fit_scales)
     files.save(model, destination)
     if Path(src).is_dir():
         files.copy_companions(source.parent, destination.parent)
     return report
 
 
-def rewrite_model(model: ir.Model, dtype: str | None = None) -> Report:
+def rewrite_model(
+    model: ir.Model,
+    dtype: str | None = None,
+    kv_cache: str | None = None,
+    fit_scales: FitScales | None = None,
+) -> Report:
     """Rewrites a loaded model in place."""
     if dtype is not None and dtype not in DTYPES:
         raise Error(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
+    if kv_cache not in (None, "fp8"):
+        raise Error(f"kv_cache must be fp8, not {kv_cache!r}")
     report = Report(nodes_before=len(model.graph))
     editor = Editor(model, report)
     simplify(editor)
@@ -49,13 +64,23 @@ def rewrite_model(model: ir.Model, dtype: str | None = None) -> Report:
         fuse_dense(editor)
         if dtype is not None:
             convert_precision(editor, dtype)
-        attach_functions(model)
-        layout = Layout.of(model, report.layers - report.fused_layers)
-        model.metadata_props[METADATA_KEY] = layout.to_json()
-    elif dtype is not None:
-        raise Error(f"cannot convert to {dtype}. {report}")
+        if kv_cache is not None:
+            check_caches(editor)
+            convert_caches(editor, fit_scales(_finished(editor)) if fit_scales else None)
+        _finished(editor)
+    elif dtype or kv_cache:
+        raise Error(f"cannot convert to {dtype or kv_cache}. {report}")
     report.nodes_after = len(model.graph)
     return report
+
+
+def _finished(editor: Editor) -> ir.Model:
+    model, report = editor.model, editor.report
+    raise_opset(model)
+    attach_functions(model)
+    layout = Layout.of(model, report.layers - report.fused_layers)
+    model.metadata_props[METADATA_KEY] = layout.to_json()
+    return model
 
 
 def fuse_dense(editor: Editor) -> None:

@@ -6,6 +6,7 @@ import onnx_ir as ir
 from . import bands
 from .editor import Editor
 from .errors import Error
+from .fp8_cache import is_quantised
 from .graph import Array, is_op, operand
 from .ops import APPEND, DOMAIN, EMBED, PROJECT
 from .weights import tensor_of
@@ -24,9 +25,10 @@ def convert_precision(editor: Editor, name: str) -> None:
             if weight not in converted:
                 converted[weight] = _rounded(editor, weight, name)
             node.replace_input_with(index, converted[weight])
+    retyped = set()
     for node in editor.nodes(APPEND):
         for cache in (*(operand(node, index) for index in (3, 4)), *node.outputs[1:]):
-            if not _needs_converting(cache, name):
+            if is_quantised(cache) or not _needs_converting(cache, name):
                 continue
             if any(
                 reader.domain != DOMAIN and not is_op(reader, "Shape")
@@ -34,8 +36,9 @@ def convert_precision(editor: Editor, name: str) -> None:
             ):
                 raise Error(f"cannot convert to {name}: {cache.name!r} is read outside attention")
             cache.type = ir.TensorType(dtype)
+            retyped.add(cache.name)
     details = editor.report.details
-    details[:] = [layer.with_cache(dtype) if layer.fused else layer for layer in details]
+    details[:] = [each.with_cache(dtype) if each.past_key in retyped else each for each in details]
     editor.tidy()
 
 

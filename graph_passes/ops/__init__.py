@@ -33,6 +33,7 @@ __all__ = [
     "Op",
     "Setting",
     "attach_functions",
+    "detach_functions",
 ]
 
 OPS = {
@@ -57,10 +58,8 @@ _OPSET_IF_NONE = 21
 def attach_functions(model: ir.Model) -> None:
     """Gives every kvfuse node the function for its variant. Its inputs must have types."""
     onnx_opset = model.opset_imports.setdefault("", _OPSET_IF_NONE)
-    model.opset_imports[DOMAIN] = VERSION
     model.ir_version = max(model.ir_version, _IR_VERSION_WITH_OVERLOADS)
-    for key in [key for key in model.functions if key[0] == DOMAIN]:
-        del model.functions[key]
+    detach_functions(model)
     for node in model.graph:
         if node.domain != DOMAIN:
             continue
@@ -77,6 +76,13 @@ def attach_functions(model: ir.Model) -> None:
             function.overload = node.overload
             model.functions[function.identifier()] = function
             model.opset_imports.update(function.opset_imports)
+
+
+def detach_functions(model: ir.Model) -> None:
+    """Leaves the kvfuse nodes as plain custom ops."""
+    model.opset_imports[DOMAIN] = VERSION
+    for key in [key for key in model.functions if key[0] == DOMAIN]:
+        del model.functions[key]
 
 
 def _function(

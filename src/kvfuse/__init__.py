@@ -2,9 +2,10 @@
 
 from .cache import KVCache
 from .comparison import Verification, verify
-from .graph_passes import Error, Refusal, Report, rewrite
+from .graph_passes import Error, Refusal, Report
 from .inspection import Inspection, inspect
 from .libraries import library_path, provider_path
+from .rewriting import rewrite
 from .sessions import cpu_nodes, session
 from .version import __version__
 

@@ -15,7 +15,7 @@ import typer
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from . import comparison, devices, graph_passes, inspection, runtime, sessions, store
+from . import comparison, devices, inspection, rewriting, runtime, sessions, store
 from .generation import Generation
 from .graph_passes import Error, files
 from .text import Tokenizer, companions_folder, configured_end_tokens
@@ -33,9 +33,14 @@ class Dtype(StrEnum):
     bf16 = "bf16"
 
 
+class CacheType(StrEnum):
+    fp8 = "fp8"
+
+
 DtypeOption = Annotated[
     Dtype | None, typer.Option(help="Store a float32 model's weights and cache in this type.")
 ]
+CacheOption = Annotated[CacheType | None, typer.Option(help="Store the KV cache in 8 bits.")]
 DeviceOption = Annotated[str, typer.Option(help="auto, cpu, gpu or gpu:N.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
@@ -50,6 +55,7 @@ def generate(
     max_tokens: Annotated[int, typer.Option(min=1, help="Stop after this many tokens.")] = 256,
     raw: Annotated[bool, typer.Option("--raw", help="Do not apply the chat template.")] = False,
     dtype: DtypeOption = None,
+    kv_cache: CacheOption = None,
     tokenizer: Annotated[
         Path | None, typer.Option(help="The folder of tokenizer.json, if not the model's.")
     ] = None,
@@ -70,7 +76,7 @@ def generate(
     prompt_ids = text.encode(prompt, chat=text.has_chat_template and not raw)
     end_tokens = text.end_tokens | configured_end_tokens(configs)
 
-    path = store.rewritten(source, dtype.value if dtype else None, _progress)
+    path = store.rewritten(source, dtype and dtype.value, _progress, kv_cache and kv_cache.value)
     with _progress("Loading the model"):
         session = sessions.session(path, chosen.id)
     if chosen is devices.CPU:
@@ -95,10 +101,17 @@ def rewrite(
         Path, typer.Argument(metavar="OUT", help="The file or folder to write.")
     ],
     dtype: DtypeOption = None,
+    kv_cache: CacheOption = None,
+    calibrate: Annotated[
+        Path | None,
+        typer.Option(metavar="TEXT_FILE", help="Fit the fp8 cache's scales to this text."),
+    ] = None,
 ) -> None:
     """Rewrite an exported model into kvfuse's ops, and say what fused."""
-    with _progress("Rewriting the model"):
-        report = graph_passes.rewrite(source, destination, dtype.value if dtype else None)
+    with _progress("Rewriting and calibrating the model" if calibrate else "Rewriting the model"):
+        report = rewriting.rewrite(
+            source, destination, dtype and dtype.value, kv_cache and kv_cache.value, calibrate
+        )
     _print(report)
     if not report.fused_layers:
         raise typer.Exit(1)

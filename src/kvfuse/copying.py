@@ -34,7 +34,7 @@ class CopyingCache:
         self._signature = signature = Signature(session)
         self._presents = signature.presents(layout)
         self._slots = empty_slots(padding_of(signature, layout), batch)
-        self._static_length = _static_length(signature, self._presents, capacity)
+        self.static_length = _static_length(signature, self._presents, capacity)
         self._values = {
             tensor.name: _made_up(tensor, batch) for tensor in signature.other_inputs(layout)
         }
@@ -42,7 +42,7 @@ class CopyingCache:
         for name in self._presents:
             # genai leaves the head size open, and then all layers have the same one.
             heads, head_size = sizes.get(name, next(iter(sizes.values()), (1, 1)))
-            shape = batch, heads, self._static_length or 0, head_size
+            shape = batch, heads, self.static_length or 0, head_size
             self._values[name] = _zeros(signature.inputs[name], shape)
 
     def step(self, input_ids: Integers, real: Flags | None = None) -> NDArray[Any]:
@@ -63,8 +63,12 @@ class CopyingCache:
         self._slots = step.after
         return step.as_given(_array(logits))
 
+    def contents(self, past: str) -> NDArray[Any]:
+        """What the next step would be given as this input."""
+        return _array(self._values[past])
+
     def _mask(self, step: Step, tensor: Tensor) -> NDArray[Any]:
-        width, dtype = self._static_length or step.total, tensor.type.numpy()
+        width, dtype = self.static_length or step.total, tensor.type.numpy()
         if step.total > width:
             raise Error(f"its static cache has {width} slots, and {step.total} are needed")
         mask = np.pad(step.attention_mask, [(0, 0), (0, width - step.total)])

@@ -44,24 +44,26 @@ def exported(model: str, progress: Progress) -> Path:
     return _entry(label, key, lambda folder: _export(model, folder, progress))
 
 
-def rewritten(path: Path, dtype: str | None, progress: Progress) -> Path:
+def rewritten(
+    path: Path, dtype: str | None, progress: Progress, kv_cache: str | None = None
+) -> Path:
     """The rewritten form of the ONNX file `path`, which is `path` if it is one."""
     model = files.load(path)
     if METADATA_KEY in model.metadata_props:
-        if dtype is not None:
-            raise Error(f"{path} is already rewritten; to get {dtype}, name the original export")
+        if wanted := dtype or kv_cache:
+            raise Error(f"{path} is already rewritten; to get {wanted}, name the original export")
         return path
     stamps = _stamps(files.source_files(path, model))
     del model
 
     def write(folder: Path) -> None:
         with progress("Rewriting the model (once)"):
-            report = rewrite(path, folder / "model.onnx", dtype)
+            report = rewrite(path, folder / "model.onnx", dtype, kv_cache)
         if not report.layers or report.fused_layers < report.layers:
             reason = f" Left {report.declined[0]}" if report.declined else ""
             raise Error(f"{path} cannot run in place. {str(report).splitlines()[0]}{reason}")
 
-    key = repr((stamps, dtype, _passes_digest()))
+    key = repr((stamps, dtype, kv_cache, _passes_digest()))
     return _entry(f"{path.absolute().parent.name}-{dtype or 'fused'}", key, write) / "model.onnx"
 
 
