@@ -31,7 +31,7 @@ _GQA_INPUTS = (
 
 
 def types_of(feed: Feed) -> Types:
-    return tuple((name, ir.DataType.from_numpy(array.dtype)) for name, array in feed.items())
+    return [(name, ir.DataType.from_numpy(array.dtype)) for name, array in feed.items()]
 
 
 class Graph:
@@ -77,11 +77,11 @@ class Graph:
         model = ir.Model(graph, ir_version=10)
         if any(node.domain == ops.DOMAIN for node in self.nodes):
             ops.attach_functions(model)
-        return ir.to_proto(model).SerializeToString()
+        return bytes(ir.to_proto(model).SerializeToString())
 
 
 def fused(feed: Feed, settings: Settings, opset: int = 21) -> bytes:
-    return _fused(types_of(feed), tuple(settings.items()), opset)
+    return _fused(tuple(types_of(feed)), tuple(settings.items()), opset)
 
 
 @cache

@@ -15,7 +15,7 @@ class Attention : public Stage {
       : settings_(node),
         output_(builder.write_activation(node.outputs[0])),
         multiprocessors_(builder.properties().multiprocessors) {
-    for (int index = 0; index < In::kAll; ++index) {
+    for (int index = 0; index < In::kCount; ++index) {
       const ValueId id = node.input(index);
       inputs_.push_back(index == In::kBias ? &builder.feed(id) : &builder.read(id));
       require(index > In::kSpans || input(index), "Attention lacks input ", index);

@@ -259,10 +259,8 @@ AttentionSettings::AttentionSettings(const Attributes& attributes)
       window(bounded(attributes, "window", 0, INT32_MAX)),
       causal(attributes.integer("causal") != 0) {}
 
-void AttentionSettings::check(const std::vector<Tensor>& given) const {
+void AttentionSettings::check(const std::vector<Tensor>& inputs) const {
   using In = AttentionInputs;
-  std::vector<Tensor> inputs = given;
-  inputs.resize(In::kAll);
   const Tensor &query = inputs[In::kQuery], &keys = inputs[In::kKeys], &pages = inputs[In::kPages];
   const Tensor &occupied = inputs[In::kOccupied], &bias = inputs[In::kBias];
   check_layout(heads, query, keys, inputs[In::kSpans], occupied, pages, inputs[In::kOffsets]);

@@ -76,8 +76,7 @@ struct AttentionInputs {
     kValueScale,
     kPages,
     kOffsets,
-    kAll,
-    kCount = kBias  // those that the GPU's kernel takes
+    kCount
   };
 };
 
@@ -88,13 +87,6 @@ PagedSizes check_locate_pages(const std::vector<Tensor>& inputs, int64_t token_a
 
 // Of a paged Append or Attention whose shapes have been checked.
 PagedSizes paged_sizes(const Tensor& query, const Tensor& cache, const Tensor& pages);
-
-// For a back end that has no kernel for a node's later inputs.
-template <class Node>
-void refuse_inputs_from(const Node& node, size_t first) {
-  for (size_t index = first; index < node.inputs.size(); ++index)
-    require(!node.inputs[index], "there is no kernel for input ", index);
-}
 
 struct Heads {
   explicit Heads(const Attributes& attributes);
