@@ -45,7 +45,8 @@ def _transformers(
     """The decode stage. It takes any number of tokens, but only one with `ort_fusions`."""
     import torch
     import transformers
-    from transformers.exporters.exporter_onnx import OnnxConfig, OnnxExporter
+    from transformers.exporters.configs import OnnxConfig
+    from transformers.exporters.exporter_onnx import OnnxExporter
     from transformers.exporters.utils import decompose_for_generation
 
     model: Any = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)

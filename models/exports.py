@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from .exporters import RECIPES
-from .families import FAMILIES
+from .families import SEEDED
 
 CONCAT_EXPORTERS = ("optimum", "dynamo18", "dynamo23")
 GENAI_EXPORTERS = ("genai-fp32", "genai-fp16", "genai-int4", "genai-int4-cpu")
@@ -79,7 +79,7 @@ def recorded_failure(exporter: str, source: str) -> str | None:
 def checkpoint(source: str = "tiny") -> Path:
     """The folder that holds `source` as transformers reads it."""
     # Imported late: a finished export needs neither torch nor the network.
-    if source not in FAMILIES:
+    if source not in SEEDED:
         from huggingface_hub import snapshot_download
 
         return Path(snapshot_download(source, allow_patterns=["*.json", "*.safetensors", "*.txt"]))
@@ -87,7 +87,7 @@ def checkpoint(source: str = "tiny") -> Path:
     def write() -> None:
         from .checkpoints import write_checkpoint
 
-        write_checkpoint(FAMILIES[source], folder)
+        write_checkpoint(SEEDED[source], folder)
 
     folder = _EXPORTS / source / "checkpoint"
     return _made_once(folder, write)

@@ -106,3 +106,9 @@ OTHERS: dict[str, Config] = {
     "gpt-bigcode": _GPT | {"model_type": "gpt_bigcode"},
 }
 FAMILIES = DESIGNED_FOR | OTHERS
+
+DEPTHS = (6, 60)
+SEEDED = FAMILIES | {
+    f"llama3-{layers}-layers": FAMILIES["llama3"] | {"num_hidden_layers": layers}
+    for layers in DEPTHS
+}

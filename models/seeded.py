@@ -156,8 +156,8 @@ class _Llama:
         if self.shape.hidden % self.block_size:
             raise ValueError("a tied, quantised embedding needs a whole number of blocks a row")
         rows = self.op("Reshape", table[0], self.integers([self.shape.vocabulary, -1]))
-        blocks = {"bits": self.bits, "block_size": self.block_size}
-        axes = {"gather_axis": 0, "quantize_axis": 1}
+        blocks: dict[str, Any] = {"bits": self.bits, "block_size": self.block_size}
+        axes: dict[str, Any] = {"gather_axis": 0, "quantize_axis": 1}
         return self.op(f"{_CONTRIB}:GatherBlockQuantized", rows, ids, *table[1:], **blocks, **axes)
 
     def attention(
@@ -196,7 +196,7 @@ class _Llama:
         if not self.bits:
             return self.op("MatMul", x, *matrix)
         sizes = matrix[0].meta["sizes"]
-        blocks = {"bits": self.bits, "block_size": self.block_size}
+        blocks: dict[str, Any] = {"bits": self.bits, "block_size": self.block_size}
         return self.op(f"{_CONTRIB}:MatMulNBits", x, *matrix, **sizes, **blocks)
 
     def matrix(

@@ -105,6 +105,8 @@ def _function(
     function.doc_string = op.body.__doc__
     for node in function:
         node.metadata_props.clear()
+        while node.inputs and node.inputs[-1] is None:  # ORT's optimiser crashes on them
+            node.resize_inputs(len(node.inputs) - 1)
         if node.domain:
             function.opset_imports[node.domain] = 1
         for output in node.outputs:

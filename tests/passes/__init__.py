@@ -1,0 +1,1 @@
+"""The passes outside attention."""
