@@ -76,7 +76,11 @@ def _fold_vectors(editor: Editor) -> None:
         if not all(v is None or (is_constant(v) and _is_vector(shape_of(v))) for v in node.inputs):
             continue
         fact = editor.probes.short[0][result]
-        if fact.shape is not None and _is_vector(fact.shape) and (array := fact.array) is not None:
+        if (
+            fact.shape is not None
+            and _is_vector(fact.shape)
+            and (array := fact.contents()) is not None
+        ):
             result.replace_all_uses_with(editor.initializer("constant", array))
 
 

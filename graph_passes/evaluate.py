@@ -160,15 +160,17 @@ class Evaluator:
         )
         if key not in self._inferred:
             proto = _anonymous(node)
+            # ORT had its own LayerNormalization before opset 17 did.
+            opset = max(self._opset, 17) if is_op(node, "LayerNormalization") else self._opset
             types = onnx.shape_inference.infer_node_outputs(
-                onnx.defs.get_schema(node.op_type, self._opset),
+                onnx.defs.get_schema(node.op_type, opset),
                 proto,
                 {
                     name: onnx.helper.make_tensor_type_proto(fact.dtype or 0, fact.shape)
                     for name, fact in facts.items()
                 },
                 {name: onnx.numpy_helper.from_array(array) for name, array in data.items()},
-                opset_imports=[onnx.helper.make_opsetid("", self._opset)],
+                opset_imports=[onnx.helper.make_opsetid("", opset)],
             )
             self._inferred[key] = [_from_type(types.get(name)) for name in proto.output]
         return self._inferred[key]

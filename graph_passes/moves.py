@@ -61,7 +61,22 @@ def follows_shapes(value: ir.Value) -> bool:
 
 def fixed_integers(editor: Editor, value: ir.Value | None) -> Array | None:
     """A value's contents, if they are the same on every step."""
-    return editor.probes.fixed(value) if value is not None and follows_shapes(value) else None
+    if value is None or not follows_shapes(value):
+        return None
+    # Every step on the way must be fixed too: tokens // 100 is 0 on all the short probes.
+    for source in upstream([value], _is_size):
+        first, *others = (probe[source].contents() for probe in editor.probes.short)
+        if first is None or not all(np.array_equal(first, other) for other in others):
+            return None
+    return first
+
+
+def _is_size(value: ir.Value) -> bool:
+    """Whether it is a shape, or a constant choice of its axes."""
+    if choice := producer(value, "Gather", "Slice"):
+        is_plain = all(v is None or is_constant(v) for v in choice.inputs[1:])
+        return is_plain and producer(choice.inputs[0], "Shape") is not None
+    return producer(value, "Shape") is not None
 
 
 def _same_shape(editor: Editor, a: ir.Value, b: ir.Value) -> bool:
