@@ -1,15 +1,16 @@
 """Reading and writing model files."""
 
+import fcntl
 import os
+import re
 import shutil
-import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import onnx_ir as ir
-from google.protobuf.message import DecodeError
 
-from . import bands
+from . import validity
 from .errors import Error
 from .ops import DOMAIN, VERSION
 
@@ -18,6 +19,9 @@ StrPath = str | os.PathLike[str]
 _DEFAULT_NAME = "model.onnx"
 _COMPANIONS = ("*.json", "*.jinja", "*.txt", "*.model")
 _SMALLEST_EXTERNAL_TENSOR = 4096  # bytes; ORT's shape inference cannot read external ones
+_LARGEST_PROTOBUF = 2**31
+_LFS_POINTER = re.compile(rb"version \S+git-lfs")
+_LONGEST_CAUSE = 200
 
 
 def find_model(path: StrPath) -> Path:
@@ -38,46 +42,102 @@ def find_model(path: StrPath) -> Path:
 
 def load(path: Path) -> ir.Model:
     """Loads the graph. External weights stay on disk."""
-    try:
-        model = ir.load(path, format="protobuf")
-    except (DecodeError, OSError, ir.serde.SerdeError) as error:
-        raise Error(f"{path}: not a readable ONNX model ({error})") from error
-    if not model.graph.outputs:
-        raise Error(f"{path}: not an ONNX model, or one with no outputs")
-    if (version := model.opset_imports.get(DOMAIN, VERSION)) > VERSION:
-        raise Error(
-            f"{path}: uses {DOMAIN} version {version}, and this kvfuse reads up to {VERSION}; "
-            "upgrade kvfuse"
-        )
-    for tensor in _external_tensors(model):
-        file = Path(tensor.path)
-        if not file.is_file() or file.stat().st_size < (tensor.offset or 0) + tensor.nbytes:
-            raise Error(f"{path}: its external data {file} is missing or cut off")
+    with blamed_on(path, "not a readable ONNX model; is it cut off?"):
+        _check_file(path)
+        # With no folder in the path, onnx-ir would let external data be anywhere.
+        model = ir.load(path.absolute(), format="protobuf")
+        if not model.graph.outputs or not model.opset_imports:
+            raise Error(f"{path}: not an ONNX model, or a cut-off one")
+        if (version := model.opset_imports.get(DOMAIN, VERSION)) > VERSION:
+            raise Error(
+                f"{path}: uses {DOMAIN} version {version}, and this kvfuse reads up to {VERSION}; "
+                "upgrade kvfuse"
+            )
+        if defect := next(validity.defects(model), None):
+            raise Error(f"{path}: the model is damaged: {defect}")
+        for location, size in _data_sizes(model).items():
+            _check_data(path, location, size)
     return model
 
 
-def open_external_data(path: Path, model: ir.Model) -> None:
-    """Checks that the weights may be read: a model must not name files outside its folder.
+@contextmanager
+def blamed_on(path: Path, problem: str) -> Iterator[None]:
+    """A damaged model can make protobuf, onnx-ir or numpy raise any kind of exception."""
+    try:
+        yield
+    except Error:
+        raise
+    except OSError as error:
+        raise Error(f"{error.filename or path}: {error.strerror or error}") from error
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}".splitlines()[0][:_LONGEST_CAUSE]
+        raise Error(f"{path}: {problem} ({cause})") from error
 
-    In the Hugging Face cache, a model and its data are links into one other folder.
-    """
-    home, readable = path.resolve().parent, set()
+
+def _check_file(path: Path) -> None:
+    if not path.is_file():
+        raise Error(f"{path}: not a regular file")
+    if (size := path.stat().st_size) == 0:
+        raise Error(f"{path}: the file is empty")
+    if size >= _LARGEST_PROTOBUF:
+        raise Error(f"{path}: not an ONNX model, as those are under 2 GiB without external data")
+    _refuse_lfs_pointer(path)
+
+
+def _refuse_lfs_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if _LFS_POINTER.match(file.read(64)):
+            raise Error(f"{path}: a Git LFS pointer, not the file itself; run `git lfs pull`")
+
+
+def _data_sizes(model: ir.Model) -> dict[str, int]:
+    """The bytes that each file of external data must have."""
+    sizes: dict[str, int] = {}
+    for tensor in _external_tensors(model):
+        location = os.fspath(tensor.location)
+        sizes[location] = max(sizes.get(location, 0), (tensor.offset or 0) + tensor.nbytes)
+    return sizes
+
+
+def _check_data(path: Path, location: str, size: int) -> None:
+    """In the Hugging Face cache, a model and its data are links into one other folder."""
+    file = path.parent / location
+    homes = path.parent.resolve(), path.resolve().parent
+    if not any(file.resolve().is_relative_to(home) for home in homes):
+        raise Error(f"{path}: its external data {location!r} is outside the model's folder")
+    if not file.is_file():
+        raise Error(f"{path}: its external data {file} is missing")
+    _refuse_lfs_pointer(file)
+    if (found := file.stat().st_size) < size:
+        raise Error(f"{path}: its external data {file} is cut off, at {found} of {size} bytes")
+
+
+def open_external_data(path: Path, model: ir.Model) -> None:
+    """Makes a loaded model's weights readable: onnx-ir follows no link out of their folder."""
+    files = {name: (path.parent / name).resolve() for name in _data_sizes(model)}
+
+    def resolved(tensor: ir.ExternalTensor) -> ir.ExternalTensor:
+        file, extent = files[os.fspath(tensor.location)], (tensor.offset, tensor.length)
+        return ir.ExternalTensor(
+            file.name,
+            *extent,
+            tensor.dtype,
+            shape=tensor.shape,
+            name=tensor.name,
+            base_dir=file.parent,
+        )
+
     for graph in model.graphs():
         for value in graph.initializers.values():
-            tensor = value.const_value
-            if not isinstance(tensor, ir.ExternalTensor):
-                continue
-            if path.is_symlink() and (file := Path(tensor.path).resolve()).parent == home:
-                extent = tensor.offset, tensor.length, tensor.dtype
-                value.const_value = tensor = ir.ExternalTensor(
-                    file.name, *extent, shape=tensor.shape, name=tensor.name, base_dir=home
-                )
-            if tensor.size and tensor.path not in readable:
-                try:
-                    bands.view(tensor, [1]).numpy()
-                except (OSError, ValueError) as error:
-                    raise Error(f"{path}: its external data cannot be read ({error})") from error
-                readable.add(tensor.path)
+            if isinstance(value.const_value, ir.ExternalTensor):
+                value.const_value = resolved(value.const_value)
+        for node in graph:
+            for name, attribute in list(node.attributes.items()):
+                if isinstance(attribute.value, ir.ExternalTensor):
+                    tensor: ir.TensorProtocol = resolved(attribute.value)
+                    if node.op_type != "Constant":  # which becomes an initializer, and streams
+                        (tensor,) = ir.external_data.convert_tensors_from_external([tensor])
+                    node.attributes[name] = ir.AttrTensor(name, tensor)
 
 
 def source_files(path: Path, model: ir.Model) -> set[Path]:
@@ -96,26 +156,59 @@ def output_path(source: StrPath, destination: StrPath, inputs: set[Path]) -> Pat
     return path
 
 
-def save(model: ir.Model, path: Path) -> None:
-    """Writes beside `path` first, so that a failure leaves an earlier output whole."""
+def companions(folder: Path) -> list[Path]:
+    """The config and tokenizer files."""
+    return [file for pattern in _COMPANIONS for file in folder.glob(pattern) if file.is_file()]
+
+
+def save(model: ir.Model, path: Path, copies: Iterable[Path] = ()) -> None:
+    """Writes the model, and `copies` beside it. A failure leaves an earlier output whole."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".kvfuse-") as folder:
-            staged = Path(folder, path.name)
+        with _staging(path) as folder:
+            staged = folder / "new" / path.name
+            staged.parent.mkdir()
             data = _data_path(staged)
             ir.save(model, staged, "protobuf", data.name, _SMALLEST_EXTERNAL_TENSOR)
-            if data.exists() and data.stat().st_size:
-                data.replace(_data_path(path))
-            staged.replace(path)
+            if data.exists() and not data.stat().st_size:
+                data.unlink()
+            for file in copies:
+                if not file.parent.samefile(path.parent):
+                    shutil.copyfile(file, staged.with_name(file.name))
+            _swap_in(staged, path, folder / "old")
     except OSError as error:
-        raise Error(f"{path}: cannot be written ({error})") from error
+        raise Error(f"{path}: cannot be written ({error.strerror or error})") from error
 
 
-def copy_companions(source: Path, destination: Path) -> None:
-    """Copies the config and tokenizer files from one folder to another."""
-    if not source.samefile(destination):
-        for file in (file for pattern in _COMPANIONS for file in source.glob(pattern)):
-            shutil.copyfile(file, destination / file.name)
+@contextmanager
+def _staging(path: Path) -> Iterator[Path]:
+    """A folder beside `path`, which replaces the one that a killed rewrite left."""
+    folder = path.with_name(f".{path.name}.partial")
+    with ExitStack() as stack:
+        lock = os.open(path.parent, os.O_RDONLY)
+        stack.callback(os.close, lock)
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        yield folder
+
+
+def _swap_in(staged: Path, path: Path, aside: Path) -> None:
+    """The model leaves first and arrives last, so it never stands beside another's weights.
+
+    No rename overwrites a file, as freeing gigabytes would make the swap take seconds.
+    """
+    aside.mkdir()
+    names = sorted((file.name for file in staged.parent.iterdir()), key=path.name.__eq__)
+    earlier = [path.with_name(name) for name in reversed(names)]
+    moves = [(file, aside / file.name) for file in earlier if file.is_file()]
+    moves += [(staged.with_name(name), path.with_name(name)) for name in names]
+    with ExitStack() as undo:
+        for source, target in moves:
+            source.rename(target)
+            undo.callback(target.rename, source)
+        undo.pop_all()
 
 
 def _data_path(path: Path) -> Path:
@@ -123,7 +216,4 @@ def _data_path(path: Path) -> Path:
 
 
 def _external_tensors(model: ir.Model) -> Iterator[ir.ExternalTensor]:
-    for graph in model.graphs():
-        for value in graph.initializers.values():
-            if isinstance(value.const_value, ir.ExternalTensor):
-                yield value.const_value
+    return (tensor for tensor in validity.tensors(model) if isinstance(tensor, ir.ExternalTensor))

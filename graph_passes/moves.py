@@ -65,10 +65,10 @@ def fixed_integers(editor: Editor, value: ir.Value | None) -> Array | None:
         return None
     # Every step on the way must be fixed too: tokens // 100 is 0 on all the short probes.
     for source in upstream([value], _is_size):
-        first, *others = (probe[source].contents() for probe in editor.probes.short)
-        if first is None or not all(np.array_equal(first, other) for other in others):
+        arrays = [probe[source].contents() for probe in editor.probes.short]
+        if any(a is None or not np.array_equal(a, np.asarray(arrays[0])) for a in arrays):
             return None
-    return first
+    return editor.probes.short[0][value].contents()
 
 
 def _is_size(value: ir.Value) -> bool:

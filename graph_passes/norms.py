@@ -33,6 +33,7 @@ _SKIP_NORMS = {
     "SkipSimplifiedLayerNormalization": ("SimplifiedLayerNormalization", 3),
 }
 _DEFAULT_EPSILON, _DEFAULT_SKIP_EPSILON = 1e-5, 1e-12
+_MOST_ROWS = 3  # after the division: a gain of ones, the gain and the bias
 
 
 @dataclass(frozen=True)
@@ -86,14 +87,14 @@ def _split_skip_norm(editor: Editor, node: ir.Node) -> None:
             editor.replace(old, new)
 
 
-def _match(editor: Editor, value: ir.Value) -> _Norm | None:
+def _match(editor: Editor, value: ir.Value, rows: int = _MOST_ROWS) -> _Norm | None:
     node = _uncast(value).producer()
     if node is None or node.domain:
         return None
     if node.op_type in _KINDS:
         return _match_op(editor, node)
-    for inner, vector in both_orders(node) if is_op(node, "Add", "Mul") else []:
-        norm = _match(editor, inner) if _is_row(editor, vector, inner) else None
+    for inner, vector in both_orders(node) if rows and is_op(node, "Add", "Mul") else []:
+        norm = _match(editor, inner, rows - 1) if _is_row(editor, vector, inner) else None
         if norm is None or norm.bias is not None:
             continue
         if node.op_type == "Add":

@@ -38,10 +38,11 @@ def rewrite(
     model = files.load(source)
     files.open_external_data(source, model)
     destination = files.output_path(src, dst, files.source_files(source, model))
-    report = rewrite_model(model, dtype, kv_cache, fit_scales)
-    files.save(model, destination)
-    if Path(src).is_dir():
-        files.copy_companions(source.parent, destination.parent)
+    with files.blamed_on(source, "cannot be rewritten; it is damaged, or this is a bug in kvfuse"):
+        report = rewrite_model(model, dtype, kv_cache, fit_scales)
+        files.save(
+            model, destination, files.companions(source.parent) if Path(src).is_dir() else ()
+        )
     return report
 
 

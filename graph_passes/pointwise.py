@@ -10,7 +10,7 @@ from .ops import POINTWISE
 from .ops.pointwise import MOST_POINTWISE_INPUTS
 from .weights import reshaped, shape_of
 
-_MOST_NODES = 64  # in one formula: its kernel is compiled from it
+_MOST_NODES = 32  # in one formula: its kernel is compiled from it
 _HIGHEST_RANK = 3  # [B,S,W]; anything higher is inside an attention layer that did not fuse
 
 

@@ -52,7 +52,7 @@ def _transformers(
     model: Any = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     mask = torch.tensor([[0, 1, 1], [1, 1, 1]])  # generate drops a mask of ones
     static = transformers.GenerationConfig(cache_implementation="static", max_cache_len=32)
-    stages = decompose_for_generation(
+    stages: Any = decompose_for_generation(
         model.eval(),
         {"input_ids": mask * 5, "attention_mask": mask},
         generation_config=static if is_static else None,

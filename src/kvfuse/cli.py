@@ -1,6 +1,7 @@
 """The `kvfuse` command. Results go to stdout; progress and figures go to stderr."""
 
 import json
+import logging
 import math
 import sys
 import warnings
@@ -157,6 +158,7 @@ def verify(
 
 
 def main() -> None:
+    logging.getLogger("onnx_ir").setLevel(logging.ERROR)  # it warns of damage that we then name
     warnings.showwarning = lambda message, *_, **__: _note(f"warning: {message}")
     try:
         app(prog_name="kvfuse")

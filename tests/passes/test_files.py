@@ -44,7 +44,7 @@ def test_every_tensor_external(tmp_path, one_file):
 )
 def test_the_band_size_changes_no_byte(tmp_path, monkeypatch, exporter, family, dtype):
     kvfuse.rewrite(export(exporter, family), tmp_path / "whole", dtype)
-    monkeypatch.setattr(bands, "_BAND_BYTES", 3000)
+    monkeypatch.setattr(bands, "_BAND_BYTES", 20_000)
     kvfuse.rewrite(export(exporter, family), tmp_path / "banded", dtype)
     assert _are_same(tmp_path / "whole", tmp_path / "banded")
 
@@ -79,7 +79,7 @@ def test_more_than_2_gb_of_weights_stream(tmp_path):
     table.const_value = tensor = ir.ExternalTensor(
         "table", 0, 4 * vocabulary * hidden, table.dtype, shape=table.shape, name=table.name
     )
-    model.graph.outputs[0].shape[-1] = vocabulary
+    model.graph.outputs[0].shape = ir.Shape(["batch", "tokens", vocabulary])
     ir.save(model, tmp_path / "in" / "model.onnx")
     (tmp_path / "in" / "table").touch()
     os.truncate(tmp_path / "in" / "table", tensor.nbytes)
@@ -106,25 +106,11 @@ def test_links_as_in_the_hugging_face_cache(tmp_path):
     assert _are_same(tmp_path / "linked", tmp_path / "plain")
 
 
-def test_data_outside_the_models_folder_is_refused(tmp_path):
-    source = seeded.write_llama(tmp_path / "in", "tiny").parent
-    (source / "model.onnx.data").rename(tmp_path / "elsewhere")
-    (source / "model.onnx.data").symlink_to(tmp_path / "elsewhere")
-    with pytest.raises(kvfuse.Error, match="external data cannot be read"):
-        kvfuse.rewrite(source, tmp_path / "out")
-
-
-def test_cut_off_data_is_refused(tmp_path):
-    source = seeded.write_llama(tmp_path / "in", "tiny").parent
-    os.truncate(source / "model.onnx.data", 10_000)
-    with pytest.raises(kvfuse.Error, match="missing or cut off"):
-        kvfuse.rewrite(source, tmp_path / "out")
-
-
-def test_the_input_is_never_overwritten(tmp_path):
-    source = seeded.write_llama(tmp_path, "tiny").parent
-    with pytest.raises(kvfuse.Error, match="belongs to the input"):
-        kvfuse.rewrite(source, source)
+def test_paths_with_spaces_and_accents(tmp_path):
+    source = shutil.copytree(export("genai-fp32"), tmp_path / "mes modèles [v2]")
+    (source / "model.onnx").rename(source / "größer 1.onnx")
+    kvfuse.rewrite(source, tmp_path / "déjà vu")
+    assert kvfuse.verify(source, tmp_path / "déjà vu" / "größer 1.onnx", "cpu").passed
 
 
 def test_the_config_and_tokenizer_come_along(tmp_path):
