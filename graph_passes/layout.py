@@ -8,8 +8,8 @@ from typing import Literal
 import onnx_ir as ir
 
 from .graph import attribute, is_constant, is_op, operand, scalar
-from .ops import APPEND, ATTENTION, DOMAIN, EMBED, LOCATE, PROJECT, ROTARY_LOOKUP
-from .steps import POSITIONS
+from .ops import APPEND, ATTENTION, DOMAIN, EMBED, LOCATE, PROJECT, ROTARY_ANGLES, ROTARY_LOOKUP
+from .steps import CACHE_POSITION, MASK, POSITIONS, role
 
 METADATA_KEY = "kvfuse.layout"
 
@@ -29,7 +29,8 @@ class Layout:
     unfused_layers: int
     weight_bytes: int  # read by every step
     positions: int | None = None  # the rows of the shortest table that positions index
-    windowed: bool = False  # whether a layer has a sliding window
+    takes_row_ends: bool = False  # whether the mask may say where each row ends; see Locate
+    causal: bool = True  # whether no token attends to a later one
     in_place: bool = True  # whether nothing would take a buffer's capacity for the length
     rotary_switch: int | None = None  # the length above which the rotation changes
 
@@ -63,7 +64,8 @@ class Layout:
             unfused_layers,
             weight_bytes,
             positions=min(_position_limits(model.graph), default=None),
-            windowed=any(attribute(node, "window") for node in filter(ATTENTION.matches, nodes)),
+            takes_row_ends=by_width and _only_locate_knows_slots(model.graph),
+            causal=all(attribute(node, "causal") for node in filter(ATTENTION.matches, nodes)),
             in_place=all(map(_ignores_capacity, nodes)),
             rotary_switch=min(switches, default=None),
         )
@@ -96,6 +98,22 @@ def _size(table: ir.Value | None, axis: int) -> Iterator[int]:
 
 def _are_positions(value: ir.Value) -> bool:
     return value.name == POSITIONS or LOCATE.matches(value.producer())
+
+
+def _only_locate_knows_slots(graph: ir.Graph) -> bool:
+    """Whether the mask, negative entries and all, reaches kvfuse's ops and nothing else."""
+
+    def is_passed_on(value: ir.Value) -> bool:
+        is_signed = value.dtype in (ir.DataType.INT32, ir.DataType.INT64, ir.DataType.FLOAT)
+        return is_signed and all(
+            any(op.matches(reader) for op in (LOCATE, ROTARY_ANGLES, ROTARY_LOOKUP))
+            or (is_op(reader, "Cast") and is_passed_on(reader.outputs[0]))
+            for reader in value.consumers()
+        )
+
+    inputs = {role(value): value for value in graph.inputs}
+    has_slots = CACHE_POSITION in inputs and inputs[CACHE_POSITION].consumers()
+    return MASK in inputs and is_passed_on(inputs[MASK]) and not has_slots
 
 
 def _ignores_capacity(node: ir.Node) -> bool:

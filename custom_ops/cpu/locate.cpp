@@ -11,7 +11,7 @@ void locate(const LocateSettings& settings, const StepSizes& step, const Inputs&
   const auto* seqlens = inputs[In::kSeqlens].as<int32_t>();
   const auto* ids = inputs[In::kPositionIds].as<int64_t>();
   const auto* limit = inputs[In::kPositionLimit].as<int64_t>();
-  const auto* mask = inputs[In::kMask].as<int64_t>();
+  const auto* mask = inputs[In::kMask].as<long long>();
   const bool counts = mask && settings.mask_counts;
   const bool counts_up = settings.prompt_from_first && step.is_prompt() && !rows.query_seqlens;
   for (int row = 0; row < inputs[In::kTokens].shape[0]; ++row) {
@@ -19,7 +19,10 @@ void locate(const LocateSettings& settings, const StepSizes& step, const Inputs&
     for (int64_t slot = 0; counts && slot < step.total_length; ++slot) {
       if (mask[slot]) ++ones, end_of_ones = slot + 1;
     }
-    const int64_t total = counts ? ones : seqlens ? seqlens[row] + 1LL : step.total_length;
+    const int64_t total = counts    ? ones
+                          : mask    ? total_by_width(step.total_length, mask)
+                          : seqlens ? seqlens[row] + 1LL
+                                    : step.total_length;
     const auto [span, fault] = place_row(step, rows, row, total);
     raise_if(fault);
     if (counts) raise_if(check_counted_mask(step, row, ones, mask[0] != 0, end_of_ones));

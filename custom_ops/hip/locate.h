@@ -38,6 +38,7 @@ KVFUSE_DEVICE void locate(const LocateParams& p) {
   Fault fault{};
   if constexpr (kLengths == Lengths::kSeqlens)
     total = static_cast<const int*>(given.data)[row] + 1LL;
+  if constexpr (kLengths == Lengths::kMaskWidth) total = total_by_width(width, mask);
   if constexpr (kLengths == Lengths::kMaskCount) {
     float ones = 0, end_of_ones = 0;  // exact: a cache has at most 2^24 slots
 #pragma unroll 8

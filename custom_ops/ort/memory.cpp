@@ -43,13 +43,8 @@ gpu::Device* device_of(const OrtMemoryDevice* memory) {
   if (ep_api->MemoryDevice_GetDeviceType(memory) != OrtMemoryInfoDeviceType_GPU ||
       ep_api->MemoryDevice_GetMemoryType(memory) != OrtDeviceMemoryType_DEFAULT)
     return nullptr;
-  for (gpu::Device* device : gpu::inventory().devices) {
-    const gpu::Properties& gpu = device->properties();
-    if (static_cast<uint32_t>(gpu.vendor) == ep_api->MemoryDevice_GetVendorId(memory) &&
-        static_cast<uint32_t>(gpu.ordinal) == ep_api->MemoryDevice_GetDeviceId(memory))
-      return device;
-  }
-  return nullptr;
+  return gpu::inventory().find(static_cast<gpu::Vendor>(ep_api->MemoryDevice_GetVendorId(memory)),
+                               static_cast<int>(ep_api->MemoryDevice_GetDeviceId(memory)));
 }
 
 Allocator::Allocator(gpu::Device& gpu)

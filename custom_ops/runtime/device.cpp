@@ -41,6 +41,14 @@ Inventory discover() {
 
 }  // namespace
 
+Device* Inventory::find(Vendor vendor, int ordinal) const {
+  for (Device* device : devices) {
+    if (device->properties().vendor == vendor && device->properties().ordinal == ordinal)
+      return device;
+  }
+  return nullptr;
+}
+
 const Inventory& inventory() {
   static const Inventory* const found = new Inventory(discover());
   return *found;

@@ -73,6 +73,8 @@ struct Inventory {
   std::vector<Device*> devices;  // the usable ones
   std::string missing;           // if there are none, what to install
   bool has_gpu = false;
+
+  Device* find(Vendor vendor, int ordinal) const;  // null if it is not among the usable ones
 };
 
 // Looks once. The devices live as long as the process, because ORT may free tensors at exit.

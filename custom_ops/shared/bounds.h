@@ -130,6 +130,12 @@ constexpr Placement place_row(const StepSizes& step, const RowInputs& in, int ro
   return {{int(count ? total - *count : step.start(total)), int(total)}, {}};
 }
 
+// The total of a row by its mask's width. A last entry of -n says that it ends n slots earlier.
+constexpr long long total_by_width(long long width, const long long* mask) {
+  const long long last = width > 0 ? mask[width - 1] : 0;
+  return last >= 0 ? width : last < -width ? 0 : width + last;
+}
+
 // A length counted from a mask is right only if the row's tokens fill the slots from 0 on.
 // Gaps are fine after the prompt: they stand for its right padding, which is overwritten.
 constexpr Fault check_counted_mask(const StepSizes& step, int row, long long ones,

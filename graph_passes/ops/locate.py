@@ -34,6 +34,9 @@ def _body(
     `nonpad_kv_seqlen` or else their end. Given none of these, they follow the whole past.
     No total may exceed the width of `bias`, of which only the shape is read.
 
+    With `mask_counts=0`, a row whose last mask entry is -n ends n slots before the width. No
+    exporter's mask is negative; this lets `KVCache` hold rows of different lengths without gaps.
+
     Outputs: `spans` [B,2], each row's first new slot and its total; `positions` [B,S], which are
     `position_ids` or else the slots; `occupied` [B,C], the slots that hold a real token after the
     step. C is the present's length: the larger of the past's and `total_sequence_length`.
@@ -54,7 +57,8 @@ def _body(
         width = dim(op, attention_mask, 1)
         real = op.Cast(attention_mask, to=ir.DataType.BOOL)
         ones = per_row("attention_mask", op.ReduceSum(to_long(op, real), [1]))
-        total = ones if mask_counts else op.Expand(width, column)
+        short = op.Min(op.Gather(to_long(op, attention_mask), [-1], axis=1), 0)
+        total = ones if mask_counts else op.Add(width, short)
     elif seqlens_k is not None:
         assert total_sequence_length is not None
         width = op.ReduceSum(to_long(op, total_sequence_length), keepdims=0)

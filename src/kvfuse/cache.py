@@ -1,75 +1,145 @@
 """A KV cache that a rewritten model writes in place."""
 
+import sys
 from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike, NDArray
 
-from . import devices, runtime
+from . import buffers, runtime
+from .buffers import Buffers, Run
 from .graph_passes import Error
 from .signature import Signature, read_layout
-from .slots import Flags, Integers, Step, empty_slots
+from .slots import Flags, Integers, SharedSlots, Step, empty_slots
 
 if TYPE_CHECKING:
+    import torch
     from onnxruntime import InferenceSession
+
+Logits = NDArray[np.floating[Any]]
 
 
 class KVCache:
-    """The buffers, bindings and lengths of `batch` sequences of up to `capacity` tokens."""
+    """The buffers, bindings and lengths of `batch` sequences of up to `capacity` tokens.
+
+    A call that raises leaves the cache as it was.
+    """
 
     def __init__(self, session: "InferenceSession", batch: int = 1, capacity: int = 4096) -> None:
-        for name, value in (("batch", batch), ("capacity", capacity)):
-            if not isinstance(value, Integral) or value < 1:
-                raise Error(f"{name} must be a positive integer, not {value!r}")
+        batch, capacity = _positive("batch", batch), _positive("capacity", capacity)
         if not isinstance(session, runtime.onnxruntime().InferenceSession):
             raise Error(f"KVCache needs a session, as kvfuse.session returns; not {session!r}")
         self.session = session
-        self.batch, self.capacity = int(batch), int(capacity)
-        self.layout = read_layout(session.get_modelmeta().custom_metadata_map)
+        self.layout = layout = read_layout(session.get_modelmeta().custom_metadata_map)
         self._signature = signature = Signature(session)
         self.vocabulary = _vocabulary(signature)
         self._check_model()
         self.fixed_tokens = signature.fixed_tokens
-        self.bytes_per_token = sum(
-            cache.heads * cache.head_size * signature.inputs[cache.past].type.bitwidth // 8
-            for cache in self.layout.caches
-        )
-        # A gap of padding inside a row would count as distance in these models.
-        self._counts_slots = self.layout.padding == "anywhere" and (
-            self.layout.windowed or "position_ids" not in signature.step_inputs
-        )
+        types = [signature.inputs[cache.past].type for cache in layout.caches]
+        self._kinds = buffers.kinds_of(session, layout.caches, types)
+        self.bytes_per_token = buffers.bytes_per_token(self._kinds)
         self._logit_type = int(signature.logits.type)
         self._logit_dtype = signature.logits.type.numpy()
         self._widens_logits = signature.logits.type == ir.DataType.BFLOAT16
-        self._binding = session.io_binding()
-        self._bind_caches(signature)
         self._run_options = runtime.run_options()
-        self.reset()
+        self._adopt(self._allocate(batch, capacity))
+        self._slots = empty_slots(layout.padding, batch, layout.takes_row_ends and layout.causal)
+        # [batch, batch]: the leading slots that two rows have alike. None until a reorder.
+        self._alike: Integers | None = None
+
+    @property
+    def batch(self) -> int:
+        return self._buffers.batch
+
+    @property
+    def capacity(self) -> int:
+        return self._buffers.capacity
 
     @property
     def lengths(self) -> Integers:
         """The number of real tokens that each row holds."""
         return self._slots.lengths.flatten()
 
-    def reset(self) -> None:
-        """Empties every row."""
-        self._slots = empty_slots(self.layout.padding, self.batch)
+    @overload
+    def step(  # type: ignore[overload-overlap]
+        self,
+        input_ids: "torch.Tensor",
+        attention_mask: ArrayLike | None = None,
+        rows: ArrayLike | None = None,
+    ) -> "torch.Tensor": ...
 
+    @overload
     def step(
-        self, input_ids: ArrayLike, attention_mask: ArrayLike | None = None
-    ) -> NDArray[np.floating[Any]]:
+        self,
+        input_ids: ArrayLike,
+        attention_mask: ArrayLike | None = None,
+        rows: ArrayLike | None = None,
+    ) -> Logits: ...
+
+    def step(self, input_ids: Any, attention_mask: Any = None, rows: Any = None) -> Any:
         """Appends `input_ids` [batch, tokens] and returns their logits [batch, tokens, vocabulary].
 
         `attention_mask` [batch, tokens] is 1 at this step's real tokens and 0 at its padding, whose
-        logits mean nothing. A step that raises leaves the cache as it was.
+        logits mean nothing. Given `rows`, only those rows step, and they are the step's batch.
         """
-        step = self._slots.plan(*self._checked(input_ids, attention_mask))
-        if self._counts_slots and step.after.lengths.min() < step.total:
-            _refuse_gaps(step.attention_mask)
+        if rows is None:
+            step = self._slots.plan(*self._checked(input_ids, attention_mask, self.batch))
+            logits = self._run(step, self._binding)
+            self._slots = step.after
+        else:
+            logits = self._step_rows(input_ids, attention_mask, self._rows(rows))
+        if _is_torch(input_ids):
+            return sys.modules["torch"].from_numpy(logits).to(input_ids.device)
+        return logits
+
+    def reset(self, row: int | None = None) -> None:
+        """Empties one row, or all."""
+        self.crop(0, row)
+
+    def crop(self, length: ArrayLike, row: int | None = None) -> None:
+        """Keeps at most `length` tokens of one row, or of all. It may be a number for each row."""
+        rows = np.arange(self.batch) if row is None else self._rows([row])
+        kept = _integers("length", length)
+        if kept.shape not in ((), rows.shape) or kept.min() < 0:
+            raise Error(f"length must be 0 or more, and one number or {len(rows)}, not {length!r}")
+        lengths = self._slots.lengths.copy()
+        lengths[rows, 0] = np.minimum(lengths[rows, 0], kept)
+        self._slots = self._slots.cropped(lengths)
+        if self._alike is not None:
+            extents = self._slots.extents
+            self._alike = np.minimum(self._alike, np.minimum.outer(extents, extents))
+
+    def reorder(self, rows: ArrayLike) -> None:
+        """Gives row i what row `rows[i]` held. Rows may repeat, and the batch may change."""
+        rows, extents = self._rows(rows), self._slots.extents
+        alike = np.zeros((self.batch,) * 2, np.int64) if self._alike is None else self._alike.copy()
+        np.fill_diagonal(alike, extents)
+        if len(rows) == self.batch:
+            # Beams differ only in their last few tokens. A row may be both read and written.
+            starts = alike[np.arange(self.batch), rows]
+            sizes = extents[rows] - starts
+            if len(moved := np.flatnonzero(sizes)):
+                spare = Buffers(self._kinds, len(moved), int(sizes.max()))
+                staged = [Run(index, 0, sizes[row]) for index, row in enumerate(moved)]
+                sources = [Run(rows[row], starts[row], sizes[row]) for row in moved]
+                spare.copy(staged, self._buffers, sources)
+                self._buffers.copy([Run(r, starts[r], sizes[r]) for r in moved], spare, staged)
+        else:
+            self._adopt(self._copy_of(rows, self.capacity))
+        self._slots, self._alike = self._slots.of_rows(rows), alike[np.ix_(rows, rows)]
+
+    def grow(self, capacity: int) -> None:
+        """Makes room for at least `capacity` tokens a row, by copying into larger buffers."""
+        if _positive("capacity", capacity) > self.capacity:
+            self._adopt(self._copy_of(np.arange(self.batch), int(capacity)))
+
+    def _run(self, step: Step, binding: Any) -> Logits:
+        if type(step.after) is SharedSlots:
+            _refuse_gaps(step)
         logits = np.empty((*step.input_ids.shape, self.vocabulary), self._logit_dtype)
-        binding, output = self._binding, self._signature.logits.name
+        output = self._signature.logits.name
         try:
             feed = self._signature.feed(step)  # kept: on the CPU, a binding borrows the array
             for name, value in feed.items():
@@ -79,9 +149,48 @@ class KVCache:
             self.session.run_with_iobinding(binding, self._run_options)
         except Exception as error:  # ORT's exceptions share no narrower base
             raise Error(self._explain(step, runtime.cause(error))) from error
-        self._slots = step.after
         logits = step.as_given(logits)
         return logits.astype(np.float32) if self._widens_logits else logits
+
+    def _step_rows(self, input_ids: Any, attention_mask: Any, rows: Integers) -> Logits:
+        """Runs on a copy of the rows: ORT cannot bind a part of a GPU's tensor."""
+        if len(set(rows.tolist())) < len(rows):
+            raise Error(f"rows names a row twice: {rows.tolist()}")
+        if type(self._slots) is SharedSlots:
+            raise Error("this model computes with its mask, so its rows can only step together")
+        before = self._slots.of_rows(rows)
+        step = before.plan(*self._checked(input_ids, attention_mask, len(rows)))
+        part = self._copy_of(rows, min(step.total, self.capacity))
+        logits = self._run(step, part.binding(self.session))
+        starts, sizes = before.extents, step.after.extents - before.extents
+        added = [list(map(Run, named, starts, sizes)) for named in (rows, range(len(rows)))]
+        self._buffers.copy(added[0], part, added[1])
+        lengths = self._slots.lengths.copy()
+        lengths[rows] = step.after.lengths
+        self._slots = self._slots._replace(lengths=lengths)
+        return logits
+
+    def _allocate(self, batch: int, capacity: int) -> Buffers:
+        if (fixed := self._signature.fixed_batch) not in (None, batch):
+            raise Error(f"the model was exported for a batch of {fixed}, not {batch}")
+        return Buffers(self._kinds, batch, capacity)
+
+    def _copy_of(self, rows: Integers, capacity: int) -> Buffers:
+        copy, sizes = self._allocate(len(rows), capacity), self._slots.extents[rows]
+        targets = [Run(index, 0, size) for index, size in enumerate(sizes)]
+        copy.copy(targets, self._buffers, [Run(r, 0, s) for r, s in zip(rows, sizes, strict=True)])
+        return copy
+
+    def _adopt(self, new: Buffers) -> None:
+        self._buffers, self._binding = new, new.binding(self.session)
+
+    def _rows(self, rows: ArrayLike) -> Integers:
+        indices = _integers("rows", rows)
+        if indices.ndim != 1 or indices.min() < 0 or indices.max() >= self.batch:
+            raise Error(
+                f"rows are numbered 0 to {self.batch - 1}, and come in a list; not {rows!r}"
+            )
+        return indices
 
     def _explain(self, step: Step, cause: str) -> str:
         """The model checks a step's bounds, but does not know them by the caller's names."""
@@ -107,15 +216,13 @@ class KVCache:
         if others := signature.other_inputs(self.layout):
             names = ", ".join(tensor.name for tensor in others)
             raise Error(f"KVCache cannot feed the model's inputs {names}")
-        if (fixed := signature.fixed_batch) not in (None, self.batch):
-            raise Error(f"the model was exported for a batch of {fixed}, not {self.batch}")
 
     def _checked(
-        self, input_ids: ArrayLike, attention_mask: ArrayLike | None
+        self, input_ids: ArrayLike, attention_mask: ArrayLike | None, batch: int
     ) -> tuple[Integers, Flags | None]:
         ids = _array("input_ids", input_ids)
-        if ids.ndim != 2 or len(ids) != self.batch or not ids.size:
-            raise Error(f"input_ids must have the shape [{self.batch}, tokens], not {ids.shape}")
+        if ids.ndim != 2 or len(ids) != batch or not ids.size:
+            raise Error(f"input_ids must have the shape [{batch}, tokens], not {ids.shape}")
         if ids.dtype.kind not in "iu":
             raise Error(f"input_ids must be integers, not {ids.dtype}")
         ids = np.ascontiguousarray(ids, np.int64)
@@ -130,25 +237,13 @@ class KVCache:
             real = mask == 1
             if not (real | (mask == 0)).all():
                 raise Error("attention_mask must hold only 0 and 1")
+            if not self.layout.causal and self.layout.padding == "right" and not real.all():
+                raise Error("this model's tokens attend to later ones, so it takes no padding")
             ids = ids * real  # padding may hold any id
         # ORT counts a negative id from the end, and a quantised table takes any id.
         if not 0 <= (worst := ids.item(ids.view(np.uint64).argmax())) < self.vocabulary:
             raise Error(f"token id {worst} is outside the vocabulary of {self.vocabulary}")
         return ids, real
-
-    def _bind_caches(self, signature: Signature) -> None:
-        allocate = runtime.onnxruntime().OrtValue.ortvalue_from_shape_and_type
-        gpu_inputs = _gpu_inputs(self.session)
-        for cache in self.layout.caches:
-            shape = [self.batch, cache.heads, self.capacity, cache.head_size]
-            element_type = int(signature.inputs[cache.past].type)
-            try:
-                buffer = allocate(shape, element_type, *gpu_inputs.get(cache.past, ()))
-            except Exception as error:
-                size = self.batch * self.capacity * self.bytes_per_token / 1e9
-                raise Error(f"cannot allocate a cache of {size:.1f} GB: {error}") from error
-            self._binding.bind_ortvalue_input(cache.past, buffer)
-            self._binding.bind_ortvalue_output(cache.present, buffer)
 
 
 def _vocabulary(signature: Signature) -> int:
@@ -158,31 +253,41 @@ def _vocabulary(signature: Signature) -> int:
     return shape[2]
 
 
-def _refuse_gaps(mask: Integers) -> None:
+def _refuse_gaps(step: Step) -> None:
+    mask = step.attention_mask
+    if step.after.lengths.min() == step.total:
+        return
     runs = mask[:, 0] + (mask[:, 1:] > mask[:, :-1]).sum(axis=1)
     if runs.max() > 1:
         raise Error(
-            f"row {runs.argmax()} would have padding between its tokens, which this model counts "
-            "as distance, having a sliding window or no position_ids; pad only the first step, or "
+            f"row {runs.argmax()} would have padding between its tokens, which this model may "
+            "count as distance, as it computes with its mask; pad only a row's first step, or "
             "rows that have ended"
         )
 
 
-def _array(name: str, value: ArrayLike) -> NDArray[Any]:
+def _positive(name: str, value: object) -> int:
+    if not isinstance(value, Integral) or int(value) < 1:
+        raise Error(f"{name} must be a positive integer, not {value!r}")
+    return int(value)
+
+
+def _integers(name: str, value: ArrayLike) -> Integers:
+    array = _array(name, value)
+    if array.dtype.kind not in "iu" or not array.size:
+        raise Error(f"{name} must be one or more integers, not {value!r}")
+    return array.astype(np.int64)
+
+
+def _is_torch(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def _array(name: str, value: Any) -> NDArray[Any]:
+    if _is_torch(value):
+        value = (value.float() if value.is_floating_point() else value).numpy(force=True)
     try:
         return np.asarray(value)
     except ValueError as error:
         raise Error(f"{name} has rows of different lengths; pad them") from error
-
-
-def _gpu_inputs(session: "InferenceSession") -> dict[str, tuple[str, int, int]]:
-    """The device, as ORT's allocator names it, of each input that the session wants on a GPU."""
-    if devices.PROVIDER not in session.get_providers():
-        return {}
-    return {
-        value.name: ("gpu", memory.device_id, memory.device_vendor_id)
-        for value, memory in zip(
-            session.get_inputs(), session.get_input_memory_infos(), strict=True
-        )
-        if memory.name != "Cpu"
-    }

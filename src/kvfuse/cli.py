@@ -17,6 +17,7 @@ from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from . import comparison, devices, inspection, rewriting, runtime, sessions, store
+from .chat import Chat
 from .generation import Generation
 from .graph_passes import Error, files
 from .text import Tokenizer, companions_folder, configured_end_tokens
@@ -51,7 +52,9 @@ def generate(
     model: Annotated[
         str, typer.Argument(help="An ONNX file or folder, or a Hugging Face id or checkpoint.")
     ],
-    prompt: Annotated[str, typer.Argument(help="What to ask.")],
+    prompt: Annotated[
+        str | None, typer.Argument(help="What to ask. Without it, each line of input is a turn.")
+    ] = None,
     device: DeviceOption = "auto",
     max_tokens: Annotated[int, typer.Option(min=1, help="Stop after this many tokens.")] = 256,
     raw: Annotated[bool, typer.Option("--raw", help="Do not apply the chat template.")] = False,
@@ -61,7 +64,7 @@ def generate(
         Path | None, typer.Option(help="The folder of tokenizer.json, if not the model's.")
     ] = None,
 ) -> None:
-    """Answer a prompt, greedily."""
+    """Answer a prompt or chat, greedily."""
     runtime.onnxruntime()  # whatever is missing shows before a long export
     chosen = devices.choose(device)
     if store.is_hub_id(model) or store.is_checkpoint(model):
@@ -74,7 +77,8 @@ def generate(
     text = Tokenizer(tokenizer or configs)
     if not raw and not text.has_chat_template:
         _note("The model has no chat template, so it continues the prompt as it is.")
-    prompt_ids = text.encode(prompt, chat=text.has_chat_template and not raw)
+        raw = True
+    text.encode(prompt or "", chat=not raw)  # a broken template shows before a long load
     end_tokens = text.end_tokens | configured_end_tokens(configs)
 
     path = store.rewritten(source, dtype and dtype.value, _progress, kv_cache and kv_cache.value)
@@ -86,13 +90,11 @@ def generate(
         summary = inspection.describe_cpu_nodes(sessions.cpu_nodes(session))
         _note(f"Device: {chosen.id} ({chosen.name}), {summary}")
 
-    generation = Generation(session, prompt_ids, max_tokens, end_tokens)
-    try:
-        for piece in text.stream(generation, prompt_ids):
-            print(piece, end="", flush=True)
-    finally:
-        print(flush=True)
-    _note(_figures(generation, len(prompt_ids)))
+    chat = Chat(session, text, end_tokens, max_tokens, raw)
+    if prompt is None:
+        _converse(chat)
+    else:
+        _answer(chat, prompt)
 
 
 @app.command()
@@ -179,8 +181,45 @@ def _print_json(result: Any, *properties: str) -> None:
     print(json.dumps(summary | asdict(result, dict_factory=without_infinity), indent=2))
 
 
-def _figures(generation: Generation, prompt_tokens: int) -> str:
-    figures = f"Prompt: {prompt_tokens} tokens in {generation.prefill_seconds:.2f} s. "
+def _converse(chat: Chat) -> None:
+    """At a terminal, a turn that fails or is interrupted does not end the conversation."""
+    if not sys.stdin.isatty():
+        for line in sys.stdin.buffer:
+            if prompt := line.decode("utf-8-sig", "surrogateescape").strip():
+                _answer(chat, prompt)
+        return None
+    import readline  # noqa: F401  (it gives `input` line editing)
+
+    _note("Ctrl-C stops an answer, and Ctrl-D ends the chat.")
+    while True:
+        try:
+            prompt = input("> ").strip()
+        except EOFError:
+            return print(file=sys.stderr)
+        try:
+            if prompt:
+                _answer(chat, prompt)
+        except Error as error:
+            _note(f"error: {error}")
+        except KeyboardInterrupt:
+            _note("Stopped.")
+
+
+def _answer(chat: Chat, prompt: str) -> None:
+    pieces = chat.answer(prompt)
+    try:
+        for piece in pieces:
+            print(piece, end="", flush=True)
+    finally:
+        print(flush=True)
+    assert chat.generation is not None
+    _note(_figures(chat.generation))
+
+
+def _figures(generation: Generation) -> str:
+    cached = f" ({generation.reused_tokens} cached)" if generation.reused_tokens else ""
+    figures = f"Prompt: {generation.prompt_tokens} tokens{cached} "
+    figures += f"in {generation.prefill_seconds:.2f} s. "
     figures += f"Answer: {generation.tokens} tokens"
     if not generation.reached_end:
         limit = "the model's last position" if generation.is_cut_short else "--max-tokens"

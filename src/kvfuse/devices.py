@@ -1,14 +1,19 @@
-"""Choosing the device that a session runs on."""
+"""Choosing the device that a session runs on, and reaching its memory."""
 
 import ctypes
+import functools
 import re
 import warnings
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from . import runtime
 from .graph_passes import Error
 from .libraries import provider_path
+from .slots import Integers
+
+if TYPE_CHECKING:
+    from onnxruntime import InferenceSession
 
 PROVIDER = "kvfuse"
 
@@ -21,6 +26,11 @@ class Device:
 
 
 CPU = Device("cpu", "CPU")
+
+
+class GpuMemory(NamedTuple):
+    ordinal: int
+    vendor: int
 
 
 def choose(device: str) -> Device:
@@ -49,12 +59,36 @@ def choose(device: str) -> Device:
     raise Error(f"there is no {device}; the usable GPUs are {usable}")
 
 
+def input_memories(session: "InferenceSession") -> dict[str, GpuMemory]:
+    """The inputs that the session wants on a GPU."""
+    if PROVIDER not in session.get_providers():
+        return {}
+    memories = zip(session.get_inputs(), session.get_input_memory_infos(), strict=True)
+    return {
+        value.name: GpuMemory(memory.device_id, memory.device_vendor_id)
+        for value, memory in memories
+        if memory.name != "Cpu"
+    }
+
+
+def copy_on(gpu: GpuMemory, copies: Integers) -> None:
+    """Each row of `copies` is a target address, a source address and a size in bytes."""
+    if failure := _provider().KvfuseCopy(*gpu, copies.tobytes(), ctypes.c_size_t(len(copies))):
+        raise Error(failure.decode(errors="replace"))
+
+
+@functools.cache
+def _provider() -> ctypes.CDLL:
+    """For what ORT's interface has no place for."""
+    library = ctypes.CDLL(provider_path())
+    library.KvfuseMissingGpu.restype = library.KvfuseCopy.restype = ctypes.c_char_p
+    return library
+
+
 def _probe() -> tuple[bool, str]:
     """Whether a GPU exists, and what is missing to use one."""
-    missing_gpu = ctypes.CDLL(provider_path()).KvfuseMissingGpu
-    missing_gpu.restype = ctypes.c_char_p
     is_present = ctypes.c_int()
-    missing = missing_gpu(ctypes.byref(is_present))
+    missing = _provider().KvfuseMissingGpu(ctypes.byref(is_present))
     return bool(is_present.value), missing.decode(errors="replace")
 
 

@@ -1,14 +1,14 @@
 """Greedy decoding of one sequence."""
 
+import operator
 import time
 from collections.abc import Collection, Iterator
-from typing import TYPE_CHECKING, Any
-
-import numpy as np
-from numpy.typing import NDArray
+from itertools import takewhile
+from typing import TYPE_CHECKING
 
 from .cache import KVCache
 from .graph_passes import Error
+from .sampling import likeliest
 from .signature import read_layout
 
 if TYPE_CHECKING:
@@ -18,7 +18,10 @@ PREFILL_CHUNK = 256  # tokens; bounds the memory that a long prompt's logits tak
 
 
 class Generation:
-    """Iterates over the tokens that follow `prompt`, and keeps count of what they cost."""
+    """Iterates over the tokens that follow `prompt`, and keeps count of what they cost.
+
+    It takes over the cache of an `earlier` one, and feeds only what the two do not share.
+    """
 
     def __init__(
         self,
@@ -26,6 +29,7 @@ class Generation:
         prompt: list[int],
         max_tokens: int,
         end_tokens: Collection[int],
+        earlier: "Generation | None" = None,
     ) -> None:
         if not prompt:
             raise Error("the prompt is empty")
@@ -35,7 +39,11 @@ class Generation:
         if len(prompt) > positions:
             raise Error(f"the prompt has {len(prompt)} tokens, and the model {positions} positions")
         self.is_cut_short = slots > positions
-        self._cache = KVCache(session, capacity=min(slots, positions))
+        self._slots = min(slots, positions)
+        self._cache: KVCache = earlier._cache if earlier else KVCache(session, capacity=self._slots)
+        self._cache.grow(self._slots)
+        self.prompt_tokens = len(prompt)
+        self.reused_tokens = earlier._reusable(prompt) if earlier else 0
         self._sequence = list(prompt)
         self._end_tokens = end_tokens
         self.tokens = 0
@@ -46,48 +54,44 @@ class Generation:
         self.decode_bytes = 0
 
     def __iter__(self) -> Iterator[int]:
-        token = self._prefill()
+        token = self._prefill(self.reused_tokens)
         while token not in self._end_tokens:
             self.tokens += 1
             yield token
-            if self._cache.lengths[0] == self._cache.capacity:
+            if self._cache.lengths[0] == self._slots:
                 return
             token = self._decode(token)
         self.reached_end = True
 
-    def _prefill(self) -> int:
+    def _reusable(self, prompt: list[int]) -> int:
+        """How many of the cached tokens `prompt` starts with. Its last token is always fed."""
+        held = self._sequence[: self._cache.lengths[0]]
+        switch = self._cache.layout.rotary_switch
+        if switch and (len(held) > switch) != (len(prompt) > switch):
+            return 0
+        return sum(1 for _ in takewhile(bool, map(operator.eq, held, prompt[:-1])))
+
+    def _prefill(self, kept: int) -> int:
         cache, sequence = self._cache, self._sequence
         start = time.perf_counter()
         # The first chunk must already be long enough to take the rotation of the whole.
         switch = cache.layout.rotary_switch or 0
         chunk = cache.fixed_tokens or max(PREFILL_CHUNK, switch + 1)
-        cache.reset()
-        for first in range(0, len(sequence), chunk):
+        cache.crop(kept)
+        for first in range(kept, len(sequence), chunk):
             logits = cache.step([sequence[first : first + chunk]])
         self.prefill_seconds += time.perf_counter() - start
-        return _likeliest(logits[0, -1])
+        return likeliest(logits[0, -1])
 
     def _decode(self, token: int) -> int:
         cache = self._cache
         self._sequence.append(token)
         if len(self._sequence) - 1 == cache.layout.rotary_switch:
-            return self._prefill()  # the cached keys have the other rotation
+            return self._prefill(0)  # the cached keys have the other rotation
         start = time.perf_counter()
-        following = _likeliest(cache.step([[token]])[0, 0])
+        following = likeliest(cache.step([[token]])[0, 0])
         self.decode_seconds += time.perf_counter() - start
         self.decode_steps += 1
         live_bytes = int(cache.lengths[0]) * cache.bytes_per_token
         self.decode_bytes += cache.layout.weight_bytes + live_bytes
         return following
-
-
-def _likeliest(logits: NDArray[Any]) -> int:
-    # NumPy compares float16 slowly. Positive floats are ordered as their bits are.
-    token = int(logits.view(f"i{logits.itemsize}").argmax())
-    if not logits[token] > 0:
-        token = int(logits.argmax())
-    unsigned = f"u{logits.itemsize}"
-    has_negative_nan = logits.view(unsigned).max() > np.array(-np.inf, logits.dtype).view(unsigned)
-    if has_negative_nan or not np.isfinite(logits[token]):
-        raise Error("the logits are not finite; if the model overflows fp16, use --dtype bf16")
-    return token

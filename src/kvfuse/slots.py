@@ -60,37 +60,66 @@ class SharedSlots(NamedTuple):
         mask[:, used:] = 1 if real is None else real
         return Step(ids, mask, positions, columns, SharedSlots(after, mask))
 
+    @property
+    def extents(self) -> Integers:
+        """[batch]: the slots in use."""
+        return np.full(len(self.mask), self.mask.shape[1])
+
+    def of_rows(self, rows: Integers) -> "SharedSlots":
+        return SharedSlots(self.lengths[rows], self.mask[rows])
+
+    def cropped(self, lengths: Integers) -> "SharedSlots":
+        mask = self.mask * (self.mask.cumsum(axis=1) <= lengths)
+        return SharedSlots(lengths, mask[:, : len(np.trim_zeros(mask.any(axis=0), "b"))])
+
 
 class PackedSlots(NamedTuple):
-    """For models that count the mask's ones: each row's tokens fill its slots from 0 on.
+    """Each row's tokens fill its slots from 0 on, and the mask tells the model where it ends.
 
     Padding moves to the right of the step and is run as if it were real. No real token attends to
     it, and the next step overwrites it.
     """
 
     lengths: Integers  # [batch, 1]
+    marks_ends: bool = False  # the model does not count the mask's ones; see Locate
 
     def plan(self, ids: Integers, real: Flags | None) -> Step:
         if real is None:
             columns, after = None, self.lengths + ids.shape[1]
+            positions = _positions(self.lengths, ids.shape[1])
         else:
-            counts = real.sum(axis=1, keepdims=True)
             order = np.argsort(~real, axis=1, kind="stable")[:, : _widest(real)]
             ids = np.take_along_axis(ids, order, axis=1)
-            columns, after = (real.cumsum(axis=1) - 1) * real, self.lengths + counts
+            columns = (real.cumsum(axis=1) - 1) * real
+            after = self.lengths + real.sum(axis=1, keepdims=True)
+            positions = _positions(self.lengths, ids.shape[1]) * np.take_along_axis(real, order, 1)
         batch, tokens = ids.shape
         totals = [length + tokens for (length,) in self.lengths.tolist()]
-        mask = np.zeros((batch, max(totals)), np.int64)
+        width = max(totals)
+        mask = np.empty((batch, width), np.int64)
+        mask.fill(1)
         for row, total in enumerate(totals):
-            mask[row, :total] = 1
-        return Step(ids, mask, _positions(self.lengths, tokens), columns, PackedSlots(after))
+            if total < width:
+                mask[row, total:] = total - width if self.marks_ends else 0
+        return Step(ids, mask, positions, columns, PackedSlots(after, self.marks_ends))
+
+    @property
+    def extents(self) -> Integers:
+        """[batch]: the slots in use."""
+        return self.lengths[:, 0]
+
+    def of_rows(self, rows: Integers) -> "PackedSlots":
+        return self._replace(lengths=self.lengths[rows])
+
+    def cropped(self, lengths: Integers) -> "PackedSlots":
+        return self._replace(lengths=lengths)
 
 
-def empty_slots(padding: str, batch: int) -> SharedSlots | PackedSlots:
+def empty_slots(padding: str, batch: int, marks_ends: bool = False) -> SharedSlots | PackedSlots:
     lengths = np.zeros((batch, 1), np.int64)
-    if padding == "anywhere":
+    if padding == "anywhere" and not marks_ends:
         return SharedSlots(lengths, np.zeros((batch, 0), np.int64))
-    return PackedSlots(lengths)
+    return PackedSlots(lengths, marks_ends)
 
 
 def _widest(real: Flags) -> int:

@@ -1,9 +1,10 @@
 """Text to tokens and back, from a model folder's own files and without transformers."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -49,14 +50,18 @@ class Tokenizer:
     def has_chat_template(self) -> bool:
         return self._template is not None
 
-    def encode(self, prompt: str, chat: bool) -> list[int]:
-        """The tokens of `prompt`, as a user's turn if `chat` and otherwise as it is."""
+    def encode(self, prompt: str, chat: bool, earlier: Sequence[str] = ()) -> list[int]:
+        """The tokens of `prompt`, as a user's turn if `chat` and otherwise as it is.
+
+        `earlier` holds the turns before it: the user's and the model's, alternately.
+        """
+        turns = [*earlier, prompt]
         try:
             prompt.encode()
         except UnicodeEncodeError as error:
             raise Error("the prompt is not valid UTF-8") from error
         # A template spells out the special tokens itself.
-        text = self._render(prompt) if chat else prompt
+        text = self._render(turns) if chat else "".join(turns)
         return list(self._tokenizer.encode(text, add_special_tokens=not chat).ids)
 
     def stream(self, tokens: Iterable[int], prompt: list[int]) -> Iterator[str]:
@@ -78,7 +83,8 @@ class Tokenizer:
             shown = shown[1:]
         return str(self._tokenizer.decode(shown + new)[len(before) :])
 
-    def _render(self, prompt: str) -> str:
+    def _render(self, turns: list[str]) -> str:
+        roles = cycle(("user", "assistant"))
         # The template comes with the model, so it runs sandboxed, set up as in transformers.
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
@@ -87,7 +93,7 @@ class Tokenizer:
         try:
             return environment.from_string(self._template or "").render(
                 self._special_tokens,
-                messages=[{"role": "user", "content": prompt}],
+                messages=[{"role": next(roles), "content": turn} for turn in turns],
                 add_generation_prompt=True,
                 tools=None,
                 documents=None,

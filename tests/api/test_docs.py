@@ -56,14 +56,14 @@ def test_the_page_lists_each_commands_options(name):
     assert set(re.findall(r"^\| `(--[\w-]+)`", section, re.MULTILINE)) == options
 
 
-def test_the_batch_example(monkeypatch, capsys):
-    folder, prompts = export("genai-fp32"), ["One prompt", "Two"]
-    arguments = [str(folder), *prompts, "--tokens=5", "--device=cpu"]
-    monkeypatch.setattr(sys, "argv", ["batch.py", *arguments])
-    runpy.run_path(ROOT / "examples" / "batch.py")
+def test_the_server_example(monkeypatch, capsys):
+    folder, prompts = export("genai-fp32"), ["One prompt", "Two", "A third, which waits"]
+    arguments = [str(folder), *prompts, "--tokens=5", "--rows=2", "--device=cpu"]
+    monkeypatch.setattr(sys, "argv", ["server.py", *arguments])
+    runpy.run_path(ROOT / "examples" / "server.py")
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     expected = [
         prompt + tokenizer.decode(stock.greedy(tokenizer.encode(prompt).ids, 5, "genai-fp32"))
         for prompt in prompts
     ]
-    assert list(map(ast.literal_eval, capsys.readouterr().out.splitlines())) == expected
+    assert sorted(map(ast.literal_eval, capsys.readouterr().out.splitlines())) == sorted(expected)

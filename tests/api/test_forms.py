@@ -24,8 +24,7 @@ PROMPT = [5, 17, 90, 33, 8]
     [
         ("optimum", "gemma2"),  # no position_ids
         ("optimum", "gpt2"),  # learned positions
-        ("optimum", "mistral"),  # a sliding window
-        ("genai-fp32", "mistral"),
+        ("genai-fp32", "mistral"),  # a sliding window
         ("transformers", "tiny"),  # other cache names
     ],
 )
@@ -35,18 +34,11 @@ def test_each_row_equals_its_own_run(opened, exporter, family):
     assert list(Generation(session, PROMPT, 6, ())) == stock.greedy(PROMPT, 6, exporter, family)
 
 
-@pytest.mark.parametrize("family", ["gemma2", "mistral"])
-def test_a_gap_that_would_count_as_distance_is_refused(opened, family):
-    cache = kvfuse.KVCache(opened(family=family), batch=2, capacity=8)
-    cache.step([[5], [6]])
-    with pytest.raises(kvfuse.Error, match="row 1 would have padding between its tokens"):
-        cache.step([[7, 8], [0, 9]], [[1, 1], [0, 1]])
-    stock.assert_close(cache.step([[7], [9]])[1], stock.logits_of([6, 9], family=family)[1:])
-
-
-def test_a_gqa_export_with_a_window_takes_any_padding(opened):
-    cache = kvfuse.KVCache(opened("genai-fp32", family="mistral"), batch=2, capacity=16)
-    converse(cache, [[[1] * 4, [1, 0, 0, 1]]] * 4, "genai-fp32", "mistral")
+@pytest.mark.parametrize("model", [("optimum", "gemma2"), ("genai-fp32", "mistral")], ids="-".join)
+def test_padding_between_tokens_does_not_count_as_distance(opened, model):
+    """Both have a window, and Gemma's export has no position_ids."""
+    cache = kvfuse.KVCache(opened(model[0], family=model[1]), batch=2, capacity=16)
+    converse(cache, [[[1] * 4, [1, 0, 0, 1]]] * 4, *model)
 
 
 @pytest.mark.parametrize(("exporter", "family"), [("optimum", "gpt2"), ("genai-fp32", "mistral")])
@@ -76,6 +68,23 @@ def test_generate_gives_every_key_the_rotation_of_the_whole_text(opened, monkeyp
     model, prompt = ("genai-fp32", "phi3-longrope"), list(range(3, 3 + length))
     tokens = list(Generation(opened(model[0], family=model[1]), prompt, 10, ()))
     assert tokens == stock.greedy(prompt, 10, *model)
+
+
+def test_a_later_turn_does_not_reuse_keys_of_the_other_rotation(opened):
+    model, prompt = ("genai-fp32", "phi3-longrope"), list(range(3, 12 + LONGROPE_SWITCH))
+    generation = None
+    for length, reused in [
+        (9, 0),
+        (12, 9),
+        (len(prompt) - 1, 0),
+        (len(prompt), len(prompt) - 1),
+        (9, 0),
+    ]:
+        generation = Generation(
+            opened(model[0], family=model[1]), prompt[:length], 3, (), generation
+        )
+        assert generation.reused_tokens == reused
+        assert list(generation) == stock.greedy(prompt[:length], 3, *model)
 
 
 @pytest.mark.parametrize("exporter", ["transformers", "transformers-gqa"])

@@ -1,5 +1,6 @@
 """`kvfuse generate`, and the store of exported and rewritten models behind it."""
 
+import io
 import json
 import os
 import re
@@ -12,7 +13,7 @@ import pytest
 import tokenizers
 
 import kvfuse
-from kvfuse import generation, store
+from kvfuse import generation, sampling, store
 from models.exports import checkpoint, export
 
 from . import stock
@@ -50,6 +51,28 @@ def test_it_answers_as_the_original_does(generate, exporter, device):
     assert f"Device: {device}" in err
     assert ("0 nodes on the CPU" in err) == (device != "cpu")
     assert re.search(r"12 tokens \(stopped by --max-tokens\), [\d.]+ tokens/s, [\d.]+ GB/s", err)
+
+
+@pytest.mark.parametrize(
+    "typed", [b"Hi\nMore\n", b"\xef\xbb\xbfHi\r\n\r\nMore"], ids=["lf", "bom-crlf"]
+)
+def test_a_chat_keeps_its_cache_between_turns(command, rewritten, monkeypatch, typed):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(typed)))
+    status, out, err = command("generate", rewritten(), f"--max-tokens={TOKENS}", "--device=cpu")
+    first = answer("<s>user: Hi</s><s>")[0]
+    second = answer(f"<s>user: Hi</s><s>assistant: {first[:-1]}</s><s>user: More</s><s>")[0]
+    assert (status, out) == (0, first + second)
+    assert re.findall(r"\((\d+) cached\)", err) == ["11"]
+
+
+def test_at_a_terminal_a_refused_turn_does_not_end_the_chat(command, rewritten, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("\udcff\nHi\n"))
+    monkeypatch.setattr(sys.stdin, "isatty", lambda: True, raising=False)
+    status, out, err = command(
+        "generate", rewritten(), f"--max-tokens={TOKENS}", "--raw", "--device=cpu"
+    )
+    assert (status, out) == (0, f"> > {answer('Hi')[0]}> ")
+    assert "error: the prompt is not valid UTF-8" in err
 
 
 def test_it_stops_at_an_end_token(generate, copy):
@@ -147,10 +170,10 @@ def test_a_long_prompt_goes_in_chunks(opened):
 @pytest.mark.parametrize("dtype", [np.float16, np.float32])
 def test_the_likeliest_token(dtype):
     for logits in ([-3, 2, 1, 2], [-3, -1, -2], [-1, -0.0, -5], [-np.inf, 1e-7, 0]):
-        assert generation._likeliest(np.array(logits, dtype)) == 1
+        assert sampling.likeliest(np.array(logits, dtype)) == 1
     for bad in (np.nan, -np.nan, np.inf):
         with pytest.raises(kvfuse.Error, match="not finite"):
-            generation._likeliest(np.array([1, bad, 2], dtype))
+            sampling.likeliest(np.array([1, bad, 2], dtype))
 
 
 @pytest.mark.simulator
