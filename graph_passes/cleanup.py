@@ -8,6 +8,7 @@ from onnx_ir.passes import common
 from .editor import Editor
 from .graph import attribute, is_constant, is_op, is_unread, operand, optional
 from .moves import drop_idle_moves, unflatten_tokens
+from .ops import DOMAIN
 from .weights import load_small_tensors, shape_of
 
 _LONGEST_FOLDED_VECTOR = 2**16
@@ -15,6 +16,12 @@ _FOLDED = (
     *("Add", "Sub", "Mul", "Div", "Neg", "Pow", "Sqrt", "Reciprocal", "Cast", "CastLike"),
     *("Reshape", "Squeeze", "Unsqueeze", "Concat", "Slice", "Gather", "Expand", "ConstantOfShape"),
 )
+
+
+def inline_functions(model: ir.Model) -> None:
+    """Some exporters write each module as a function."""
+    if any(function.domain != DOMAIN for function in model.functions.values()):
+        common.InlinePass(lambda function: function.domain != DOMAIN)(model)
 
 
 def simplify(editor: Editor) -> None:

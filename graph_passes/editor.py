@@ -88,6 +88,8 @@ class Editor:
 
     def substitute(self, old: ir.Value, equal: ir.Value) -> None:
         """Makes the readers of `old` read an existing value, unless both have names to keep."""
+        if equal.dtype is None and old.dtype is not None:
+            equal.dtype = old.dtype
         if not old.is_graph_output():
             old.replace_all_uses_with(equal)
         elif equal.producer() is not None and not equal.is_graph_output():

@@ -52,6 +52,11 @@ def is_repeatable(node: ir.Node) -> bool:
     return all(a.type != ir.AttributeType.GRAPH for a in node.attributes.values())
 
 
+def operation(node: ir.Node) -> Hashable:
+    """Equal for nodes that do the same to their inputs."""
+    return node.op_identifier(), tuple(map(_setting, node.attributes.values()))
+
+
 class Evaluator:
     """Layers repeat, so equal facts are one object, and equal nodes take equal facts once."""
 
@@ -91,7 +96,7 @@ class Evaluator:
             axes = slice(attribute(node, "start"), attribute(node, "end"))
             return [Fact.of(np.array(shape[axes], dtype=np.int64))]
         unknown = [Fact()] * len(node.outputs)
-        if any(fact.dtype is None for fact in given):
+        if any(fact.dtype is None for fact in given[: 1 if contrib.is_ort_op(node) else None]):
             return unknown
         can_run = all(fact.is_known for fact in given) and is_repeatable(node)
         is_deferred = can_run and is_static and any(fact.load for fact in given)
@@ -127,9 +132,8 @@ class Evaluator:
 
     def _kind(self, node: ir.Node) -> Hashable:
         if node not in self._kinds:
-            settings = tuple(map(_setting, node.attributes.values()))
             present = tuple(value is not None for value in node.inputs)
-            self._kinds[node] = (node.domain, node.op_type, settings, present, len(node.outputs))
+            self._kinds[node] = (operation(node), present, len(node.outputs))
         return self._kinds[node]
 
     def _run(self, node: ir.Node, inputs: Sequence[Fact | None]) -> list[Array]:

@@ -43,6 +43,11 @@ def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
     return node.attributes[name].value if name in node.attributes else default
 
 
+def branches(node: ir.Node) -> tuple[ir.Graph, ir.Graph]:
+    """What an If runs if its condition holds, and if not."""
+    return node.attributes["then_branch"].as_graph(), node.attributes["else_branch"].as_graph()
+
+
 def is_constant(value: ir.Value | None) -> bool:
     """An initializer that is also a graph input can be overridden, so it is no constant."""
     return value is not None and value.const_value is not None and not value.is_graph_input()
@@ -70,7 +75,9 @@ def only_reader(value: ir.Value) -> ir.Node | None:
 
 
 def upstream(
-    values: Iterable[ir.Value], stop: Callable[[ir.Value], bool] = lambda _: False
+    values: Iterable[ir.Value],
+    stop: Callable[[ir.Value], bool] = lambda _: False,
+    into_branches: bool = False,
 ) -> list[ir.Value]:
     """`values` and what they are computed from, inputs first, not looking past `stop`."""
     ordered: list[ir.Value] = []
@@ -86,4 +93,6 @@ def upstream(
             node = value.producer()
             if node is not None and not stop(value):
                 stack.extend((source, False) for source in node.inputs if source is not None)
+                if into_branches and is_op(node, "If"):
+                    stack.extend((v, False) for graph in branches(node) for v in graph.outputs)
     return ordered

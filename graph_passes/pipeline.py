@@ -1,18 +1,20 @@
 """The passes, in order."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import onnx_ir as ir
 
 from . import files
 from .attention import fuse_attention
-from .cleanup import simplify, simplify_the_rest
+from .cleanup import inline_functions, simplify, simplify_the_rest
 from .editor import Editor
 from .errors import Error
 from .fp8_cache import check_caches, convert_caches, raise_opset
 from .graph import Array
 from .layout import METADATA_KEY, Layout
+from .merged import drop_choice, open_merged, restore_choice
 from .norms import fuse_norms
 from .ops import attach_functions
 from .pointwise import fuse_pointwise
@@ -57,11 +59,20 @@ def rewrite_model(
         raise Error(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
     if kv_cache not in (None, "fp8"):
         raise Error(f"kv_cache must be fp8, not {kv_cache!r}")
-    report = Report(nodes_before=len(model.graph))
+    report = Report(nodes_before=_count_nodes(model))
+    inline_functions(model)
+    merged = open_merged(model)
     editor = Editor(model, report)
     simplify(editor)
     fuse_attention(editor)
-    if report.fused_layers:
+    if merged and not drop_choice(editor, merged):
+        # The dense passes would store the weights a second time, for this branch alone.
+        if dtype or kv_cache:
+            raise Error(f"cannot convert to {dtype or kv_cache}. {report}")
+        if report.fused_layers:
+            _finished(editor, is_in_branch=True)
+        restore_choice(model.graph, merged)
+    elif report.fused_layers:
         fuse_dense(editor)
         if dtype is not None:
             convert_precision(editor, dtype)
@@ -71,15 +82,20 @@ def rewrite_model(
         _finished(editor)
     elif dtype or kv_cache:
         raise Error(f"cannot convert to {dtype or kv_cache}. {report}")
-    report.nodes_after = len(model.graph)
+    report.nodes_after = _count_nodes(model)
     return report
 
 
-def _finished(editor: Editor) -> ir.Model:
+def _count_nodes(model: ir.Model) -> int:
+    return sum(1 for _ in model.graph.all_nodes())
+
+
+def _finished(editor: Editor, is_in_branch: bool = False) -> ir.Model:
     model, report = editor.model, editor.report
     raise_opset(model)
     attach_functions(model)
     layout = Layout.of(model, report.layers - report.fused_layers)
+    layout = replace(layout, in_place=False) if is_in_branch else layout
     model.metadata_props[METADATA_KEY] = layout.to_json()
     return model
 

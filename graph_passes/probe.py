@@ -1,14 +1,17 @@
 """Probes: small made-up steps on which a subgraph shows what it computes."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
+from . import decisions
 from .errors import Declined
 from .evaluate import Evaluator, Fact, Shape, is_repeatable
-from .graph import Array, is_constant, is_op, operand, producer, upstream
+from .graph import Array, branches, is_constant, is_op, operand, producer, upstream
 from .steps import Interface, Sizes, Step
+
+WIDE_BATCH = 18
 
 _LONGEST_PROBE = 2**21
 _UNREACHABLE_LENGTH = 2**31 - 1
@@ -61,7 +64,7 @@ class Probe:
             return
         inputs = [None if v is None else self._facts[v] for v in node.inputs]
         if is_op(node, "If") and (condition := self[operand(node, 0)].array) is not None:
-            branch = node.attributes["then_branch" if condition.all() else "else_branch"].as_graph()
+            branch = branches(node)[0 if condition.all() else 1]
             facts = [self[output] for output in branch.outputs]
         else:
             has_table = any(fact and fact.load for fact in inputs)
@@ -73,12 +76,13 @@ class Probe:
 class Probes:
     """The short probes, which every value is run on, and longer ones that constants call for."""
 
-    def __init__(self, model: ir.Model) -> None:
-        self._graph = model.graph
+    def __init__(self, model: ir.Model, only_prompts: bool = False) -> None:
+        self._graph, self._only_prompts = model.graph, only_prompts
         self.evaluate = Evaluator(model.opset_imports.get("", 21))
         self.apply = self.evaluate.apply
         self._initializers: dict[ir.Value, Fact] = {}
         self._static: dict[ir.Value, bool] = {}
+        self._is_open: dict[ir.Node, bool] = {}
         self._made: dict[tuple[Sizes, bool], Probe] = {}
         self.interface = Interface.of(self._graph)
         self.short = [self.at(sizes) for sizes in _SHORT_STEPS]
@@ -86,11 +90,13 @@ class Probes:
     def notice_inputs(self) -> None:
         """Starts afresh if simplifying the graph has shown more of what its inputs are for."""
         if (interface := Interface.of(self._graph)) != self.interface:
-            self.interface, self._made = interface, {}
+            self.interface, self._made, self._is_open = interface, {}, {}
             self.short = [self.at(sizes) for sizes in _SHORT_STEPS]
 
     def at(self, sizes: Sizes, in_order: bool = False) -> Probe:
         """A probe as near these sizes as the export allows. `in_order`: positions are slots."""
+        if self._only_prompts:
+            sizes = Sizes(sizes.batch, sizes.tokens + sizes.past, 0)
         key = self.interface.fit(sizes), in_order
         if key not in self._made:
             self._made[key] = Probe(self, *key)
@@ -152,13 +158,14 @@ class Probes:
             probe._facts[new] = probe[old]
 
     def behind(self, values: Iterable[ir.Value]) -> list[ir.Value]:
-        """`values` and what they are computed from, up to shapes, constants and activations."""
+        """`values` and what they are computed from, up to constants and activations' shapes."""
 
         def is_end(value: ir.Value) -> bool:
-            is_shape = producer(value, "Shape") is not None
-            return is_shape or self.is_static(value) or self.is_activation(value)
+            if shape := producer(value, "Shape"):
+                return self.is_activation(operand(shape, 0))
+            return self.is_static(value) or self.is_activation(value)
 
-        return upstream(values, is_end)
+        return upstream(values, is_end, into_branches=True)
 
     def thresholds(self, values: Iterable[ir.Value]) -> set[int]:
         """Every constant that `values` could compare a length or a position to."""
@@ -176,13 +183,39 @@ class Probes:
                 raise Declined(reader, f"the constant {largest:.0f} is beyond the longest probe")
         return found
 
-    def covering(self, values: Iterable[ir.Value], also: Iterable[int] = ()) -> list[Probe]:
-        """The short probes, and one past each of the thresholds of `values`, and of `also`."""
-        varying = [value for value in values if not self.is_static(value)]
-        pasts = {length + _PAST_A_CONSTANT for length in (*self.thresholds(varying), *also)}
+    def open_decisions(self, values: Sequence[ir.Value], also: Iterable[int] = ()) -> list[ir.Node]:
+        """The comparisons behind `values` that could go another way on a step that is no probe."""
+        varying = (v.producer() for v in self.behind(values) if not self.is_static(v))
+        nodes = [node for node in varying if node and decisions.is_decision(node)]
+        for node in (node for node in nodes if node not in self._is_open):
+            probes = self.past_each([*self.thresholds(node.outputs), *also])
+            facts = [probe.__getitem__ for probe in probes]
+            smallest, rows = (self.at_position(0, batch).__getitem__ for batch in (1, WIDE_BATCH))
+            self._is_open[node] = not (
+                decisions.is_settled(node, smallest, [rows, *facts])
+                or decisions.reads_flags(node, facts[: len(self.short)], facts[len(self.short) :])
+            )
+        return [node for node in nodes if self._is_open[node]]
+
+    def past_each(self, lengths: Iterable[int]) -> list[Probe]:
+        """The short probes, and one just past each of these lengths."""
+        pasts = {length + _PAST_A_CONSTANT for length in lengths}
+        if max(pasts, default=0) > _LONGEST_PROBE + _PAST_A_CONSTANT:
+            raise Declined(None, f"it changes at length {max(pasts)}, beyond the longest probe")
         longest = max(sizes.past for sizes in _SHORT_STEPS)
         longer = (self.at(Sizes(2, 3, past)) for past in sorted(pasts) if past > longest)
         return list(dict.fromkeys([*self.short, *longer]))
+
+    def covering(
+        self, values: Iterable[ir.Value], also: Iterable[int] = (), known: ir.Value | None = None
+    ) -> list[Probe]:
+        """Probes that show all that `values` can do, but for the condition that is `known`."""
+        varying = [value for value in values if not self.is_static(value)]
+        explained = self.open_decisions([known]) if known else []
+        for node in self.open_decisions(varying):
+            if node not in explained:
+                raise Declined(node, "it may go another way on some other step")
+        return self.past_each([*self.thresholds(varying), *also])
 
 
 def _common(probes: Iterable[Probe], value: ir.Value) -> Array | None:

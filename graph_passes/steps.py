@@ -15,7 +15,7 @@ TOKENS = ("input_ids", "inputs_embeds")
 
 # The inputs of each op that hold a past.
 PAST_INPUTS = {
-    "Concat": (0,),
+    "Concat": (0, 1),
     "TensorScatter": (0,),
     "GroupQueryAttention": (3, 4),
     "Attention": (4, 5),
@@ -163,9 +163,8 @@ class Step:
         if array is not None and value.dtype is not None:
             return Fact.of(array.astype(value.dtype.numpy()))
         if value not in interface.pasts:
-            return self.declared(
-                value, (batch, None, tokens) if _rank(value) == 4 else (batch, tokens)
-            )
+            sizes = (batch, None, tokens, self.columns) if _rank(value) == 4 else (batch, tokens)
+            return self.declared(value, sizes)
         length = past if interface.write_indices is None else self.columns
         return self.declared(value, (batch, None, min(length, interface.pasts[value] or length)))
 

@@ -19,7 +19,9 @@ def _command(module: str, *arguments: str | Path) -> None:
 def _optimum(source: Path, folder: Path) -> None:
     from optimum.exporters.onnx import main_export
 
-    main_export(str(source), folder, task="text-generation-with-past", do_validation=False)
+    hears = (source / "preprocessor_config.json").exists()
+    task = "automatic-speech-recognition" if hears else "text-generation"
+    main_export(str(source), folder, task=f"{task}-with-past", do_validation=False)
 
 
 def _genai(precision: str, provider: str, source: Path, folder: Path, evicts: bool = False) -> None:

@@ -37,7 +37,9 @@ def fuse_attention(editor: Editor) -> None:
 def _match(editor: Editor, anchor: Anchor) -> Layer:
     node = anchor.node
     if is_op(anchor.update, "ScatterND", "ScatterElements"):
-        raise Declined(anchor.update, "a static cache must be written by TensorScatter")
+        raise Declined(
+            anchor.update, "it may write any slots; only TensorScatter is known to append"
+        )
     opset = editor.model.opset_imports.get("", OLDEST_ONNX_OPSET)
     if opset < OLDEST_ONNX_OPSET:
         raise Declined(node, f"opset {opset} is too old; export at {OLDEST_ONNX_OPSET} or later")

@@ -48,15 +48,20 @@ def _updated_past(node: ir.Node) -> ir.Value | None:
     """The graph input that a node extends or writes into, if the result is a graph output."""
     if not is_op(node, *_UPDATES) or len(node.inputs) < 2:
         return None
-    past = operand(node, 0)
-    while view := producer(past, *_VIEWS):
-        past = operand(view, 0)
-    if not is_past(past) or past.dtype not in FLOAT_TYPES:
+    parts = node.inputs if is_op(node, "Concat") else node.inputs[:1]
+    past = next(filter(is_past, (_viewed(part) for part in parts if part)), None)
+    if past is None or past.dtype not in FLOAT_TYPES:
         return None
     results = list(node.outputs)
     for value in results:
         results += [view.outputs[0] for view in value.consumers() if is_op(view, *_VIEWS)]
     return past if any(value.is_graph_output() for value in results) else None
+
+
+def _viewed(value: ir.Value) -> ir.Value:
+    while view := producer(value, *_VIEWS):
+        value = operand(view, 0)
+    return value
 
 
 def _nearest_attention(present: ir.Value) -> ir.Node | None:

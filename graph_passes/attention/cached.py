@@ -1,5 +1,6 @@
 """Matches attention over a cache that grows by Concat, inside the op, or by TensorScatter."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,6 +14,7 @@ from ..steps import MASK, is_past, kept_tokens
 from .chain import Chain, readers, rearranges_as, trace_back
 from .core import Core
 from .layer import Heads, Layer, Lengths, Operand, Visibility
+from .lengths import axes_of
 from .mask import blind_queries, match_mask
 from .operands import match_operands
 from .output import match_output
@@ -55,8 +57,9 @@ def match_cached(editor: Editor, anchor: ir.Node, core: Core) -> Layer:
     rank = len(probes.short[0][output.value].shape or ())
     if editor.dtype(output.value) != dtype or rank != (4 if output.heads_first else 3):
         raise Declined(output.value.producer(), "its output is not heads of the cache's type")
+    views = _views(probes, keys) | _views(probes, values)
     for cache in (keys, values):
-        _check_contained(cache, anchor, output.value, [term.value for term in visibility.bias])
+        _check_contained(cache, output.value, [term.value for term in visibility.bias], views)
 
     ends = (core.query, keys.new, values.new)
     if core.offsets is None:
@@ -84,7 +87,7 @@ def match_cached(editor: Editor, anchor: ir.Node, core: Core) -> Layer:
         sinks=core.sinks,
         norms=(operands[0].norm, operands[1].norm),
         visible_lengths=visible_lengths,
-        length_holders=tuple(c.whole for c in (keys, values) if c.whole and c.whole != c.present),
+        views=views,
     )
 
 
@@ -209,8 +212,17 @@ def _is_slot(probes: Probes, value: ir.Value | None, token: int, offset: int) ->
     )
 
 
+def _views(probes: Probes, cache: _Cache) -> dict[ir.Value, ir.Value]:
+    """Those whose shapes can be had without them."""
+    if cache.chain is None:
+        return {}
+    whole = cache.chain.source
+    views = (whole, *(node.outputs[0] for node in cache.chain.nodes))
+    return {view: whole for view in views if axes_of(probes, view, whole)}
+
+
 def _check_contained(
-    cache: _Cache, anchor: ir.Node, output: ir.Value, kept: list[ir.Value]
+    cache: _Cache, output: ir.Value, kept: list[ir.Value], views: Collection[ir.Value]
 ) -> None:
     """In place, past and present hold spare slots, so only the fused op may read their contents."""
     for value in dict.fromkeys(filter(None, (cache.past, cache.whole, cache.present))):
@@ -220,12 +232,13 @@ def _check_contained(
             frontier, seen = [reader], {reader}
             for node in frontier:
                 for result in (result for result in node.outputs if result is not output):
-                    if result.is_graph_output() or result in kept or node.graph is not anchor.graph:
+                    if result.is_graph_output() or result in kept or node.graph is not value.graph:
                         raise Declined(
                             reader, f"it reads the cache {value.name!r} outside attention"
                         )
-                    frontier.extend(n for n in result.consumers() if n not in seen)
-                    seen.update(result.consumers())
+                    following = readers(result) if result in views else result.consumers()
+                    frontier.extend(n for n in following if n not in seen)
+                    seen.update(following)
 
 
 def _with_offsets(

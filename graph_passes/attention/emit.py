@@ -7,10 +7,11 @@ import numpy as np
 import onnx_ir as ir
 
 from ..editor import Editor
-from ..graph import Array, attribute, constant, is_op
+from ..graph import Array, constant
 from ..ops import APPEND, ATTENTION, LOCATE, LOCATE_PAGES, ROTARY_ANGLES, ROTARY_LOOKUP, Op, Setting
 from ..weights import shape_of
 from .layer import Angles, HeadNorm, Heads, Layer, Lengths, Table, Tables, Waves
+from .lengths import rewire_shapes
 from .positions import LearnedPositions
 from .rows import INT64, axis_size, emit_bias, emit_operands, emit_output, integers
 
@@ -60,7 +61,7 @@ def emit_layers(
             bias = biases[layer.visibility.bias]
             replacements += _emit_layer(editor, layer, qkv, located, rotation, bias)
             if lengths.attention_mask is not None and lengths.is_mask_width:
-                _rewire_shapes(editor, layer, lengths.attention_mask, located.tokens)
+                rewire_shapes(editor, layer, lengths.attention_mask, located.tokens)
     # Last, because one layer's output can be the next one's operand.
     for old, new in replacements:
         editor.replace(old, new)
@@ -292,30 +293,3 @@ def _spans_ending_at(editor: Editor, layer: Layer, ends: ir.Value, tokens: ir.Va
     inputs: dict[str, ir.Value | None] = {"tokens": tokens, "write_indices": starts}
     types = [ir.DataType.INT32, INT64, ir.DataType.BOOL]
     return _fused(editor, LOCATE, inputs, types, layer.pasts)[0]
-
-
-def _rewire_shapes(editor: Editor, layer: Layer, mask: ir.Value, tokens: ir.Value) -> None:
-    """Shape(past) and Shape(present) meant the length; in place they would give the capacity."""
-    kept = editor.probes.interface.pasts.get(layer.pasts[0])
-    for cache in filter(None, (*layer.pasts, *layer.presents, *layer.length_holders)):
-        readers = [n for n in cache.consumers() if is_op(n, "Shape") and n.graph is editor.graph]
-        if not readers:
-            continue
-        count = axis_size(editor, tokens, 1)
-        length = axis_size(editor, mask, 1)
-        if cache not in layer.presents:
-            length = editor.standard("Sub", INT64, length, count)
-        if kept:
-            length = editor.standard("Min", INT64, length, integers(editor, [kept]))
-        if cache in layer.length_holders:
-            length = editor.standard("Add", INT64, length, count)
-        axes = [
-            axis_size(editor, tokens, 0),
-            integers(editor, [layer.kv_num_heads]),
-            length,
-            integers(editor, [layer.head_size]),
-        ]
-        for node in readers:
-            if wanted := axes[attribute(node, "start") : attribute(node, "end")]:
-                shape = editor.standard("Concat", INT64, *wanted, axis=0)
-                editor.replace(node.outputs[0], shape)

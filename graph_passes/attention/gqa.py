@@ -1,5 +1,6 @@
 """Matches com.microsoft GroupQueryAttention and PagedAttention, which state what they compute."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -8,7 +9,7 @@ import onnx_ir as ir
 from ..editor import Editor
 from ..errors import Declined
 from ..graph import FLOAT_TYPES, attribute, operand, optional
-from ..probe import Probes
+from ..probe import Probe, Probes
 from ..steps import is_past
 from .core import check_allow_list, inputs_from, presents_of
 from .layer import (
@@ -183,16 +184,18 @@ def _traced(probes: Probes, rotary: Rotary, inputs: list[ir.Value]) -> Rotary | 
     if any(map(probes.is_activation, inputs)) or any(p.sizes.tokens > 1 for p in probes.short):
         return None
     tolerance = TOLERANCE[probes.short[0][inputs[0]].dtype]
+
+    def agrees(probe: Probe, waves: Waves) -> bool:
+        known = all(probe[value].is_known for value in inputs)
+        given, ours = waves_on(probe, rotary.waves) if known else None, waves_on(probe, waves)
+        if given is None or ours is None or given[0].shape != ours[0].shape:
+            return False
+        return np.allclose(given, ours, rtol=0, atol=tolerance)
+
     for waves in wave_candidates(probes, inputs, uses_slots=False):
         candidate = replace(rotary, waves=waves)
-        for probe in rotary_probes(probes, inputs, candidate):
-            known = all(probe[value].is_known for value in inputs)
-            given, ours = waves_on(probe, rotary.waves) if known else None, waves_on(probe, waves)
-            if given is None or ours is None or given[0].shape != ours[0].shape:
-                break
-            if not np.allclose(given, ours, rtol=0, atol=tolerance):
-                break
-        else:
+        covering = rotary_probes(probes, inputs, candidate)
+        if covering and all(agrees(probe, waves) for probe in covering):
             return candidate
     return None
 
@@ -201,8 +204,10 @@ def _lengths(editor: Editor, node: ir.Node) -> Lengths:
     """The mask or the past's length, if the node's lengths follow from those; else its inputs."""
     probes = editor.probes
     seqlens_k, total, fresh = operand(node, 5), operand(node, 6), optional(node, 16)
-    mask, covering = probes.interface.mask, probes.covering([seqlens_k, total])
-    for counts in [] if fresh else [True, False] if mask else [False]:
+    mask, covering = probes.interface.mask, []
+    with suppress(Declined):
+        covering = probes.covering([seqlens_k, total])
+    for counts in [] if fresh or not covering else [True, False] if mask else [False]:
         if all(
             (last := probe[seqlens_k].array) is not None
             and (width := probe[total].array) is not None

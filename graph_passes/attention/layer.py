@@ -3,6 +3,7 @@
 B is the batch, S the step's tokens, T the keys that a query could see, and H x D the heads.
 """
 
+import math
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -56,6 +57,7 @@ class Switch:
     above: int
     attention_mask: ir.Value | None = None
     total: ir.Value | None = None
+    condition: ir.Value | None = field(default=None, compare=False)  # as the graph spells it
 
 
 @dataclass(frozen=True)
@@ -139,6 +141,7 @@ class Term:
     kind: Literal["adds", "shows", "hides"] = "adds"
     factor: float = 1.0
     layout: Literal["scores", "keys", "merged"] = "scores"  # [B,H,S,T], [B,T] or [B*H,S,T]
+    fill: float = -math.inf  # what a hidden score becomes
 
 
 @dataclass(frozen=True)
@@ -170,7 +173,8 @@ class Layer:
     norms: tuple[HeadNorm | None, HeadNorm | None] = (None, None)
     cache_scales: tuple[ir.Value | None, ir.Value | None] = (None, None)
     visible_lengths: ir.Value | None = None  # if the queries end there, wherever they were stored
-    length_holders: tuple[ir.Value, ...] = ()  # besides the presents, what is as long as the cache
+    # Each value on the way from a cache to the attention, with that cache.
+    views: dict[ir.Value, ir.Value] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for past, scale in zip(self.pasts, self.cache_scales, strict=True):

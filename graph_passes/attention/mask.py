@@ -9,14 +9,11 @@ import onnx_ir as ir
 from ..errors import Declined
 from ..graph import Array
 from ..probe import Probe, Probes
-from ..steps import Sizes
+from .coverage import mask_probes
 from .layer import Term, Visibility
 
 HIDING_BIAS = -1e3  # exp() of it is 0 in float64 too; exporters use -1e4 and below
-
-_SMALLEST_TABLE = 17  # columns; the short probes cover a smaller one
-_LONGEST_PROMPT = 600
-_FAR_LENGTH = 1500
+_ABSORBING = -1e20  # adding any score to it changes nothing
 
 
 def match_mask(
@@ -32,7 +29,10 @@ def match_mask(
     """
     plain: dict[Term, list[Probe]] = {}
     for term in terms:
-        covering = _covering(probes, term.value)
+        try:
+            covering = mask_probes(probes, term.value)
+        except Declined:
+            covering = []
         if covering and all(_shown(probe, term, past) is not None for probe in covering):
             plain[term] = covering
         elif any(shape[-1:] in ((), (1,)) for shape in (probes.shapes(term.value) or [])[:1]):
@@ -51,36 +51,22 @@ def match_mask(
             return replace(candidate, window=window, bias=tuple(t for t in terms if t not in plain))
     if from_first_key and built_in.causal:
         raise Declined(None, "with no past of its own, its causal mask starts at the first key")
+    for term in terms:
+        _check_fill(probes, term, past)
     return replace(built_in, bias=tuple(terms))
+
+
+def _check_fill(probes: Probes, term: Term, past: ir.Value) -> None:
+    """A bias adds the fill to a hidden score, which differs if the query sees no other."""
+    for probe in probes.short if term.fill > _ABSORBING else ():
+        shown = _shown(probe, term, past)
+        if shown is not None and np.any(~shown.any(-1, keepdims=True) & (_real_queries(probe) > 0)):
+            raise Declined(term.value.producer(), "it hides every key from a token")
 
 
 def blind_queries(probe: Probe, visibility: Visibility, past: ir.Value) -> Array:
     """[B,S]: the padding tokens that have no key to see."""
     return np.asarray(~_pattern(probe, visibility, past).any(axis=(1, 3)))
-
-
-def _covering(probes: Probes, value: ir.Value) -> list[Probe]:
-    """Probes that show all that a mask can do; none, if its values cannot be known."""
-    if probes.is_activation(value):
-        return []
-    limits = []
-    for constant in filter(probes.is_static, probes.behind([value])):
-        fact = probes.short[0][constant]
-        if fact.shape and fact.shape[-1] >= _SMALLEST_TABLE:
-            table = fact.contents()
-            # If every diagonal is constant, the last rows stand for the others.
-            if table is None or (
-                table.ndim > 1 and not np.array_equal(table[..., 1:, 1:], table[..., :-1, :-1])
-            ):
-                return []
-            limits.append(fact.shape[-1])
-    prompts = [length + 2 for length in probes.thresholds([value]) if 4 < length < _LONGEST_PROMPT]
-    covering = [
-        *probes.covering([value], also=[_FAR_LENGTH]),
-        *(probes.at(Sizes(2, length, 0)) for length in prompts),
-        *(probes.at(Sizes(2, 3, limit - 3)) for limit in limits),
-    ]
-    return [p for p in covering if all(p.step.columns <= limit for limit in limits)]
 
 
 def _columns(probe: Probe, past: ir.Value) -> Array:

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from ..editor import Editor
 from ..errors import Declined
 from ..graph import Array, attribute, is_op, operand, producer, upstream
-from ..probe import Probe, Probes
+from ..probe import WIDE_BATCH, Probe, Probes
 from .chain import keeps_values, moves, number
 from .layer import HeadNorm, Heads, Mapped, Operand, Rotary
 from .rotary import TOLERANCE, rotary_candidates, rotary_probes, rotated, slack
@@ -20,7 +20,6 @@ _NORMS = ("RMSNormalization", "SimplifiedLayerNormalization")
 # Two analytic functions that agree on random points are equal; a clip could hide between them.
 _ANALYTIC = ("Add", "Sub", "Mul", "Div", "Neg", "Pow", "Sqrt", "Reciprocal", "ReduceMean", *_NORMS)
 _POINTWISE = ("Add", "Sub", "Mul", "Div", "Neg", "Min", "Max", "Clip", "Relu", "Sigmoid", "Tanh")
-_COLUMN_BITS = 17
 _LARGE = 32.0  # makes a norm's epsilon vanish, and its squares still fit fp16
 
 
@@ -193,9 +192,9 @@ def _explain(
         gains = response / ones[0, 0] / (_LARGE if epsilon is None else 1)
         if epsilon is not None:
             gains = gains[:1] * np.float32(np.sqrt(1 + epsilon / _LARGE**2))
-        if all(
-            _agrees(probe, trial(probe), columns, gains, epsilon, rotary)
-            for probe in rotary_probes(probes, path.side_inputs, rotary)
+        covering = rotary_probes(probes, path.side_inputs, rotary)
+        if covering and all(
+            _agrees(probe, trial(probe), columns, gains, epsilon, rotary) for probe in covering
         ):
             return _operand(probes, path.start, columns, gains, epsilon), rotary
     return None
@@ -226,7 +225,7 @@ def _columns_and_gains(probes: Probes, path: _Path, size: int) -> tuple[Array, A
 
     Each further row flips the signs of the columns that have one bit set: no norm notices that.
     """
-    probe = probes.at_position(0, batch=_COLUMN_BITS + 1)
+    probe = probes.at_position(0, batch=WIDE_BATCH)
     batch, tokens, _ = probe.sizes
     width = _width(probe, path.start)
     bits = np.arange(width) >> np.arange(width.bit_length())[:, None] & 1

@@ -6,9 +6,11 @@ import numpy as np
 import onnx_ir as ir
 
 from ..editor import Editor
+from ..errors import Declined
 from ..graph import Array, is_op, operand
 from ..probe import Probe, Probes
 from .chain import moved, moves, number, numbered, readers
+from .coverage import mask_probes
 from .layer import Heads
 
 
@@ -21,7 +23,7 @@ def match_output(
     """
     probes = editor.probes
     nodes: list[ir.Node] = []
-    value, best = start.value, start
+    value, best, covering = start.value, start, list(probes.short)
     while not value.is_graph_output() and len(following := readers(value)) == 1:
         (node,) = following
         if not _zeroes(probes, node, value) and not (moves(node) and node.inputs[0] is value):
@@ -29,8 +31,12 @@ def match_output(
         nodes.append(node)
         value = node.outputs[0]
         is_rows = len(probes.short[0][value].shape or ()) == 3 and editor.dtype(value) == dtype
-        guards = [operand(node, 0) for node in nodes if is_op(node, "Where")]
-        if is_rows and all(_keeps(p, start, nodes, blind) for p in probes.covering(guards)):
+        if is_op(node, "Where"):
+            try:
+                covering += mask_probes(probes, operand(node, 0))
+            except Declined:
+                break
+        if is_rows and all(_keeps(p, start, nodes, blind) for p in dict.fromkeys(covering)):
             best = Heads(value)
     return best
 

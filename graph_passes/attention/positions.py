@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ..editor import Editor
+from ..errors import Declined
 from ..graph import FLOAT_TYPES, both_orders, is_constant, is_op
 from ..probe import Probes
 from ..steps import CACHE_POSITION, POSITIONS, role
@@ -57,7 +58,10 @@ def _match(probes: Probes, add: ir.Node, rows: ir.Value) -> LearnedPositions | N
 
 
 def _agrees(probes: Probes, match: LearnedPositions, limit: int) -> bool:
-    longer = [*probes.covering([match.rows]), probes.at_position(max(limit - 1, 0))]
+    try:
+        longer = [*probes.covering([match.rows]), probes.at_position(max(limit - 1, 0))]
+    except Declined:
+        return False
     for probe in [*probes.short, *(probe for probe in longer if probe.step.columns <= limit)]:
         table, rows = probe[match.table].contents(), probe[match.rows].array
         if table is None or rows is None or rows.dtype != table.dtype or rows.ndim > 3:

@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ..contrib import rotate
+from ..errors import Declined
 from ..graph import FLOAT_TYPES, Array, operand, producer
 from ..probe import Probe, Probes
 from ..steps import CACHE_POSITION, POSITIONS, role
@@ -51,12 +52,17 @@ def wave_candidates(
 def rotary_probes(
     probes: Probes, side_inputs: Sequence[ir.Value], rotary: Rotary | None
 ) -> list[Probe]:
-    """Probes that tell this rotation from any other, at the positions for which it is defined."""
-    if rotary is None:
-        varying = [v for v in side_inputs if probes.short[0][v].dtype in FLOAT_TYPES]
-        return probes.covering(varying)
-    waves = rotary.waves
-    covering = probes.covering(side_inputs, also=[_FAR_POSITION])
+    """Probes that tell this rotation from any other, where it is defined; none, if none can."""
+    try:
+        if rotary is None:
+            return probes.covering(
+                v for v in side_inputs if probes.short[0][v].dtype in FLOAT_TYPES
+            )
+        waves = rotary.waves
+        condition = waves.switch.condition if waves.switch else None
+        covering = probes.covering(side_inputs, also=[_FAR_POSITION], known=condition)
+    except Declined:
+        return []
     if isinstance(waves.source, Angles):
         return covering
     sources = [source for source in (waves.source, waves.long_source) if isinstance(source, Tables)]

@@ -66,7 +66,7 @@ def _added(editor: Editor, layer: Layer, term: Term) -> ir.Value:
         if term.factor != 1:
             value = editor.standard("Mul", dtype, value, constant(term.factor))
     else:
-        choices = [constant(0), constant(-np.inf)][:: 1 if term.kind == "shows" else -1]
+        choices = [constant(0), constant(term.fill)][:: 1 if term.kind == "shows" else -1]
         value = editor.standard("Where", dtype, editor.cast(term.value, ir.DataType.BOOL), *choices)
     shape = editor.probes.short[0][term.value].shape or ()
     if term.layout == "keys":

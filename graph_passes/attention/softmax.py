@@ -94,9 +94,10 @@ def _term(probes: Probes, node: ir.Node, factor: float) -> tuple[ir.Value, Term]
     if is_op(node, "Where"):
         choices = operand(node, 1), operand(node, 2)
         scores, fill = _scores_first([choices, choices[::-1]])
-        if (number(probes, fill) or 0) * factor > HIDING_BIAS:
+        if (hidden := (number(probes, fill) or 0) * factor) > HIDING_BIAS:
             raise Declined(node, "it replaces scores by something that does not hide them")
-        return scores, Term(operand(node, 0), "shows" if scores is choices[0] else "hides")
+        term = Term(operand(node, 0), "shows" if scores is choices[0] else "hides", fill=hidden)
+        return scores, term
     raise Declined(node, "only scaling, a soft cap, masks and biases may come before Softmax")
 
 

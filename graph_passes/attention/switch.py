@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from ..graph import FLOAT_TYPES, Array, is_op, operand
+from ..graph import FLOAT_TYPES, Array, branches, is_op, operand
 from ..probe import Probe, Probes
 from ..steps import Sizes
 from .layer import Switch
@@ -21,7 +21,7 @@ def alternatives(value: ir.Value) -> Alternatives | None:
     """What an If or a Where chooses between."""
     node, index = value.producer(), value.index()
     if node is not None and index is not None and is_op(node, "If"):
-        then, other = (node.attributes[f"{name}_branch"].as_graph() for name in ("then", "else"))
+        then, other = branches(node)
         return Alternatives(operand(node, 0), (then.outputs[index], other.outputs[index]))
     if node is not None and is_op(node, "Where") and operand(node, 1).dtype in (*FLOAT_TYPES, None):
         return Alternatives(operand(node, 0), (operand(node, 1), operand(node, 2)))
@@ -41,6 +41,8 @@ def match_switch(
     `total` is the total_sequence_length of an op whose rows may differ in length.
     """
     by_total = total is not None and probes.is_activation(condition)
+    if not by_total and not _is_one_inequality(probes.open_decisions([condition])):
+        return None
     constants = _constants(probes, condition) if by_total else probes.thresholds([condition])
     lengths: list[tuple[ir.Value | None, ir.Value | None]] = [(None, total)] if by_total else []
     if not by_total and probes.interface.mask is not None:
@@ -51,17 +53,21 @@ def match_switch(
         near = [
             *(probes.at_position(constant + shift) for shift in range(-3, 3)),
             *(probes.at(Sizes(2, 3, constant + shift)) for shift in range(-3, 1)),
-            *probes.covering([], also=[*constants, 2 * constant]),
+            *probes.past_each([*constants, 2 * constant]),
         ]
         outcomes = [_outcome(probe, condition, total if by_total else None) for probe in near]
         if None in outcomes or len(set(outcomes)) == 1:
             continue
         for above in (constant, constant - 1, constant + 1):
-            for switch in (Switch(above, *length) for length in lengths):
+            for switch in (Switch(above, *length, condition) for length in lengths):
                 longs = [holds(switch, probe, positions_on(probe, positions)) for probe in near]
                 if len(senses := {a == b for a, b in zip(longs, outcomes, strict=True)}) == 1:
                     return switch, senses.pop()
     return None
+
+
+def _is_one_inequality(decisions: list[ir.Node]) -> bool:
+    return len(decisions) == 1 and not is_op(decisions[0], "Equal", "Cast")
 
 
 def _constants(probes: Probes, condition: ir.Value) -> set[int]:

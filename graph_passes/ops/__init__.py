@@ -64,6 +64,7 @@ def attach_functions(model: ir.Model) -> None:
         if node.domain != DOMAIN:
             continue
         op = OPS[node.op_type]
+        assert all(value is None or value.dtype for value in node.inputs), node
         types = [None if value is None else value.dtype for value in node.inputs]
         types += [None] * (len(op.inputs) - len(types))
         settings = {name: node.attributes[name].value for name in op.attributes}
