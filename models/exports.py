@@ -117,9 +117,19 @@ def _needs_other_packages(exporter: str) -> bool:
     return exporter == "optimum" and str(_OPTIMUM_PACKAGES) not in sys.path
 
 
+def packages(name: str, *requirements: str) -> Path:
+    """A folder that holds just these packages, to go before the venv's on PYTHONPATH."""
+    folder = _ROOT / "build" / name
+    pip = ("pip", "install", "--no-deps", "--no-compile", "--target", folder, *requirements)
+    return _made_once(folder, lambda: _run(*pip))
+
+
+def optimum_packages() -> Path:
+    return packages(_OPTIMUM_PACKAGES.name, *_OPTIMUM_REQUIREMENTS)
+
+
 def _export_with_optimum(sources: list[str]) -> None:
-    pip = ("pip", "install", "--no-deps", "--target", _OPTIMUM_PACKAGES, *_OPTIMUM_REQUIREMENTS)
-    _made_once(_OPTIMUM_PACKAGES, lambda: _run(*pip))
+    optimum_packages()
     for source in sources:
         checkpoint(source)
     _run(__spec__.name, "optimum:" + ",".join(sources), PYTHONPATH=str(_OPTIMUM_PACKAGES))

@@ -1,5 +1,6 @@
 """A KV cache that a rewritten model writes in place."""
 
+import copy
 import sys
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, overload
@@ -135,6 +136,12 @@ class KVCache:
         if _positive("capacity", capacity) > self.capacity:
             self._adopt(self._copy_of(np.arange(self.batch), int(capacity)))
 
+    def copy(self) -> "KVCache":
+        """Another cache on the same session, which holds the same tokens."""
+        twin = copy.copy(self)
+        twin._adopt(self._copy_of(np.arange(self.batch), self.capacity))
+        return twin
+
     def _run(self, step: Step, binding: Any) -> Logits:
         if type(step.after) is SharedSlots:
             _refuse_gaps(step)
@@ -176,10 +183,10 @@ class KVCache:
         return Buffers(self._kinds, batch, capacity)
 
     def _copy_of(self, rows: Integers, capacity: int) -> Buffers:
-        copy, sizes = self._allocate(len(rows), capacity), self._slots.extents[rows]
+        new, sizes = self._allocate(len(rows), capacity), self._slots.extents[rows]
         targets = [Run(index, 0, size) for index, size in enumerate(sizes)]
-        copy.copy(targets, self._buffers, [Run(r, 0, s) for r, s in zip(rows, sizes, strict=True)])
-        return copy
+        new.copy(targets, self._buffers, [Run(r, 0, s) for r, s in zip(rows, sizes, strict=True)])
+        return new
 
     def _adopt(self, new: Buffers) -> None:
         self._buffers, self._binding = new, new.binding(self.session)

@@ -39,6 +39,13 @@ def store_root(tmp_path, monkeypatch):
     return tmp_path / "store"
 
 
+@pytest.fixture
+def workspace(tmp_path, monkeypatch):
+    """The manual's working folder, with a tiny model in SmolLM2's place."""
+    (tmp_path / "smollm2").symlink_to(export("optimum"))
+    monkeypatch.chdir(tmp_path)
+
+
 class Outcome(NamedTuple):
     status: int
     out: str

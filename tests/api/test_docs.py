@@ -5,7 +5,6 @@ import re
 import runpy
 import shlex
 import sys
-from pathlib import Path
 
 import pytest
 import tokenizers
@@ -15,21 +14,7 @@ from kvfuse import cli
 from models.exports import export
 
 from . import stock
-
-ROOT = Path(__file__).parents[2]
-
-
-def blocks(page, language):
-    text = (ROOT / "docs" / page).read_text("utf-8")
-    found = re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
-    assert found
-    return found
-
-
-@pytest.fixture
-def workspace(tmp_path, monkeypatch):
-    (tmp_path / "smollm2").symlink_to(export("optimum"))
-    monkeypatch.chdir(tmp_path)
+from .manual import ROOT, blocks
 
 
 @pytest.mark.usefixtures("workspace")

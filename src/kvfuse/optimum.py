@@ -1,0 +1,228 @@
+"""optimum's `ORTModelForCausalLM`, with its cache written in place. Needs the `optimum` extra."""
+
+import copy
+import warnings
+from contextlib import nullcontext
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Self
+
+import numpy as np
+
+from . import sessions, store
+from .cache import KVCache
+from .generation import PREFILL_CHUNK
+from .graph_passes import Error, rewrite
+
+try:
+    import optimum.onnxruntime
+    import torch
+    import transformers
+    from optimum.onnxruntime.constants import ONNX_FILE_PATTERN
+    from optimum.utils.file_utils import find_files_matching_pattern
+    from transformers.modeling_outputs import CausalLMOutputWithPast
+except ImportError as error:
+    raise ImportError(
+        f"kvfuse.optimum needs optimum: pip install optimum-onnx ({error})"
+    ) from error
+
+_CPU_PROVIDER = "CPUExecutionProvider"
+_DTYPES = {torch.float32: None, torch.float16: "fp16", torch.bfloat16: "bf16"}
+_HUB_OPTIONS = ("subfolder", "revision", "token", "cache_dir", "force_download", "local_files_only")
+_SPARE_SLOTS = 256
+
+
+class InPlaceCache(transformers.Cache):
+    """A `KVCache` as transformers sees one: its length is the mask's width, padding included."""
+
+    def __init__(self) -> None:
+        super().__init__(layers=[])
+        self._cache: KVCache | None = None
+        self._mask = np.zeros((0, 0), np.int64)
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return int(self._mask.shape[1])
+
+    def crop(self, max_length: int) -> None:
+        """Keeps the first `max_length` columns, or drops the last ones if it is negative."""
+        self._mask = self._mask[:, :max_length]
+        if self._cache is not None:
+            self._cache.crop(self._mask.sum(axis=1))
+
+    def reset(self) -> None:
+        self.crop(0)
+
+    def reorder_cache(self, beam_idx: Any) -> None:
+        if self._cache is not None:
+            rows = _array(beam_idx)
+            self._cache.reorder(rows)
+            self._mask = self._mask[rows]
+
+    def batch_select_indices(self, indices: Any) -> None:
+        self.reorder_cache(indices)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self.reorder_cache(np.arange(len(self._mask)).repeat(repeats))
+
+    def __deepcopy__(self, memo: object) -> Self:
+        twin = copy.copy(self)
+        twin._cache = self._cache and self._cache.copy()
+        return twin
+
+    def _append(self, session: Any, ids: Any, mask: Any, positions: Any, kept: int) -> Any:
+        """The logits of the last `kept` tokens, or of all if it is 0."""
+        batch, tokens = ids.shape
+        held = self._mask if self.get_seq_length() else np.zeros((batch, 0), np.int64)
+        if mask is None:
+            mask = np.pad(held, [(0, 0), (0, tokens)], constant_values=1)
+        if len(held) != batch or mask.shape != (batch, held.shape[1] + tokens):
+            raise Error(
+                f"the cache holds {held.shape} tokens and input_ids {ids.shape}, "
+                f"but attention_mask has the shape {mask.shape}"
+            )
+        if not np.array_equal(mask[:, :-tokens], held):
+            raise Error("attention_mask differs for tokens that the cache holds; crop it first")
+        real, lengths = mask[:, -tokens:], held.sum(axis=1, keepdims=True)
+        if positions is not None and (real * (lengths + real.cumsum(1) - 1 - positions)).any():
+            raise Error("position_ids must count each row's real tokens from 0")
+
+        needed = int(lengths.max()) + tokens
+        roomy = needed + needed // 4 + _SPARE_SLOTS
+        if self._cache is None or not held.size:
+            self._cache = KVCache(session, batch, roomy)
+        elif self._cache.session is not session:
+            raise Error("past_key_values comes from another model")
+        elif needed > self._cache.capacity:
+            self._cache.grow(roomy)
+        try:
+            logits = _last_logits(self._cache, ids, real, kept or tokens)
+        except BaseException:
+            self._cache.crop(lengths[:, 0])
+            raise
+        self._mask = mask.astype(np.int64)
+        return logits
+
+
+def _last_logits(cache: KVCache, ids: Any, real: Any, kept: int) -> Any:
+    """In chunks, as a long prompt's logits take gigabytes, unless its length picks the rotation."""
+    tokens = ids.shape[1]
+    size = cache.fixed_tokens or (tokens if cache.layout.rotary_switch else PREFILL_CHUNK)
+    parts = []
+    for first in range(0, tokens, size):
+        mask = real[:, first : first + size]
+        logits = cache.step(ids[:, first : first + size], None if (mask == 1).all() else mask)
+        if first + size > tokens - kept:
+            parts.append(logits[:, max(tokens - kept - first, 0) :])
+    return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
+
+
+class ORTModelForCausalLM(optimum.onnxruntime.ORTModelForCausalLM):  # type: ignore[misc]
+    """`from_pretrained` takes optimum's arguments, and `device`, `dtype` and `kv_cache`."""
+
+    @classmethod
+    def from_pretrained(cls, *arguments: Any, **options: Any) -> Any:
+        """Loads a rewritten model, or rewrites an original, or with `export=True` exports one."""
+        providers = list(options.get("providers") or [options.get("provider")])
+        if providers not in ([None], [_CPU_PROVIDER]) or options.get("provider_options"):
+            raise Error("kvfuse has its own provider; pass device='cpu' or 'gpu' instead")
+        options.setdefault("device", "auto" if providers == [None] else "cpu")
+        if not options.get("use_cache", True):
+            raise Error("kvfuse needs a model with a cache; leave use_cache at True")
+        if options.get("dtype", torch.float32) not in _DTYPES:
+            raise Error(f"dtype must be one of {', '.join(map(str, _DTYPES))}")
+        return super().from_pretrained(*arguments, **options)
+
+    @classmethod
+    def _from_pretrained(
+        cls,
+        model_id: str | Path,
+        config: Any,
+        *,
+        device: str,
+        dtype: torch.dtype = torch.float32,
+        kv_cache: str | None = None,
+        file_name: str | None = None,
+        session_options: Any = None,
+        generation_config: Any = None,
+        model_save_dir: Any = None,
+        **options: Any,
+    ) -> Any:
+        hub = {name: options.pop(name) for name in _HUB_OPTIONS if name in options}
+        known = {"provider", "providers", "provider_options", "trust_remote_code"}
+        if unknown := options.keys() - known - {"use_cache", "use_io_binding"}:
+            raise TypeError(f"from_pretrained takes no argument {min(unknown)!r}")
+        source = cls._find_file(model_id, file_name, hub)
+        if isinstance(model_save_dir, TemporaryDirectory):  # an export: nothing to find again
+            path = Path(model_save_dir.name, "kvfuse", source.name)
+            rewrite(source, path, _DTYPES[dtype], kv_cache)
+        else:
+            path = store.rewritten(source, _DTYPES[dtype], nullcontext, kv_cache)
+        session = sessions.session(path, device, session_options)
+        KVCache(session, capacity=1)  # says now, not at the first token, if it cannot run in place
+
+        if generation_config is None:
+            try:
+                generation_config = transformers.GenerationConfig.from_pretrained(model_id, **hub)
+            except OSError:
+                generation_config = transformers.GenerationConfig.from_model_config(config)
+        config.use_cache = generation_config.use_cache = True
+        generation_config.cache_implementation = None
+        return cls(
+            config=config,
+            session=session,
+            generation_config=generation_config,
+            model_save_dir=model_save_dir or source.parent,
+        )
+
+    @classmethod
+    def _find_file(cls, model_id: str | Path, file_name: str | None, hub: dict[str, Any]) -> Path:
+        """The ONNX file that optimum would choose, downloaded if need be."""
+        where = {name: hub[name] for name in ("subfolder", "revision", "token") if name in hub}
+        found = find_files_matching_pattern(model_id, ONNX_FILE_PATTERN, "**/*.onnx", **where)
+        if Path(model_id).is_dir():
+            found = [file.relative_to(model_id) for file in found]
+        file = cls._infer_file_path(ONNX_FILE_PATTERN, found, "model.onnx", file_name)
+        hub = hub | {"subfolder": file.parent.as_posix()}
+        return Path(cls._cached_file(model_id, file.name, **hub))
+
+    def forward(
+        self,
+        input_ids: Any,
+        attention_mask: Any = None,
+        past_key_values: InPlaceCache | None = None,
+        position_ids: Any = None,
+        use_cache: bool | None = None,
+        logits_to_keep: int = 0,
+        cache_position: Any = None,  # the cache knows it
+        return_dict: bool = True,
+        **others: Any,
+    ) -> Any:
+        if given := [
+            name for name, value in others.items() if value is not None and value is not False
+        ]:
+            raise Error(f"an ONNX decoder cannot honour {given[0]}")
+        past = InPlaceCache() if past_key_values is None else past_key_values
+        if not isinstance(past, InPlaceCache):
+            raise Error(
+                "past_key_values must be a kvfuse.optimum.InPlaceCache, as generate returns"
+            )
+        arrays = map(_array, (input_ids, attention_mask, position_ids))
+        logits = past._append(self.session, *arrays, kept=logits_to_keep)
+        if isinstance(input_ids, torch.Tensor):
+            logits = torch.from_numpy(logits).to(input_ids.device)
+        output = CausalLMOutputWithPast(None, logits, None if use_cache is False else past)
+        return output if return_dict else output.to_tuple()
+
+    def to(self, *arguments: Any, **options: Any) -> Self:
+        """optimum's would open the session again, without kvfuse's provider."""
+        warnings.warn("the model keeps the device and dtype given to from_pretrained", stacklevel=2)
+        return self
+
+    @staticmethod
+    def _reorder_cache(past_key_values: InPlaceCache, beam_idx: Any) -> InPlaceCache:
+        past_key_values.reorder_cache(beam_idx)
+        return past_key_values
+
+
+def _array(value: Any) -> Any:
+    return value.numpy(force=True) if isinstance(value, torch.Tensor) else value
