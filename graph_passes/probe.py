@@ -1,17 +1,20 @@
 """Probes: small made-up steps on which a subgraph shows what it computes."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import TypeVar, cast
 
 import numpy as np
 import onnx_ir as ir
 
 from . import decisions
 from .errors import Declined
-from .evaluate import Evaluator, Fact, Shape, is_repeatable
+from .evaluate import Evaluator, Fact, Shape, is_repeatable, operation
 from .graph import Array, branches, is_constant, is_op, operand, producer, upstream
 from .steps import Interface, Sizes, Step
 
-WIDE_BATCH = 18
+Found = TypeVar("Found")
+
+WIDE_BATCH = 18  # rows of the probe that shows what a large batch changes
 
 _LONGEST_PROBE = 2**21
 _UNREACHABLE_LENGTH = 2**31 - 1
@@ -82,16 +85,21 @@ class Probes:
         self.apply = self.evaluate.apply
         self._initializers: dict[ir.Value, Fact] = {}
         self._static: dict[ir.Value, bool] = {}
-        self._is_open: dict[ir.Node, bool] = {}
+        self._start(Interface.of(self._graph))
+
+    def _start(self, interface: Interface) -> None:
+        self.interface = interface
         self._made: dict[tuple[Sizes, bool], Probe] = {}
-        self.interface = Interface.of(self._graph)
+        self._is_open: dict[ir.Node, bool] = {}
+        self._spellings: dict[ir.Value, int] = {}
+        self._numbers: dict[Hashable, int] = {}
+        self._found: dict[Hashable, object] = {}
         self.short = [self.at(sizes) for sizes in _SHORT_STEPS]
 
     def notice_inputs(self) -> None:
         """Starts afresh if simplifying the graph has shown more of what its inputs are for."""
         if (interface := Interface.of(self._graph)) != self.interface:
-            self.interface, self._made, self._is_open = interface, {}, {}
-            self.short = [self.at(sizes) for sizes in _SHORT_STEPS]
+            self._start(interface)
 
     def at(self, sizes: Sizes, in_order: bool = False) -> Probe:
         """A probe as near these sizes as the export allows. `in_order`: positions are slots."""
@@ -131,10 +139,14 @@ class Probes:
             return self.short[0][value].contents()
         if _common(self.short, value) is None:
             return None
-        try:
-            return _common(self.covering([value]), value)
-        except Declined:
-            return None
+
+        def on_longer_probes() -> Array | None:
+            try:
+                return _common(self.covering([value]), value)
+            except Declined:
+                return None
+
+        return self.once(("fixed", self.spelling(value)), on_longer_probes)
 
     def is_static(self, value: ir.Value) -> bool:
         """Whether a value is computed from constants alone."""
@@ -152,6 +164,37 @@ class Probes:
     def is_activation(self, value: ir.Value) -> bool:
         return not self.short[0][value].is_known and not is_constant(value)
 
+    def spelling(self, value: ir.Value) -> int:
+        """Equal for values that are computed in the same way from the same values and shapes."""
+        known = self._spellings
+
+        def is_end(v: ir.Value) -> bool:
+            return v in known or self._is_shape_of_activation(v) or self.is_activation(v)
+
+        for needed in upstream([value], is_end):
+            if needed in known:
+                continue
+            node, key = needed.producer(), cast(Hashable, needed)
+            if is_constant(needed) and self.initializer(needed).array is not None:
+                key = self.initializer(needed)
+            elif node is not None and self._is_shape_of_activation(needed):
+                evicting = self.past_each(filter(None, set(self.interface.pasts.values())))
+                key = operation(node), *(p[operand(node, 0)].shape or needed for p in evicting)
+            elif node is not None and not self.is_activation(needed) and is_repeatable(node):
+                key = operation(node), needed.index(), *(v and known[v] for v in node.inputs)
+            known[needed] = self._numbers.setdefault(key, len(self._numbers))
+        return known[value]
+
+    def once(self, key: Hashable, find: Callable[[], Found]) -> Found:
+        """Layers repeat, so what has been found of one spelling holds for the next."""
+        if key not in self._found:
+            self._found[key] = find()
+        return cast(Found, self._found[key])
+
+    def _is_shape_of_activation(self, value: ir.Value) -> bool:
+        node = producer(value, "Shape")
+        return node is not None and self.is_activation(operand(node, 0))
+
     def alias(self, new: ir.Value, old: ir.Value) -> None:
         """Records that a new value equals one that the probes know."""
         for probe in self.short:
@@ -161,9 +204,8 @@ class Probes:
         """`values` and what they are computed from, up to constants and activations' shapes."""
 
         def is_end(value: ir.Value) -> bool:
-            if shape := producer(value, "Shape"):
-                return self.is_activation(operand(shape, 0))
-            return self.is_static(value) or self.is_activation(value)
+            is_given = self.is_static(value) or self.is_activation(value)
+            return is_given or self._is_shape_of_activation(value)
 
         return upstream(values, is_end, into_branches=True)
 

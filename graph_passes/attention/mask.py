@@ -27,6 +27,21 @@ def match_mask(
 
     `from_first_key` says that the op aligns its pattern to the first key, and not to the last.
     """
+    spellings = [(probes.spelling(t.value), t.kind, t.factor, t.layout, t.fill) for t in terms]
+    key = *spellings, built_in, probes.interface.pasts.get(past), from_first_key
+    found, first = probes.once(
+        key, lambda: (_match(probes, terms, built_in, past, from_first_key), terms)
+    )
+    return replace(found, bias=tuple(terms[first.index(term)] for term in found.bias))
+
+
+def _match(
+    probes: Probes,
+    terms: Sequence[Term],
+    built_in: Visibility,
+    past: ir.Value,
+    from_first_key: bool,
+) -> Visibility:
     plain: dict[Term, list[Probe]] = {}
     for term in terms:
         try:

@@ -1,14 +1,15 @@
 """Recognises how Q, K and V come from their projections: columns, head norm, gain and rotation."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import onnx_ir as ir
 
 from ..editor import Editor
 from ..errors import Declined
+from ..evaluate import operation
 from ..graph import Array, attribute, is_op, operand, producer, upstream
 from ..probe import WIDE_BATCH, Probe, Probes
 from .chain import keeps_values, moves, number
@@ -91,9 +92,25 @@ def _match(
         )
         for start in _layouts(probes, value, size) if nodes else [end]:
             path = _Path(start, end, nodes, tuple(sides))
-            if found := _explain(probes, path, size, abilities) if nodes else (Operand(end), None):
-                return _through_pointwise(probes, found[0], size, dtype), found[1]
+            key = _spelling(probes, path), size, abilities
+            explain = partial(_explain, probes, path, size, abilities)
+            if found := probes.once(key, explain) if nodes else (Operand(end), None):
+                part = replace(found[0], source=start)
+                return _through_pointwise(probes, part, size, dtype), found[1]
     raise Declined(end.value.producer(), f"its output is not {dtype}, as the cache is")
+
+
+def _spelling(probes: Probes, path: _Path) -> Hashable:
+    """Equal for paths that compute the same of their starts."""
+    start = path.start.value
+    inner = [start, *(value for node in path.nodes for value in node.outputs)]
+    names = {value: -1 - index for index, value in enumerate(inner)}
+    names |= {value: probes.spelling(value) for value in path.side_inputs}
+    return (
+        tuple((operation(n), *(v and names[v] for v in n.inputs)) for n in path.nodes),
+        (names[path.end.value], path.start.heads_first, path.end.heads_first),
+        (probes.short[0][start].dtype, *(probes.shapes(start) or [start])),
+    )
 
 
 def _through_pointwise(

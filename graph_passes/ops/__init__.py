@@ -1,8 +1,10 @@
 """The ops of the `ai.kvfuse` domain, and the model-local functions that specify them."""
 
 import hashlib
+from functools import lru_cache
 
 import onnx_ir as ir
+from onnx_ir.serde import serialize_attribute
 from onnxscript import build_function
 
 from .append import APPEND
@@ -69,11 +71,11 @@ def attach_functions(model: ir.Model) -> None:
         types += [None] * (len(op.inputs) - len(types))
         settings = {name: node.attributes[name].value for name in op.attributes}
         # As saved, with floats in 32 bits, so that a second rewrite finds the same name.
-        saved = [ir.to_proto(node.attributes[name]).SerializeToString() for name in settings]
+        saved = [serialize_attribute(node.attributes[n]).SerializeToString() for n in settings]
         variant = repr(([dtype and int(dtype) for dtype in types], saved))
         node.overload = hashlib.sha256(variant.encode()).hexdigest()[:12]
         if node.op_identifier() not in model.functions:
-            function = _function(op, types, settings, onnx_opset)
+            function = _function(op.name, tuple(types), tuple(settings.items()), onnx_opset).clone()
             function.overload = node.overload
             model.functions[function.identifier()] = function
             model.opset_imports.update(function.opset_imports)
@@ -86,9 +88,14 @@ def detach_functions(model: ir.Model) -> None:
         del model.functions[key]
 
 
+@lru_cache(maxsize=256)
 def _function(
-    op: Op, types: list[ir.DataType | None], settings: dict[str, Setting], onnx_opset: int
+    name: str,
+    types: tuple[ir.DataType | None, ...],
+    attributes: tuple[tuple[str, Setting], ...],
+    onnx_opset: int,
 ) -> ir.Function:
+    op, settings = OPS[name], dict(attributes)
     variadic = [f"{op.inputs[-1]}_{index}" for index in range(1, len(types) - len(op.inputs) + 1)]
     function: ir.Function = build_function(
         lambda builder, *inputs: op.body(builder, *inputs, **settings),
