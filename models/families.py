@@ -84,7 +84,7 @@ DESIGNED_FOR: dict[str, Config] = {
     "gpt2": _GPT | {"model_type": "gpt2"},
     "gpt-neox": _DENSE | {"model_type": "gpt_neox", "rotary_pct": 0.25},
 }
-# Added after the passes were written, to show that they go by what a graph computes.
+# No pass names a family. These show that the passes go by what a graph computes.
 OTHERS: dict[str, Config] = {
     "olmo": _GROUPED | {"model_type": "olmo", "clip_qkv": 1.5},
     "stablelm": _GROUPED | {"model_type": "stablelm", "use_qkv_bias": True},
@@ -104,6 +104,25 @@ OTHERS: dict[str, Config] = {
     "cohere": _GROUPED | {"model_type": "cohere", "logit_scale": 0.5},
     "starcoder2": _GROUPED | {"model_type": "starcoder2", "sliding_window": WINDOW},
     "gpt-bigcode": _GPT | {"model_type": "gpt_bigcode"},
+    "olmo2": _GROUPED | {"model_type": "olmo2"},
+    "glm": _GROUPED | {"model_type": "glm", "head_dim": 16},
+    "smollm3": _GROUPED | {"model_type": "smollm3", "no_rope_layer_interval": 2},
+    "nemotron": _GROUPED | {"model_type": "nemotron"},
+    "codegen": _GPT | {"model_type": "codegen", "rotary_dim": 8},
+    "gpt-neo": _COMMON
+    | {
+        "model_type": "gpt_neo",
+        "num_layers": 2,
+        "hidden_size": 64,
+        "num_heads": 4,
+        "max_position_embeddings": 128,
+        "attention_types": [[["global", "local"], 1]],
+        "window_size": WINDOW,
+    },
+    "bloom": _COMMON | {"model_type": "bloom", "n_layer": 2, "hidden_size": 64, "n_head": 4},
+    "gpt-oss": _GROUPED
+    | _MIXED
+    | {"model_type": "gpt_oss", "head_dim": 16, "num_local_experts": 4, "num_experts_per_tok": 2},
 }
 FAMILIES = DESIGNED_FOR | OTHERS
 
