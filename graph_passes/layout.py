@@ -84,7 +84,7 @@ def _position_limits(graph: ir.Graph) -> Iterator[int]:
         if LOCATE.matches(node) and (limit := scalar(LOCATE.input(node, "position_limit"))):
             yield int(limit)
         elif EMBED.matches(node) and _are_positions(operand(node, 0)):
-            yield attribute(node, "out_features")
+            yield attribute(node, "out_features") - attribute(node, "offset")
         elif is_op(node, "Gather") and _are_positions(operand(node, 1)):
             yield from _size(node.inputs[0], attribute(node, "axis", 0))
         elif ROTARY_LOOKUP.matches(node):

@@ -11,6 +11,7 @@ from .errors import Declined
 from .graph import (
     FLOAT_TYPES,
     attribute,
+    both_orders,
     is_constant,
     is_op,
     only_reader,
@@ -67,16 +68,25 @@ def changed_project(
 
 
 def _embedding(editor: Editor, matrices: Matrices, node: ir.Node) -> None:
-    ids, dtype = operand(node, 1), editor.dtype(node.outputs[0])
+    (ids, offset), dtype = _without_offset(operand(node, 1)), editor.dtype(node.outputs[0])
     source = operand(cast, 0) if (cast := producer(ids, "Cast")) else ids
     are_tokens = source.is_graph_input() or LOCATE.matches(source.producer())
     if attribute(node, "axis", 0) or not are_tokens or dtype is None:
         return
     if dtype in FLOAT_TYPES and (table := matrices.embedding(operand(node, 0))):
         rows, width = shape_of(table)
-        settings = {"in_features": width, "out_features": rows, "to": int(dtype)}
+        settings = {"in_features": width, "out_features": rows, "offset": offset, "to": int(dtype)}
         inputs = [editor.cast(ids, ir.DataType.INT64), table]
         editor.replace(node.outputs[0], *editor.fused(EMBED, inputs, [dtype], **settings))
+
+
+def _without_offset(ids: ir.Value) -> tuple[ir.Value, int]:
+    """OPT's positions start at row 2."""
+    add = producer(ids, "Add")
+    for inner, number in both_orders(add) if add else []:
+        if (offset := scalar(number)) is not None and not shape_of(number):
+            return inner, int(offset)
+    return ids, 0
 
 
 def _product(editor: Editor, matrices: Matrices, node: ir.Node) -> None:

@@ -96,7 +96,7 @@ struct PointwiseParams {
 };
 
 struct EmbedParams {
-  Feed ids;  // if empty, row i is `first_row + i`
+  Feed ids;  // counted from `first_row`; if empty, they are 0, 1, 2, ...
   WeightParams weights;
   long long first_row, rows;
   SinkParams sink;

@@ -62,7 +62,7 @@ KVFUSE_DEVICE void embed(const EmbedParams& p) {
   await_inputs();
   const Index at = global_thread(), token = at / Weights::kChunks;
   if (token >= p.rows) return;
-  const Index id = ids ? ids[token] : p.first_row + token;
+  const Index id = p.first_row + (ids ? ids[token] : token);
   Index row = id < 0 ? id + Weights::kOut : id;  // as Gather does
   if (row < 0 || row >= Weights::kOut) {
     report(p.verdict, {FaultKind::kTokenOutside, int(token), id, Weights::kOut, 0});

@@ -10,6 +10,7 @@ class Embed : public Stage {
   Embed(Builder& builder, const Node& node, const Node* tail)
       : weights_(builder, node),
         ids_(builder.feed(node.input(0))),
+        offset_(node.integer("offset")),
         sink_(builder, node.outputs, tail),
         kernel_(builder.kernel("embed", "EmbedParams", weights_.format(), sink_.form())) {
     expect_type(builder.value(node.input(0)), DType::kInt64);
@@ -19,13 +20,14 @@ class Embed : public Stage {
 
   void launch(const Step& step) const override {
     step.launch(kernel_, grid_for(sink_.output().shape.elements() / kChunk),
-                EmbedParams{step.feed(ids_), weights_.params(), 0, ids_.shape.elements(),
+                EmbedParams{step.feed(ids_), weights_.params(), offset_, ids_.shape.elements(),
                             sink_.params(), step.verdict});
   }
 
  private:
   Weights weights_;
   const Operand& ids_;
+  int64_t offset_;
   Sink sink_;
   const Kernel* kernel_;
 };

@@ -102,9 +102,12 @@ def _embed(
     out_features: int,
     bits: int,
     block_size: int,
+    offset: int,
     to: int,
 ) -> Any:
-    """The rows `ids` of a weight in Project's format, as type `to`: a tied head shares it."""
+    """Rows `ids + offset` of a weight in Project's format, as type `to`: a tied head shares it."""
+    if offset:
+        ids = op.Add(ids, op.Constant(value_int=offset))
     if scales is None:
         return cast(op, op.Gather(weight, ids), ir.DataType(to))
     rows = op.GatherBlockQuantized(
@@ -140,6 +143,6 @@ EMBED = Op(
     "Embed",
     inputs=("ids", "weight", "scales", "zero_points"),
     outputs=("y",),
-    attributes={**_WEIGHT_ATTRIBUTES, "to": int(ir.DataType.FLOAT)},
+    attributes={**_WEIGHT_ATTRIBUTES, "offset": 0, "to": int(ir.DataType.FLOAT)},
     body=_embed,
 )
