@@ -107,7 +107,7 @@ OTHERS: dict[str, Config] = {
     "olmo2": _GROUPED | {"model_type": "olmo2"},
     "glm": _GROUPED | {"model_type": "glm", "head_dim": 16},
     "smollm3": _GROUPED | {"model_type": "smollm3", "no_rope_layer_interval": 2},
-    "nemotron": _GROUPED | {"model_type": "nemotron"},
+    "nemotron": _HALF_ROTATED | {"model_type": "nemotron", "num_key_value_heads": 1},
     "codegen": _GPT | {"model_type": "codegen", "rotary_dim": 8},
     "gpt-neo": _COMMON
     | {
