@@ -17,6 +17,7 @@ from .ops import DOMAIN, VERSION
 StrPath = str | os.PathLike[str]
 
 _DEFAULT_NAME = "model.onnx"
+_HUB_FOLDER = "onnx"  # where a Hugging Face repository keeps its exports
 _COMPANIONS = ("*.json", "*.jinja", "*.txt", "*.model")
 _SMALLEST_EXTERNAL_TENSOR = 4096  # bytes; ORT's shape inference cannot read external ones
 _LARGEST_PROTOBUF = 2**31
@@ -34,6 +35,8 @@ def find_model(path: StrPath) -> Path:
     if (path / _DEFAULT_NAME).exists():
         return path / _DEFAULT_NAME
     found = sorted(path.glob("*.onnx"))
+    if not found and (path / _HUB_FOLDER).is_dir():
+        return find_model(path / _HUB_FOLDER)
     if len(found) != 1:
         names = ", ".join(file.name for file in found)
         raise Error(f"{path}: " + (f"name one of {names}" if found else "holds no .onnx file"))
@@ -157,8 +160,10 @@ def output_path(source: StrPath, destination: StrPath, inputs: set[Path]) -> Pat
 
 
 def companions(folder: Path) -> list[Path]:
-    """The config and tokenizer files."""
-    return [file for pattern in _COMPANIONS for file in folder.glob(pattern) if file.is_file()]
+    """The config and tokenizer files of the model in `folder`."""
+    homes = [folder.absolute().parent] if folder.absolute().name == _HUB_FOLDER else []
+    found = (f for home in (*homes, folder) for pattern in _COMPANIONS for f in home.glob(pattern))
+    return list({file.name: file for file in found if file.is_file()}.values())
 
 
 def save(model: ir.Model, path: Path, copies: Iterable[Path] = ()) -> None:

@@ -22,7 +22,7 @@ def _are_same(a, b):
 
 @pytest.mark.parametrize("one_file", [True, False])
 def test_every_tensor_external(tmp_path, one_file):
-    original, source = export("optimum", "gpt2"), tmp_path / "in"
+    original, source = export("optimum"), tmp_path / "in"
     source.mkdir()
     onnx.save(
         onnx.load(original / "model.onnx"),
@@ -40,7 +40,7 @@ def test_every_tensor_external(tmp_path, one_file):
 
 @pytest.mark.parametrize(
     ("exporter", "family", "dtype"),
-    [("optimum", "gpt-neox", "bf16"), ("genai-fp32", "tiny", None), ("genai-int4", "tiny", None)],
+    [("optimum", "tiny", "bf16"), ("genai-fp32", "tiny", None), ("genai-int4", "tiny", None)],
 )
 def test_the_band_size_changes_no_byte(tmp_path, monkeypatch, exporter, family, dtype):
     kvfuse.rewrite(export(exporter, family), tmp_path / "whole", dtype)
@@ -49,7 +49,7 @@ def test_the_band_size_changes_no_byte(tmp_path, monkeypatch, exporter, family, 
     assert _are_same(tmp_path / "whole", tmp_path / "banded")
 
 
-@pytest.mark.parametrize(("exporter", "family"), [("optimum", "gpt2"), ("genai-fp32", "gemma2")])
+@pytest.mark.parametrize(("exporter", "family"), [("optimum", "tiny"), ("genai-fp32", "gemma2")])
 def test_a_tied_head_is_stored_once(tmp_path, exporter, family):
     kvfuse.rewrite(export(exporter, family), tmp_path)
     graph = ir.load(tmp_path / "model.onnx").graph
@@ -113,8 +113,11 @@ def test_paths_with_spaces_and_accents(tmp_path):
     assert kvfuse.verify(source, tmp_path / "déjà vu" / "größer 1.onnx", "cpu").passed
 
 
-def test_the_config_and_tokenizer_come_along(tmp_path):
-    original = export("optimum", "gpt2")
-    kvfuse.rewrite(original, tmp_path)
+@pytest.mark.parametrize(("kept_in", "given"), [(".", "."), ("onnx", "."), ("onnx", "onnx")])
+def test_the_config_and_tokenizer_come_along(tmp_path, kept_in, given):
+    source = shutil.copytree(export("optimum"), tmp_path / "in")
+    (source / "onnx").mkdir()
+    (source / "model.onnx").rename(source / kept_in / "model.onnx")
+    assert kvfuse.rewrite(source / given, tmp_path / "out").fused_layers == 2
     for name in ("config.json", "tokenizer.json", "tokenizer_config.json"):
-        assert filecmp.cmp(original / name, tmp_path / name, shallow=False)
+        assert filecmp.cmp(source / name, tmp_path / "out" / name, shallow=False)
