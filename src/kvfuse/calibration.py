@@ -22,8 +22,12 @@ HEADROOM = 4  # other text may give numbers this many times larger before any sa
 _MOST_CHARACTERS = 32 * MOST_TOKENS
 _STEP_TOKENS = 256  # bounds the memory that logits take
 _LARGEST_FP8 = 448
-# Doubling a scale changes no rounding, so these are all the choices there are, coarsely.
-_FRACTIONS = np.exp2(np.arange(8) / 8, dtype=np.float32)
+# Doubling a scale changes no rounding, so these are all the choices there are, on a grid.
+_FRACTIONS = np.exp2(np.arange(32) / 32, dtype=np.float32)
+# Most heads give a sequence's first token much of their weight, and it is alike in every text. So
+# its rounding error reaches every query, while those of the other tokens largely cancel.
+_FIRST_TOKEN_WEIGHT = 16  # times that of all the others together
+_SAMPLE_STRIDE = 8
 
 
 class Calibration:
@@ -74,7 +78,7 @@ class Channels:
 
     The range is a whole head's, because a rotary channel that is small in a short text takes its
     partner's size at a later position. Within a factor of two, each channel then gets the scale
-    that rounds it best: a key's largest channels hardly vary, and fp8's steps are uneven.
+    that rounds it best: fp8's steps are uneven, and the numbers that matter most hardly vary.
     """
 
     def __init__(self) -> None:
@@ -86,7 +90,10 @@ class Channels:
         self._largest = np.maximum(self._largest, np.abs(values).max(axis=(1, 2))[:, None])
         if not np.isfinite(self._largest).all():
             raise Error("the model's keys or values are not finite")
-        errors = [_rounding_error(values / fraction) * fraction**2 for fraction in _FRACTIONS]
+        sample = values[:, ::_SAMPLE_STRIDE]
+        weights = np.full(sample.shape[1], 1 / sample.shape[1], np.float32)
+        weights[0] = _FIRST_TOKEN_WEIGHT
+        errors = [weights @ np.square(_rounded(sample / f) * f - sample) for f in _FRACTIONS]
         self._errors = self._errors + np.stack(errors)
 
     def scales(self) -> Array:
@@ -95,10 +102,9 @@ class Channels:
         return np.asarray(fractions * np.exp2(np.ceil(np.log2(least / fractions))), np.float32)
 
 
-def _rounding_error(values: Array) -> Array:
-    """Squared and summed over the tokens, for a float with fp8's 3 bits of mantissa."""
-    rounded = ((values.view(np.uint32) + (1 << 19)) >> 20 << 20).view(np.float32)
-    return np.asarray(np.square(rounded - values).sum(axis=1))
+def _rounded(values: Array) -> Array:
+    """To fp8's 3 bits of mantissa, with no limit on the exponent."""
+    return np.asarray((values.view(np.uint32) + (1 << 19)) >> 20 << 20).view(np.float32)
 
 
 def _read_start(file: Path) -> str:

@@ -151,14 +151,16 @@ def test_scales_leave_headroom_over_every_stretch_of_the_text(tmp_path, text_fil
         assert 4 - 1e-3 < headroom.min() <= headroom.max() < 8 + 1e-3
 
 
-def test_a_steady_channel_gets_a_scale_that_rounds_it_well():
-    steady = np.linspace(3, 12, 64, dtype=np.float32)
-    values = np.stack([np.tile(steady, (5, 1)), np.zeros((5, 64), np.float32)])
+def test_the_first_token_is_rounded_best_and_an_idle_head_gets_a_scale():
+    values = np.zeros((2, 100, 64), np.float32)
+    values[0] = np.random.default_rng(0).normal(size=(100, 64))
+    values[0, 0] = np.linspace(3, 12, 64)
     channels = calibration.Channels()
     channels.add(values)
     scales = channels.scales()[:, None]
     held = (values / scales).astype(ml_dtypes.float8_e4m3fn).astype(np.float32) * scales
-    np.testing.assert_allclose(held, values, rtol=1 / 64)  # at scale 1, 1 / 17
+    np.testing.assert_allclose(held, values, rtol=1 / 16, atol=1e-3)
+    np.testing.assert_allclose(held[:, 0], values[:, 0], rtol=1 / 128)
     with pytest.raises(kvfuse.Error, match="not finite"):
         channels.add(values * np.float32(np.nan))
 
