@@ -1,4 +1,4 @@
-// Divides attention into tasks: a tile of one KV head's query rows, against a stretch of keys.
+// Divides attention into tasks: a tile of query rows, against a stretch of keys.
 #include <cmath>
 #include <cstring>
 #include <memory>
@@ -13,14 +13,16 @@ using In = AttentionInputs;
 
 // A tile with more than this share of the keys is split, so that every thread has work.
 constexpr int64_t kWantedTasks = 64;
-constexpr int64_t kFewestKeysPerSplit = 512;
+constexpr int64_t kFewestKeysPerSplit = 512, kFewestSlotsPerSplit = 256;
 
 struct Tile {
-  int row, kv_head;
-  int64_t first_query;  // queries count through the group's heads, then the tokens
-  int queries;
+  int row, kv_head, kv_heads;
+  int64_t first_query;  // a KV head's queries count through the group's heads, then the tokens
+  int queries;          // of all its KV heads
   int begin, end;
   int splits;
+
+  int64_t slots() const { return end - begin; }
 };
 
 float* aligned_scratch(size_t floats) {
@@ -86,15 +88,17 @@ class Planner {
   }
 
   struct Query {
+    int64_t index;  // among its KV head's
     int64_t token;  // within the row
-    int head;
+    int kv_head, head;
     int64_t offset;  // in the query and in the output
   };
 
-  Query query_of(const Tile& tile, int index) const {
-    const int64_t query = tile.first_query + index, token = query / heads_.group();
-    const int head = static_cast<int>(tile.kv_head * heads_.group() + query % heads_.group());
-    return {token, head,
+  Query query_of(const Tile& tile, int place) const {
+    const int each = tile.queries / tile.kv_heads, kv_head = tile.kv_head + place / each;
+    const int64_t index = tile.first_query + place % each, token = index / heads_.group();
+    const int head = static_cast<int>(kv_head * heads_.group() + index % heads_.group());
+    return {index, token, kv_head, head,
             ((rows_.first_token(tile.row) + token) * heads_.queries + head) * heads_.size};
   }
 
@@ -113,25 +117,42 @@ class Planner {
     return converted[0];
   }
 
+  int kv_heads_per_tile(int64_t queries) const {
+    if (!inputs_[In::kPages] || !queries || queries > isa_.few_rows) return 1;
+    return static_cast<int>(ceil_div(heads_.kv, ceil_div(heads_.kv, kMostRows / queries)));
+  }
+
+  // Taller tiles convert each key less often, but leave the threads fewer tasks.
+  int tile_rows() const {
+    const int64_t queries = rows_.first_token(rows_.count()) * heads_.queries;
+    const int64_t strips = queries / (isa_.strip_rows * kWantedTasks);
+    return isa_.strip_rows * static_cast<int>(std::clamp<int64_t>(strips, 1, isa_.most_strips));
+  }
+
   void make_tiles() {
+    const int height = tile_rows();
     for (int row = 0; row < rows_.count(); ++row) {
       if (const Tensor& bias = inputs_[In::kBias])
         raise_if(check_bias(row, rows_.span(row).total, bias.shape[3]));
       const int64_t queries = rows_.tokens(row) * heads_.group();
-      for (int kv_head = 0; kv_head < heads_.kv; ++kv_head) {
-        for (int64_t first = 0; first < queries; first += isa_.tile_rows) {
-          const int count = static_cast<int>(std::min<int64_t>(isa_.tile_rows, queries - first));
+      const int stride = kv_heads_per_tile(queries);
+      for (int kv_head = 0; kv_head < heads_.kv; kv_head += stride) {
+        const int kv_heads = std::min(stride, heads_.kv - kv_head);
+        for (int64_t first = 0; first < queries; first += height) {
+          const int count = static_cast<int>(std::min<int64_t>(height, queries - first));
           const int begin = first_slot(row, first);
           const int end = std::max(begin, last_slot(row, first + count - 1) + 1);
-          tiles_.push_back({row, kv_head, first, count, begin, end, 1});
+          tiles_.push_back({row, kv_head, kv_heads, first, count * kv_heads, begin, end, 1});
         }
       }
     }
     int64_t keys = 0;
-    for (const Tile& tile : tiles_) keys += tile.end - tile.begin;
+    for (const Tile& tile : tiles_) keys += tile.slots() * tile.kv_heads;
     const int64_t keys_per_task = std::max(keys / kWantedTasks, kFewestKeysPerSplit);
-    for (Tile& tile : tiles_)
-      tile.splits = std::max(static_cast<int>((tile.end - tile.begin) / keys_per_task), 1);
+    for (Tile& tile : tiles_) {
+      const int64_t slots_per_task = std::max(keys_per_task / tile.kv_heads, kFewestSlotsPerSplit);
+      tile.splits = std::max(static_cast<int>(tile.slots() / slots_per_task), 1);
+    }
   }
 
   void attend(const Tile& tile, int split, float* shared_state) const {
@@ -146,26 +167,41 @@ class Planner {
     for (int i = 0; i < tile.queries; ++i) {
       const Query query = query_of(tile, i);
       isa_.to_float(source.type, element(source, query.offset), queries + i * size, size);
-      apply_scale(queries + i * size, size, inputs_[In::kKeyScale], tile.kv_head,
+      apply_scale(queries + i * size, size, inputs_[In::kKeyScale], query.kv_head,
                   std::multiplies<>());
-      first[i] = first_slot(tile.row, tile.first_query + i);
-      last[i] = last_slot(tile.row, tile.first_query + i);
+      first[i] = first_slot(tile.row, query.index);
+      last[i] = last_slot(tile.row, query.index);
       if (bias) bias_rows[i] = bias_of(tile.row, query);
     }
     const float scale = settings_.scale * unit_;
     for (int i = 0; i < tile.queries * size; ++i) queries[i] *= scale;
 
-    const int64_t blocks = ceil_div(tile.end - tile.begin, kKeysPerBlock);
+    const int64_t blocks = ceil_div(tile.slots(), kKeysPerBlock);
     const auto edge = [&](int index) {
       const int block = static_cast<int>(blocks * index / tile.splits);
       return std::min(tile.begin + block * kKeysPerBlock, tile.end);
     };
     float* maxima = state + tile.queries * size;
-    isa_.attend({queries, first, last, bias ? bias_rows : nullptr, bias.type, tile.queries, size,
-                 settings_.softcap, keys.type, keys.data, inputs_[In::kValues].data,
+    isa_.attend({queries,
+                 first,
+                 last,
+                 bias ? bias_rows : nullptr,
+                 bias.type,
+                 tile.queries,
+                 tile.kv_heads,
+                 size,
+                 settings_.softcap,
+                 keys.type,
+                 keys.data,
+                 inputs_[In::kValues].data,
                  rows_.slots(tile.row, tile.kv_head),
-                 occupied ? occupied.as<bool>() + tile.row * keys.shape[2] : nullptr, edge(split),
-                 edge(split + 1), state, maxima, maxima + tile.queries, scratch});
+                 occupied ? occupied.as<bool>() + tile.row * keys.shape[2] : nullptr,
+                 edge(split),
+                 edge(split + 1),
+                 state,
+                 maxima,
+                 maxima + tile.queries,
+                 scratch});
     if (!shared_state) return finish(tile, state);
     std::copy_n(state, state_floats(tile), shared_state);
   }
@@ -189,7 +225,7 @@ class Planner {
       }
       const float inverse = total == 0 ? 0 : unit_ / total;
       for (int c = 0; c < size; ++c) sum[c] *= inverse;
-      apply_scale(sum, size, inputs_[In::kValueScale], tile.kv_head, std::multiplies<>());
+      apply_scale(sum, size, inputs_[In::kValueScale], query.kv_head, std::multiplies<>());
       isa_.from_float(output_.type, sum, element(output_, query.offset), size);
     }
   }

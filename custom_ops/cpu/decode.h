@@ -14,13 +14,37 @@ constexpr int kBlockVectors = kKeysPerBlock / kLanes;
 
 using BlockScores = float[kGroupRows][kKeysPerBlock];
 
-// The rows from `first` on, against one block. While it computes, it fetches `ahead`, if any.
+// Some rows of one KV head, against one block.
 struct Group {
   const AttentionTask& task;
   const KeyBlock& block;
-  const KeyBlock* ahead;
-  int first;
+  int first;        // row
+  int head_offset;  // in elements, from the block's places
+  // The places to fetch: of values while it reads keys, and of keys while it reads values. The
+  // fetches are spread evenly, because a burst stalls. Null if another group does that.
+  const int64_t *values_ahead, *keys_ahead;
 };
+
+// Adds the products of the channels from `channel` on, kVectors vectors at a time.
+template <int kVectors, int kRows, int kKeys, class T>
+[[gnu::always_inline]] inline void add_products(Floats (&sums)[kRows][kKeys], const float* queries,
+                                                const T* const* keys, int size, int64_t channel) {
+  constexpr int kPair = kKeys < 2 ? kKeys : 2;
+  for (; channel + kVectors * kLanes <= size; channel += kVectors * kLanes) {
+    for (int k = 0; k < kKeys; k += kPair) {
+      Floats pair[kPair][kVectors];
+      for (int i = 0; i < kPair; ++i) load_each(keys[k + i] + channel, pair[i]);
+      for (int v = 0; v < kVectors; ++v) {
+        for (int r = 0; r < kRows; ++r) {
+          const Floats query = load_once(queries + r * size + channel + v * kLanes);
+          for (int i = 0; i < kPair; ++i) sums[r][k + i] += query * pair[i][v];
+        }
+      }
+    }
+    if (kVectors == 1) return;
+  }
+  if constexpr (kVectors > 1) add_products<kVectors / 2>(sums, queries, keys, size, channel);
+}
 
 // Takes as many keys at once as make one vector of dot products.
 template <int kRows, class T>
@@ -28,7 +52,9 @@ inline void score_keys(const Group& group, BlockScores& scores) {
   constexpr int kKeys = kLanes / (kRows == 3 ? 4 : kRows), kTogether = kKeys < 4 ? kKeys : 4;
   const int size = group.task.head_size;
   const float* queries = group.task.queries + group.first * size;
-  const T* cache = static_cast<const T*>(group.task.keys);
+  const T* cache = static_cast<const T*>(group.task.keys) + group.head_offset;
+  const T* values = static_cast<const T*>(group.task.values);
+  const int64_t *places = group.block.places, *ahead = group.values_ahead;
   const int count = (group.block.count + kLanes - 1) / kLanes * kLanes;
   for (int key = 0; key < count; key += kKeys) {
     Floats dots[kLanes] = {};
@@ -36,18 +62,11 @@ inline void score_keys(const Group& group, BlockScores& scores) {
     for (int part = 0; part < kKeys; part += kTogether) {
       const T* keys[kTogether];
       for (int k = 0; k < kTogether; ++k) {
-        keys[k] = cache + group.block.places[key + part + k];
-        if (group.ahead) prefetch(cache + group.ahead->places[key + part + k], size * sizeof(T));
+        keys[k] = cache + places[key + part + k];
+        if (ahead) prefetch(values + ahead[key + part + k], size * sizeof(T));
       }
       Floats sums[kRows][kTogether] = {};
-      for (int channel = 0; channel < size; channel += kLanes) {
-        Floats query[kRows];
-        for (int r = 0; r < kRows; ++r) query[r] = load(queries + r * size + channel);
-        for (int k = 0; k < kTogether; ++k) {
-          const Floats x = load(keys[k] + channel);
-          for (int r = 0; r < kRows; ++r) sums[r][k] += query[r] * x;
-        }
-      }
+      add_products<2>(sums, queries, keys, size, 0);
       for (int r = 0; r < kRows; ++r)
         for (int k = 0; k < kTogether; ++k) dots[r * kKeys + part + k] = sums[r][k];
     }
@@ -98,19 +117,25 @@ inline void add_values(const Group& group, const BlockScores& weights, const flo
                        int channel) {
   const int size = group.task.head_size;
   for (; channel + kVectors * kLanes <= size; channel += kVectors * kLanes) {
-    const T* cache = static_cast<const T*>(group.task.values) + channel;
+    const T* cache = static_cast<const T*>(group.task.values) + group.head_offset + channel;
     float* sums = group.task.sums + group.first * size + channel;
     Floats sum[kRows][kVectors];
     for (int r = 0; r < kRows; ++r)
       for (int v = 0; v < kVectors; ++v) sum[r][v] = load(sums + r * size + v * kLanes) * decay[r];
-    const KeyBlock* ahead = channel * sizeof(T) % kCacheLine ? nullptr : group.ahead;
-    for (int i = 0; i < group.block.count; ++i) {
-      if (ahead) prefetch(cache + ahead->places[i], kVectors * kLanes * sizeof(T));
-      const T* value = cache + group.block.places[i];
-      for (int v = 0; v < kVectors; ++v) {
-        const Floats x = load(value + v * kLanes);
-        for (int r = 0; r < kRows; ++r) sum[r][v] += weights[r][i] * x;
+    const T* keys = static_cast<const T*>(group.task.keys);
+    const int64_t *places = group.block.places, *ahead = group.keys_ahead;
+    // One key is fetched for each head's worth of channels read.
+    const int pace = ahead ? kVectors * kLanes : 0;
+    int next = channel * kKeysPerBlock / size, owed = channel * kKeysPerBlock % size;
+    for (int i = 0, count = group.block.count; i < count; ++i) {
+      if (__builtin_expect((owed += pace) >= size, false)) {
+        prefetch(keys + ahead[next++], size * sizeof(T));
+        owed -= size;
       }
+      Floats value[kVectors];
+      load_each(cache + places[i], value);
+      for (int r = 0; r < kRows; ++r)
+        for (int v = 0; v < kVectors; ++v) sum[r][v] += weights[r][i] * value[v];
     }
     for (int r = 0; r < kRows; ++r)
       for (int v = 0; v < kVectors; ++v) store(sums + r * size + v * kLanes, sum[r][v]);
@@ -129,17 +154,43 @@ void attend_group(const Group& group) {
 }
 
 template <class T>
-void attend_few(const AttentionTask& task) {
+void attend_head(const Group& head, int rows) {
   constexpr void (*kGroups[kGroupRows])(const Group&) = {attend_group<1, T>, attend_group<2, T>,
                                                          attend_group<3, T>, attend_group<4, T>};
+  Group group = head;
+  for (int left = (rows + kGroupRows - 1) / kGroupRows; left > 0; --left) {
+    const int count = rows / left;
+    kGroups[count - 1](group);
+    group.first += count, rows -= count;
+    group.values_ahead = group.keys_ahead = nullptr;
+  }
+}
+
+// A slot's heads lie side by side in a page. So each head fetches a share of the next block's
+// slots, for all heads: memory is slow to give the short pieces that are its own.
+template <class T>
+void attend_pages(const AttentionTask& task) {
+  const int rows = task.rows / task.kv_heads, size = task.head_size;
+  for_each_block<1>(task, [&](const KeyBlock& block, const KeyBlock& next) {
+    for (int head = 0, slot = 0, piece = 0; head < task.kv_heads; ++head) {
+      int64_t ahead[kKeysPerBlock];
+      for (int64_t& place : ahead) {
+        place = next.places[slot] + piece * size;
+        if (++piece == task.kv_heads) piece = 0, ++slot;
+      }
+      attend_head<T>({task, block, head * rows, head * size, ahead, ahead}, rows);
+    }
+  });
+}
+
+template <class T>
+void attend_few(const AttentionTask& task) {
   std::memset(task.sums, 0, sizeof(float) * task.rows * task.head_size);
   for (int row = 0; row < task.rows; ++row) task.maxima[row] = -FLT_MAX, task.totals[row] = 0;
-  const int groups = (task.rows + kGroupRows - 1) / kGroupRows;
-  for_each_block(task, [&](const KeyBlock& block, const KeyBlock& next) {
-    for (int index = 0; index < groups; ++index) {
-      const int first = task.rows * index / groups, end = task.rows * (index + 1) / groups;
-      kGroups[end - first - 1]({task, block, index ? nullptr : &next, first});
-    }
+  if (task.map.pages) return attend_pages<T>(task);
+  constexpr int kStreams = sizeof(T) == 4 ? 4 : 2;
+  for_each_block<kStreams>(task, [&](const KeyBlock& block, const KeyBlock& next) {
+    attend_head<T>({task, block, 0, 0, block.places, next.places}, task.rows);
   });
 }
 

@@ -8,8 +8,9 @@
 namespace kvfuse::cpu {
 
 constexpr int kKeysPerBlock = 64;
-constexpr int kMostRows = 64;
+constexpr int kMostRows = 128;
 constexpr int kMostLanes = 16;
+constexpr int kRowPadding = 16;
 
 // `attend` reads an fp8 element as its value divided by this, which saves a multiplication.
 constexpr float kFloat8Unit = 256;
@@ -27,14 +28,15 @@ struct SlotMap {
   }
 };
 
-// Some query rows of one KV head, against the slots from `begin` to `end`.
+// Some query rows of one KV head, against the slots from `begin` to `end`. With pages and few
+// rows, it may hold as many rows again for each of the following KV heads.
 struct AttentionTask {
   const float* queries;     // [rows][head_size], already scaled
   const int* first;         // [rows]: each row sees the slots from `first` to `last`
-  const int* last;          // neither falls from row to row
+  const int* last;          // neither falls from row to row of a KV head
   const void* const* bias;  // [rows][slots], or null
   DType bias_type;
-  int rows, head_size;
+  int rows, kv_heads, head_size;
   float softcap;
   DType cache_type;
   const void *keys, *values;
@@ -47,13 +49,14 @@ struct AttentionTask {
   float* scratch;
 
   static constexpr int scratch_floats(int head_size) {
-    return (2 * kMostRows + kKeysPerBlock) * head_size + kKeysPerBlock * kMostRows;
+    return 2 * kMostRows * head_size + kKeysPerBlock * (2 * (head_size + kRowPadding) + kMostRows);
   }
 };
 
 struct Isa {
-  int lanes;      // head sizes and converted counts must be multiples of this
-  int tile_rows;  // the most rows of an AttentionTask
+  int lanes;                    // head sizes and converted counts must be multiples of this
+  int few_rows;                 // up to this many for each KV head, K and V are read in place
+  int strip_rows, most_strips;  // with more rows, a task is best given whole strips
   void (*attend)(const AttentionTask&);
   void (*to_float)(DType, const void* from, float* to, int count);
   void (*from_float)(DType, const float* from, void* to, int count);

@@ -10,60 +10,92 @@ namespace {
 constexpr int kCacheLine = 64;
 constexpr float kHidden = -__builtin_inff();
 
-// The next slots that hold a token. Others are never read: they may hold NaN. A short block is
-// filled up with its first slot.
+// Slots that hold a token. Others are never read: they may hold NaN. A short block is filled up
+// with its first slot, which is the lowest; in a full one, the last is the highest.
 struct KeyBlock {
   int slots[kKeysPerBlock];
   int64_t places[kKeysPerBlock];  // in elements, the same in both caches
   int count;
-
-  void fill(const AttentionTask& task, int& next) {
-    const int first = next, end = task.end;
-    const SlotMap map = task.map;
-    const bool is_full = end - first >= kKeysPerBlock &&
-                         !(task.occupied && std::memchr(task.occupied + first, 0, kKeysPerBlock));
-    if (is_full) {
-      for (int i = 0; i < kKeysPerBlock; ++i) slots[i] = first + i;
-      count = kKeysPerBlock;
-      next += kKeysPerBlock;
-    } else {
-      for (count = 0; next < end && count < kKeysPerBlock; ++next) {
-        slots[count] = next;
-        count += !task.occupied || task.occupied[next];
-      }
-      if (!count) return;
-      for (int i = count; i < kKeysPerBlock; ++i) slots[i] = slots[0];
-    }
-    if (map.pages) {
-      for (int i = 0; i < kKeysPerBlock; ++i) {
-        const bool follows = i && slots[i] == slots[i - 1] + 1 && --left_in_page_;
-        places[i] = follows ? places[i - 1] + map.stride : map.place(slots[i]);
-        if (!follows) left_in_page_ = map.page_size - slots[i] % map.page_size;
-      }
-    } else {
-      const auto stride = static_cast<uint32_t>(map.stride);
-      for (int i = 0; i < kKeysPerBlock; ++i)
-        places[i] = map.first + int64_t{stride} * static_cast<uint32_t>(slots[i]);
-    }
-  }
+  bool is_in_order;  // whether it is full, and each slot follows the one before
 
   bool is_within(int first, int last) const {
     return count == kKeysPerBlock && slots[0] >= first && slots[kKeysPerBlock - 1] <= last;
   }
+};
+
+// Cuts a task's slots into blocks. Where there is no hole, a block's keys come in turn from
+// kStreams distant parts: the processor fetches a few long streams half again as fast as one.
+template <int kStreams>
+class BlockCutter {
+ public:
+  explicit BlockCutter(const AttentionTask& task) : task_(task), next_(task.begin) {}
+
+  void fill(KeyBlock& block) {
+    if (taken_ == stream_length_) start_streams();
+    if (stream_length_) {
+      const int first = streams_start_ + taken_, length = stream_length_;
+      for (int i = 0; i < kKeysPerBlock / kStreams; ++i)
+        for (int s = 0; s < kStreams; ++s) block.slots[i * kStreams + s] = first + s * length + i;
+      block.count = kKeysPerBlock, block.is_in_order = kStreams == 1;
+      taken_ += kKeysPerBlock / kStreams;
+    } else {
+      gather(block);
+    }
+    if (block.count) find_places(block);
+  }
 
  private:
-  int left_in_page_;
+  // Claims the whole blocks that come before the next hole.
+  void start_streams() {
+    const bool* held = task_.occupied;
+    const void* hole = held ? std::memchr(held + next_, 0, task_.end - next_) : nullptr;
+    const int end = hole ? static_cast<int>(static_cast<const bool*>(hole) - held) : task_.end;
+    const int length = (end - next_) / kKeysPerBlock * kKeysPerBlock;
+    streams_start_ = next_, stream_length_ = length / kStreams, taken_ = 0;
+    next_ += length;
+  }
+
+  void gather(KeyBlock& block) {
+    int count = 0;
+    for (; next_ < task_.end && count < kKeysPerBlock; ++next_) {
+      block.slots[count] = next_;
+      count += !task_.occupied || task_.occupied[next_];
+    }
+    for (int i = count; count && i < kKeysPerBlock; ++i) block.slots[i] = block.slots[0];
+    block.count = count, block.is_in_order = false;
+  }
+
+  void find_places(KeyBlock& block) const {
+    const SlotMap map = task_.map;
+    const int* slots = block.slots;
+    int64_t* places = block.places;
+    if (!map.pages) {
+      const auto stride = static_cast<uint32_t>(map.stride);
+      for (int i = 0; i < kKeysPerBlock; ++i)
+        places[i] = map.first + int64_t{stride} * static_cast<uint32_t>(slots[i]);
+      return;
+    }
+    for (int i = 0, left_in_page = 0; i < kKeysPerBlock; ++i) {
+      const bool follows = i && slots[i] == slots[i - 1] + 1 && --left_in_page;
+      places[i] = follows ? places[i - 1] + map.stride : map.place(slots[i]);
+      if (!follows) left_in_page = map.page_size - slots[i] % map.page_size;
+    }
+  }
+
+  const AttentionTask& task_;
+  int next_;  // the first slot that neither a block nor the streams have claimed
+  int streams_start_ = 0, stream_length_ = 0, taken_ = 0;
 };
 
 // Calls visit(block, next). After the last block, `next` is that block again.
-template <class Visit>
+template <int kStreams, class Visit>
 inline void for_each_block(const AttentionTask& task, Visit visit) {
   KeyBlock blocks[2];
-  int slot = task.begin;
-  blocks[0].fill(task, slot);
+  BlockCutter<kStreams> cutter(task);
+  cutter.fill(blocks[0]);
   for (int now = 0; blocks[now].count; now ^= 1) {
     KeyBlock& next = blocks[now ^ 1];
-    next.fill(task, slot);
+    cutter.fill(next);
     visit(blocks[now], next.count ? next : blocks[now]);
   }
 }
@@ -75,7 +107,13 @@ inline void prefetch(const void* from, int bytes) {
 
 template <class From, class To>
 inline void convert(const From* from, To* to, int count) {
-  for (int i = 0; i < count; i += kLanes) store(to + i, load(from + i));
+  int i = 0;
+  for (; i + 4 * kLanes <= count; i += 4 * kLanes) {
+    Floats vectors[4];
+    load_each(from + i, vectors);
+    for (int v = 0; v < 4; ++v) store(to + i + v * kLanes, vectors[v]);
+  }
+  for (; i < count; i += kLanes) store(to + i, load(from + i));
 }
 
 template <class Function>
@@ -96,8 +134,7 @@ inline void with_cache_type(DType type, Function function) {
 void read_bias(const AttentionTask& task, const KeyBlock& block, int row, float* to) {
   with_float_type(task.bias_type, [&](auto element) {
     const auto* from = static_cast<const decltype(element)*>(task.bias[row]);
-    if (block.is_within(0, block.slots[0] + kKeysPerBlock - 1))
-      return convert(from + block.slots[0], to, kKeysPerBlock);
+    if (block.is_in_order) return convert(from + block.slots[0], to, kKeysPerBlock);
     decltype(element) gathered[kKeysPerBlock];
     for (int i = 0; i < kKeysPerBlock; ++i) gathered[i] = from[block.slots[i]];
     convert(gathered, to, kKeysPerBlock);

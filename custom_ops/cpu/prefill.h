@@ -1,16 +1,19 @@
-// Attention for a tile of query rows. Lanes run along the rows, so softmax needs no sum across
-// lanes, and each block of K and V is converted once. Part of simd_kernels.cpp.
+// Attention for many query rows. Lanes run along the rows, so softmax needs no sum across lanes.
+// Each block of K and V is converted once, for all strips of rows. Part of simd_kernels.cpp.
 #pragma once
 
 #include <cfloat>
+#include <optional>
 
 #include "cpu/key_block.h"
 
 namespace kvfuse::cpu {
 namespace {
 
-constexpr int kTileVectors = kLanes == 16 ? 4 : kLanes == 8 ? 3 : 2;  // what the registers hold
-constexpr int kTileRows = kTileVectors * kLanes;
+constexpr int kStripVectors = kLanes == 16 ? 4 : kLanes == 8 ? 3 : 2;  // what the registers hold
+constexpr int kStripRows = kStripVectors * kLanes;
+constexpr int kMostStrips = kLanes == 16 ? 2 : 4;
+static_assert(kMostStrips * kStripRows <= kMostRows);
 
 // out[i][rows] = out[i][rows] * decay[rows] + sum over k of a(i, k) * b[k][rows]; without
 // `decay`, only the sum. `count` is rounded up to 4.
@@ -23,76 +26,103 @@ inline void multiply(float* out, const Floats* decay, const float* a, int i_stri
     for (int j = 0; j < 4; ++j)
       for (int v = 0; v < kVectors; ++v)
         sum[j][v] = decay ? load(out + (i + j) * kRows + v * kLanes) * decay[v] : Floats{};
-    for (int k = 0; k < depth; ++k)
+#pragma GCC unroll 2
+    for (int k = 0; k < depth; ++k) {
+      Floats rows[kVectors];
+      for (int v = 0; v < kVectors; ++v) rows[v] = load_once(b + k * kRows + v * kLanes);
       for (int j = 0; j < 4; ++j)
         for (int v = 0; v < kVectors; ++v)
-          sum[j][v] += a[(i + j) * i_stride + k * k_stride] * load(b + k * kRows + v * kLanes);
+          sum[j][v] += a[(i + j) * i_stride + k * k_stride] * rows[v];
+    }
     for (int j = 0; j < 4; ++j)
       for (int v = 0; v < kVectors; ++v) store(out + (i + j) * kRows + v * kLanes, sum[j][v]);
   }
 }
 
-// Writes the block's keys or values as [slots][head_size] floats.
-void unpack(const AttentionTask& task, const void* cache, const KeyBlock& block, float* to) {
-  const int size = task.head_size;
-  with_cache_type(task.cache_type, [&](auto element) {
-    const auto* from = static_cast<const decltype(element)*>(cache);
-    for (int i = 0; i < (block.count + 3) / 4 * 4; ++i)
-      convert(from + block.places[i], to + i * size, size);
-  });
-}
+// A block as floats. Its rows are padded, or a channel of all of them would share a cache set.
+struct UnpackedBlock {
+  explicit UnpackedBlock(const AttentionTask& task)
+      : stride(task.head_size + kRowPadding),
+        keys(task.scratch),
+        values(keys + kKeysPerBlock * stride),
+        scores(values + kKeysPerBlock * stride) {}
 
+  void fill(const AttentionTask& task, const KeyBlock& block) const {
+    with_cache_type(task.cache_type, [&](auto element) {
+      using T = decltype(element);
+      const int size = task.head_size;
+      for (int i = 0; i < (block.count + 3) / 4 * 4; ++i) {
+        convert(static_cast<const T*>(task.keys) + block.places[i], keys + i * stride, size);
+        convert(static_cast<const T*>(task.values) + block.places[i], values + i * stride, size);
+      }
+    });
+  }
+
+  float* end() const { return scores + kKeysPerBlock * kStripRows; }
+
+  const int stride;
+  float *const keys, *const values;  // [kKeysPerBlock][stride]
+  float* const scores;               // [kKeysPerBlock][a strip's rows]
+};
+
+// As many of a task's rows, from `first_row` on, as the registers hold.
 template <int kVectors>
-class RowTile {
+class Strip {
   static constexpr int kRows = kVectors * kLanes;
 
  public:
-  explicit RowTile(const AttentionTask& task)
+  Strip(const AttentionTask& task, const UnpackedBlock& unpacked, int first_row)
       : task_(task),
+        unpacked_(unpacked),
         size_(task.head_size),
-        queries_(task.scratch),
+        first_row_(first_row),
+        rows_(task.rows - first_row < kRows ? task.rows - first_row : kRows),
+        queries_(unpacked.end() + 2 * size_ * first_row),
         sums_(queries_ + size_ * kRows),
-        unpacked_(sums_ + size_ * kRows),
-        scores_(unpacked_ + kKeysPerBlock * size_) {
+        scores_(unpacked.scores) {
     std::memset(queries_, 0, sizeof(float) * 2 * size_ * kRows);
-    for (int row = 0; row < task.rows; ++row) {
-      first_[row / kLanes][row % kLanes] = task.first[row];
-      last_[row / kLanes][row % kLanes] = task.last[row];
-      for (int c = 0; c < size_; ++c) queries_[c * kRows + row] = task.queries[row * size_ + c];
+    for (int row = 0; row < rows_; ++row) {
+      first_[row / kLanes][row % kLanes] = task.first[first_row + row];
+      last_[row / kLanes][row % kLanes] = task.last[first_row + row];
+      const float* query = task.queries + (first_row + row) * size_;
+      for (int c = 0; c < size_; ++c) queries_[c * kRows + row] = query[c];
     }
     for (Floats& maximum : maxima_) maximum = splat(-FLT_MAX);
   }
 
   void add(const KeyBlock& block) {
-    unpack(task_, task_.keys, block, unpacked_);
-    multiply<kVectors>(scores_, nullptr, unpacked_, size_, 1, queries_, block.count, size_);
-    adjust(block);
+    int count = block.count;
+    while (count && block.slots[count - 1] > task_.last[first_row_ + rows_ - 1]) --count;
+    if (!count) return;
+    const int stride = unpacked_.stride;
+    multiply<kVectors>(scores_, nullptr, unpacked_.keys, stride, 1, queries_, count, size_);
+    adjust(block, count);
     Floats decay[kVectors];
-    for (int v = 0; v < kVectors; ++v) decay[v] = weigh(v, block.count);
-    unpack(task_, task_.values, block, unpacked_);
-    multiply<kVectors>(sums_, decay, unpacked_, 1, size_, scores_, size_, block.count);
+    for (int v = 0; v < kVectors; ++v) decay[v] = weigh(v, count);
+    multiply<kVectors>(sums_, decay, unpacked_.values, 1, stride, scores_, size_, count);
   }
 
   void finish() const {
-    for (int row = 0; row < task_.rows; ++row) {
-      task_.maxima[row] = maxima_[row / kLanes][row % kLanes];
-      task_.totals[row] = totals_[row / kLanes][row % kLanes];
-      for (int c = 0; c < size_; ++c) task_.sums[row * size_ + c] = sums_[c * kRows + row];
+    for (int row = 0; row < rows_; ++row) {
+      task_.maxima[first_row_ + row] = maxima_[row / kLanes][row % kLanes];
+      task_.totals[first_row_ + row] = totals_[row / kLanes][row % kLanes];
+      float* sums = task_.sums + (first_row_ + row) * size_;
+      for (int c = 0; c < size_; ++c) sums[c] = sums_[c * kRows + row];
     }
   }
 
  private:
   // The cap, the bias and the mask. Most blocks need none.
-  void adjust(const KeyBlock& block) {
-    for (int i = 0; task_.softcap > 0 && i < block.count * kRows; i += kLanes)
+  void adjust(const KeyBlock& block, int count) {
+    for (int i = 0; task_.softcap > 0 && i < count * kRows; i += kLanes)
       store(scores_ + i, soft_cap(load(scores_ + i), task_.softcap));
-    for (int row = 0; task_.bias && row < task_.rows; ++row) {
+    for (int row = 0; task_.bias && row < rows_; ++row) {
       float bias[kKeysPerBlock];
-      read_bias(task_, block, row, bias);
-      for (int i = 0; i < block.count; ++i) scores_[i * kRows + row] += bias[i];
+      read_bias(task_, block, first_row_ + row, bias);
+      for (int i = 0; i < count; ++i) scores_[i * kRows + row] += bias[i];
     }
-    if (block.is_within(task_.first[task_.rows - 1], task_.last[0])) return;
-    for (int i = 0; i < block.count; ++i) {
+    if (block.is_within(task_.first[first_row_ + rows_ - 1], task_.last[first_row_])) return;
+    for (int i = 0; i < count; ++i) {
       for (int v = 0; v < kVectors; ++v) {
         float* score = scores_ + i * kRows + v * kLanes;
         const Ints seen = (first_[v] <= block.slots[i]) & (last_[v] >= block.slots[i]);
@@ -118,23 +148,29 @@ class RowTile {
   }
 
   const AttentionTask& task_;
-  const int size_;
-  float* const queries_;   // [size][kRows]
-  float* const sums_;      // [size][kRows]
-  float* const unpacked_;  // [kKeysPerBlock][size]
-  float* const scores_;    // [kKeysPerBlock][kRows]
+  const UnpackedBlock& unpacked_;
+  const int size_, first_row_, rows_;
+  float *const queries_, *const sums_;  // [size][kRows]
+  float* const scores_;
   Ints first_[kVectors] = {}, last_[kVectors] = {};
   Floats maxima_[kVectors], totals_[kVectors] = {};
 };
 
-template <int kVectors = kTileVectors>
+template <int kVectors = kStripVectors>
 void attend_many(const AttentionTask& task) {
   if constexpr (kVectors > 2) {
     if (task.rows <= (kVectors - 1) * kLanes) return attend_many<kVectors - 1>(task);
   }
-  RowTile<kVectors> tile(task);
-  for_each_block(task, [&](const KeyBlock& block, const KeyBlock&) { tile.add(block); });
-  tile.finish();
+  const UnpackedBlock unpacked(task);
+  std::optional<Strip<kVectors>> strips[kMostStrips];
+  int count = 0;
+  for (int row = 0; row < task.rows; row += kVectors * kLanes)
+    strips[count++].emplace(task, unpacked, row);
+  for_each_block<1>(task, [&](const KeyBlock& block, const KeyBlock&) {
+    unpacked.fill(task, block);
+    for (int i = 0; i < count; ++i) strips[i]->add(block);
+  });
+  for (int i = 0; i < count; ++i) strips[i]->finish();
 }
 
 }  // namespace

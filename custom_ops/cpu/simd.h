@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 #include <utility>
 
 #ifdef __AVX2__
@@ -25,7 +26,9 @@ typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t Shorts __attribute__((vector_size(2 * kLanes)));
+typedef uint16_t ShortPairs __attribute__((vector_size(4 * kLanes)));
 typedef int8_t Bytes __attribute__((vector_size(kLanes)));
+typedef int8_t BytePairs __attribute__((vector_size(2 * kLanes)));
 
 constexpr float kRounder = 12582912.f;  // 1.5 * 2^23: adding it leaves an integer in the low bits
 
@@ -52,6 +55,15 @@ inline void narrow(void* to, Words x) { write(to, __builtin_convertvector(x, Sho
 
 inline Floats load(const float* from) { return read<Floats>(from); }
 inline void store(float* to, Floats x) { write(to, x); }
+
+// For a vector that several products use: the compiler would read it again for each.
+inline Floats load_once(const float* from) {
+  Floats x = load(from);
+#ifdef __AVX2__
+  asm("" : "+v"(x));
+#endif
+  return x;
+}
 
 inline Floats load(const BFloat* from) { return (Floats)(widen(from) << 16); }
 inline void store(BFloat* to, Floats x) {
@@ -95,6 +107,9 @@ inline Ints extend_to_ints(const void* bytes) {
 inline Shorts extend_to_shorts(const void* bytes) {
   return (Shorts)_mm256_cvtepi8_epi16(read<__m128i>(bytes));
 }
+inline ShortPairs extend_to_short_pairs(const void* bytes) {
+  return (ShortPairs)_mm512_cvtepi8_epi16(read<__m256i>(bytes));
+}
 #elif defined(__AVX2__)
 inline Ints extend_to_ints(const void* bytes) {
   return (Ints)_mm256_cvtepi8_epi32(_mm_loadu_si64(bytes));
@@ -102,12 +117,18 @@ inline Ints extend_to_ints(const void* bytes) {
 inline Shorts extend_to_shorts(const void* bytes) {
   return (Shorts)_mm_cvtepi8_epi16(_mm_loadu_si64(bytes));
 }
+inline ShortPairs extend_to_short_pairs(const void* bytes) {
+  return (ShortPairs)_mm256_cvtepi8_epi16(read<__m128i>(bytes));
+}
 #else
 inline Ints extend_to_ints(const void* bytes) {
   return __builtin_convertvector(read<Bytes>(bytes), Ints);
 }
 inline Shorts extend_to_shorts(const void* bytes) {
   return __builtin_convertvector(read<Bytes>(bytes), Shorts);
+}
+inline ShortPairs extend_to_short_pairs(const void* bytes) {
+  return __builtin_convertvector(read<BytePairs>(bytes), ShortPairs);
 }
 #endif
 
@@ -121,9 +142,13 @@ inline void store(int8_t* to, Floats x) {
 
 // The value over 256: shifted by 7, the code is such a half, but for a second sign in bit 14. The
 // addition flips that bit only for a NaN, which the xor thus gives the exponent 31.
+template <class Vector>
+inline Vector float8_as_halves(Vector sign_extended) {
+  const Vector shifted = sign_extended << 7;
+  return shifted ^ ((shifted + 0x80) & 0x4000);
+}
 inline Floats load(const Float8* from) {
-  const Shorts shifted = extend_to_shorts(from) << 7;
-  const Shorts halves = shifted ^ ((shifted + 0x80) & 0x4000);
+  const Shorts halves = float8_as_halves(extend_to_shorts(from));
   return load(reinterpret_cast<const Half*>(&halves));
 }
 inline void store(Float8* to, Floats x) {
@@ -137,29 +162,34 @@ inline void store(Float8* to, Floats x) {
   write(to, __builtin_convertvector((Ints)(code | ((bits >> 24) & 0x80)), Bytes));
 }
 
-// e^x for x <= 0, to about one unit in the last place. Below -87 it is exactly 0.
+// Loads consecutive vectors. Two of fp8 share their integer steps.
+template <class T, int kCount>
+inline void load_each(const T* from, Floats (&to)[kCount]) {
+  if constexpr (std::is_same_v<T, Float8> && kCount % 2 == 0) {
+    for (int v = 0; v < kCount; v += 2) {
+      const ShortPairs halves = float8_as_halves(extend_to_short_pairs(from + v * kLanes));
+      to[v] = load(reinterpret_cast<const Half*>(&halves));
+      to[v + 1] = load(reinterpret_cast<const Half*>(&halves) + kLanes);
+    }
+  } else {
+    for (int v = 0; v < kCount; ++v) to[v] = load(from + v * kLanes);
+  }
+}
+
+// e^x for x <= 0, to about two units in the last place. Below -87 it is exactly 0.
 inline Floats exp_nonpositive(Floats x) {
-  const Floats shifted = x * 1.44269504f + kRounder, whole = shifted - kRounder;
+  const Floats shifted = x * 1.44269504f + (kRounder + 127), whole = shifted - (kRounder + 127);
   const Floats r = x - whole * 0.693359375f + whole * 2.12194440e-4f;
-  Floats series = splat(1.f / 5040);
-  for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f})
+  // The polynomial with the least relative error on this range of r.
+  Floats series = splat(0.00829031483f);
+  for (float term : {0.0418979307f, 0.166676362f, 0.499991495f, 0.999999707f, 1.f})
     series = series * r + term;
-  return x < -87.f ? Floats{} : series * (Floats)(((Words)shifted + 127) << 23);
+  return x < -87.f ? Floats{} : series * (Floats)((Words)shifted << 23);
 }
 
 inline Floats soft_cap(Floats x, float cap) {
   const Floats e = exp_nonpositive(larger(x, -x) * (-2 / cap)), magnitude = cap * (1 - e) / (1 + e);
   return x < 0 ? -magnitude : magnitude;
-}
-
-// The even lanes of a and b, or with kOffset 1 the odd ones.
-template <int kOffset, int... kLane>
-inline Floats alternate(Floats a, Floats b, std::integer_sequence<int, kLane...>) {
-#ifdef __clang__
-  return __builtin_shufflevector(a, b, (2 * kLane + kOffset)...);
-#else
-  return __builtin_shuffle(a, b, Ints{(2 * kLane + kOffset)...});
-#endif
 }
 
 constexpr std::make_integer_sequence<int, kLanes> kEachLane;
@@ -169,6 +199,26 @@ inline Ints lane_numbers(std::integer_sequence<int, kLane...>) {
   return Ints{kLane...};
 }
 
+// Lane i of the result is lane kSource(i) of a and b laid end to end.
+template <int (*kSource)(int), int... kLane>
+inline Floats shuffle(Floats a, Floats b, std::integer_sequence<int, kLane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, kSource(kLane)...);
+#else
+  return __builtin_shuffle(a, b, Ints{kSource(kLane)...});
+#endif
+}
+
+// x86 shuffles quickly inside each quad of lanes, or whole quads; so these two keep to that.
+template <int kOdd>
+constexpr int alternate_in_quads(int lane) {
+  return lane / 4 * 4 + lane % 2 * 2 + kOdd + (lane & 2 ? kLanes : 0);
+}
+template <int kOdd>
+constexpr int alternate_quads(int lane) {
+  return (lane / 4 * 2 + kOdd) * 4 + lane % 4;
+}
+
 // Lane i of the result is the sum of the lanes of vectors[i].
 template <int kCount = kLanes>
 inline Floats sum_each(const Floats* vectors) {
@@ -176,15 +226,25 @@ inline Floats sum_each(const Floats* vectors) {
     return vectors[0];
   } else {
     const Floats a = sum_each<kCount / 2>(vectors), b = sum_each<kCount / 2>(vectors + kCount / 2);
-    return alternate<0>(a, b, kEachLane) + alternate<1>(a, b, kEachLane);
+    constexpr auto kEven = kCount <= 4 ? alternate_in_quads<0> : alternate_quads<0>;
+    constexpr auto kOdd = kCount <= 4 ? alternate_in_quads<1> : alternate_quads<1>;
+    return shuffle<kEven>(a, b, kEachLane) + shuffle<kOdd>(a, b, kEachLane);
   }
 }
 
-template <class Combine>
+template <int kDistance>
+constexpr int partner(int lane) {
+  return lane ^ kDistance;
+}
+
+template <int kDistance = kLanes / 2, class Combine>
 inline float across_lanes(Floats x, Combine combine) {
-  for (int left = kLanes; left > 1; left /= 2)
-    x = combine(alternate<0>(x, x, kEachLane), alternate<1>(x, x, kEachLane));
-  return x[0];
+  if constexpr (kDistance == 0) {
+    return x[0];
+  } else {
+    const Floats others = shuffle<partner<kDistance>>(x, x, kEachLane);
+    return across_lanes<kDistance / 2>(combine(x, others), combine);
+  }
 }
 
 }  // namespace

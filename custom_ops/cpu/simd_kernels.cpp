@@ -8,7 +8,7 @@ namespace {
 constexpr int kFewRows = kLanes + kLanes / 4;
 
 void attend(const AttentionTask& task) {
-  if (task.rows > kFewRows) return attend_many(task);
+  if (task.rows > kFewRows * task.kv_heads) return attend_many(task);
   with_cache_type(task.cache_type, [&](auto element) { attend_few<decltype(element)>(task); });
 }
 
@@ -24,6 +24,6 @@ void from_float(DType type, const float* from, void* to, int count) {
 
 }  // namespace
 
-const Isa KVFUSE_ISA = {kLanes, kTileRows, attend, to_float, from_float};
+const Isa KVFUSE_ISA = {kLanes, kFewRows, kStripRows, kMostStrips, attend, to_float, from_float};
 
 }  // namespace kvfuse::cpu

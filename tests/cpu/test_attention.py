@@ -41,6 +41,12 @@ def test_every_width_of_a_tile(back_end, group):
     check(random_feed(settings, [130], 1, 140), settings, back_end)
 
 
+@pytest.mark.parametrize("window", [0, 70])
+def test_a_prompt_long_enough_for_the_tallest_tiles(back_end, window):
+    settings = heads(42, 14, 16, window=window)
+    check(random_feed(settings, [30], 201, extras=["bias"]), settings, back_end)
+
+
 @pytest.mark.parametrize("window", [0, 1100])
 def test_keys_split_over_threads(back_end, window):
     settings = heads(window=window)
@@ -112,6 +118,24 @@ def test_extreme_sinks(back_end, sink):
     settings = heads()
     feed = random_feed(settings, [5], 1, 8)
     check({**feed, "sinks": np.full(4, sink, np.float32)}, settings, back_end)
+
+
+@pytest.mark.parametrize(("kv", "group", "size"), [(3, 1, 16), (7, 3, 64), (19, 5, 8), (5, 9, 128)])
+def test_several_heads_of_a_page_share_a_task(back_end, kv, group, size):
+    settings = heads(kv * group, kv, size, window=600)
+    feed = random_feed(settings, [650, 3, 70], 2, cache=np.int8, extras=["per_channel", "sinks"])
+    check(paged(feed, [1, 0, 2], 16), settings, back_end)
+
+
+@pytest.mark.parametrize("cache", [np.float32, np.float16], ids=type_name)
+def test_long_runs_between_holes(back_end, cache):
+    settings = heads(window=700)
+    feed = random_feed(settings, [800], 2, 810, cache=cache, extras=["bias"])
+    del feed["seqlens_k"], feed["total_sequence_length"]
+    holes = [*range(300, 400), 528, 785]
+    feed["attention_mask"] = np.isin(np.arange(802), holes, invert=True)[None].astype(np.int64)
+    feed["past_key"][:, :, holes] = feed["past_value"][:, :, holes] = np.nan
+    check(feed, settings, back_end)
 
 
 def test_paged_tokens_need_no_batch_axis(back_end):
