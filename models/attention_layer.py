@@ -178,10 +178,9 @@ def run(
     threads: int = 1,
 ) -> list[Array]:
     """The output and the presents, shaped as `like` is. In place, the feed's caches change."""
-    dtypes = [feed[name].dtype for name in ("query", "past_key", "past_value")]
-    outputs = [poisoned(x.shape, dtype) for x, dtype in zip(like, dtypes, strict=True)]
-    if in_place:
-        outputs[1:] = feed["past_key"], feed["past_value"]
+    outputs = [poisoned(like[0].shape, feed["query"].dtype)]
+    for index, name in enumerate(("past_key", "past_value"), 1):
+        outputs.append(feed[name] if in_place else poisoned(like[index].shape, feed[name].dtype))
     opened = session(model, back_end, threads)
     opened.run_with_iobinding(bind(opened, feed, dict(zip(OUTPUTS, outputs, strict=True))))
     return outputs

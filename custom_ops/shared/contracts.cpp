@@ -1,5 +1,7 @@
 #include "shared/contracts.h"
 
+#include <cmath>
+
 namespace kvfuse {
 namespace {
 
@@ -10,6 +12,13 @@ int bounded(const Attributes& attributes, const char* name, int64_t lowest, int6
   require(value >= lowest && value <= highest, name, " is ", value, ", outside ", lowest, " to ",
           highest);
   return static_cast<int>(value);
+}
+
+float finite_real(const Attributes& attributes, const char* name, bool may_be_negative = false) {
+  const float value = attributes.real(name);
+  require(std::isfinite(value), name, " is ", value, ", not a finite number");
+  require(may_be_negative || value >= 0, name, " is ", value, ", below 0");
+  return value;
 }
 
 void expect_rank(const char* name, const Tensor& tensor, size_t rank) {
@@ -222,8 +231,8 @@ AppendSettings::AppendSettings(const Attributes& attributes)
     : heads(attributes),
       rotary_size(bounded(attributes, "rotary_size", 0, heads.size)),
       interleaved(attributes.integer("interleaved") != 0),
-      q_epsilon(attributes.real("q_epsilon")),
-      k_epsilon(attributes.real("k_epsilon")) {
+      q_epsilon(finite_real(attributes, "q_epsilon")),
+      k_epsilon(finite_real(attributes, "k_epsilon")) {
   require(rotary_size % 2 == 0, "rotary_size is odd");
 }
 
@@ -254,8 +263,8 @@ void AppendSettings::check(const std::vector<Tensor>& inputs) const {
 
 AttentionSettings::AttentionSettings(const Attributes& attributes)
     : heads(attributes),
-      scale(attributes.real("scale")),
-      softcap(attributes.real("softcap")),
+      scale(finite_real(attributes, "scale", /*may_be_negative=*/true)),
+      softcap(finite_real(attributes, "softcap")),
       window(bounded(attributes, "window", 0, INT32_MAX)),
       causal(attributes.integer("causal") != 0) {}
 

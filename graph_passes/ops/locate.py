@@ -8,6 +8,8 @@ from onnxscript import OpBuilder
 from .checks import after, either, failure, mismatch, outside, position_failure
 from .definition import Op, arange, dim, reduce, to_long
 
+LONGEST_CACHE = 2**24  # slots
+
 
 def _body(
     op: OpBuilder,
@@ -93,6 +95,7 @@ def _body(
             outside(op, total, 1, longest),
             outside(op, start, 0, last_start),
             op.Less(width, count),
+            op.Greater(capacity, LONGEST_CACHE),
         )
         failures.append(failure(op, "seqlens_k_is_out_of_bounds", bad, op.Sub(total, 1)))
 
@@ -114,6 +117,7 @@ def _body(
         length = dim(op, cache, 2)
         failures.append(mismatch(op, f"cache_{index}_differs_in_length", length, past_length))
 
+    capacity = after(op, failures, capacity)  # or a wild one would fill the memory first
     occupied = op.Less(arange(op, capacity), total)
     if attention_mask is not None and mask_counts:
         end = reduce(op, "ReduceMax", op.Where(real, op.Add(arange(op, width), 1), 0), 1)

@@ -18,6 +18,8 @@ def spans(feed):
     else:
         width = feed["attention_mask"].shape[1] if "attention_mask" in feed else past + tokens
         totals = np.full(batch, width)
+        if "attention_mask" in feed:
+            totals = totals + np.minimum(feed["attention_mask"][:, -1], 0)
     starts = totals - feed.get("query_seqlens", totals if width == tokens else tokens)
     return starts, totals, max(past, width)
 
@@ -94,7 +96,9 @@ def reference(feed, settings, stored=None):
             queries.append(q.astype(feed["query"].dtype).astype(float))
             for cache, x, scale in zip(caches, new, scales, strict=True):
                 cache[place(row, slot)] = encode(x / scale, cache.dtype)
-        unmasked = feed["attention_mask"][row] != 0 if "attention_mask" in feed else slots >= 0
+        unmasked = (
+            feed["attention_mask"][row, :total] != 0 if "attention_mask" in feed else slots >= 0
+        )
         is_held[place(row, slots[unmasked])] = True
         keys, values = (
             cache[place(row, slots)].astype(float) * scale
