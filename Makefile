@@ -6,17 +6,29 @@ TESTS ?= -n 2
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 PINS := requirements-dev.txt
+ORT_INCLUDE = $(or $(KVFUSE_ORT_INCLUDE),$(abspath $(VENV))/native/ort/include/onnxruntime/core/session)
 # Folders too, so that removing a file also reinstalls.
 SOURCES := pyproject.toml CMakeLists.txt \
 	$(shell find src graph_passes custom_ops -name __pycache__ -prune -o -print)
 
-.PHONY: demo test lint install clean
+.PHONY: demo test sanitize lint install clean
 
 demo: $(VENV)/.demo
 	$(BIN)/kvfuse generate HuggingFaceTB/SmolLM2-135M-Instruct "$(PROMPT)"
 
 test: install
 	$(BIN)/python -m pytest $(TESTS)
+
+# The CPU library under AddressSanitizer and UBSan; unoptimised, because that compiles fastest.
+sanitize: export PATH := $(abspath $(BIN)):$(PATH)
+sanitize: install
+	cmake -S . -B $(VENV)/sanitized -G Ninja -DKVFUSE_ORT_INCLUDE="$(ORT_INCLUDE)" \
+		-DCMAKE_CXX_FLAGS="-g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+	cmake --build $(VENV)/sanitized --target kvfuse_cpu
+	ASAN_OPTIONS=detect_leaks=0 \
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		python -m pytest tests/cpu --libraries=$(VENV)/sanitized --capture=sys \
+		-k "not (plain or portable or bodies or wave or stock or every_pair or conversions or more_than)"
 
 lint: install
 	$(BIN)/ruff check .

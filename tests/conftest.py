@@ -1,19 +1,24 @@
 """Chooses the GPU for all tests: the simulator, or with `--gpu` the real one."""
 
 import os
+from pathlib import Path
 
 import pytest
 
+import kvfuse
 from tests.simulator import rocm, trace
 from tests.simulator.building import BUILD
 
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="use the real GPU, not the simulator")
+    parser.addoption("--libraries", metavar="FOLDER", help="look here first for native libraries")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "simulator: needs the simulator, so skips with --gpu")
+    if folder := config.getoption("--libraries"):
+        kvfuse.__path__.insert(0, str(Path(folder).resolve(strict=True)))
     if config.getoption("--gpu"):
         os.environ["KVFUSE_CACHE"] = str(BUILD / "gpu-cache")
     else:

@@ -77,7 +77,7 @@ void check_layout(const Heads& heads, const Tensor& query, const Tensor& keys, c
 
 std::string describe(const Fault& fault) {
   const std::string length = text("seqlens_k is ", fault.value, " in row ", fault.row, ": ");
-  const long long total = fault.value + 1;
+  const long long total = count_up(fault.value, 1);
   switch (fault.kind) {
     case FaultKind::kNegativeLength: return text(length, "it must be at least 0");
     case FaultKind::kAboveCapacity:

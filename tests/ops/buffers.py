@@ -1,10 +1,14 @@
 """Tensors of any type that stay at one address on a session's device, as replay needs."""
 
+import os
+
 import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 
-_GUARD_BYTES, _GUARD = 4096, 0xA5
+# AddressSanitizer has guard zones of its own, which catch reads too.
+IS_SANITIZED = "libasan" in os.environ.get("LD_PRELOAD", "")
+_GUARD_BYTES, _GUARD = 0 if IS_SANITIZED else 4096, 0xA5
 
 
 def poison(shape, dtype):
@@ -26,7 +30,7 @@ def _gpu_of(session):
 class _Buffer:
     def __init__(self, like, gpu):
         self._bytes = np.full(like.nbytes + 2 * _GUARD_BYTES, _GUARD, np.uint8)
-        self._array = self._bytes[_GUARD_BYTES:-_GUARD_BYTES].view(like.dtype).reshape(like.shape)
+        self._array = self._bytes[_GUARD_BYTES:][: like.nbytes].view(like.dtype).reshape(like.shape)
         onnx_type = int(ir.DataType.from_numpy(like.dtype))
         self._host = ort.OrtValue.ortvalue_from_numpy_with_onnx_type(bits(self._array), onnx_type)
         self.value = self._host
@@ -41,7 +45,7 @@ class _Buffer:
     def read(self):
         if self.value is not self._host:
             ort.copy_tensors([self.value], [self._host])
-        guards = self._bytes[:_GUARD_BYTES], self._bytes[-_GUARD_BYTES:]
+        guards = self._bytes[:_GUARD_BYTES], self._bytes[_GUARD_BYTES + self._array.nbytes :]
         assert (np.concatenate(guards) == _GUARD).all(), "a guard zone was written"
         return self._array.copy()
 

@@ -10,6 +10,8 @@ import onnxruntime as ort
 
 import kvfuse
 
+from .buffers import IS_SANITIZED
+
 TYPES = {
     "fp32": ir.DataType.FLOAT,
     "fp16": ir.DataType.FLOAT16,
@@ -92,6 +94,7 @@ def open_session(path, backend, config=()):
     options = ort.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
     options.intra_op_num_threads = 2
+    options.enable_cpu_mem_arena = options.enable_mem_pattern = not IS_SANITIZED
     for key, value in {"session.intra_op.allow_spinning": "0", **dict(config)}.items():
         options.add_session_config_entry(key, value)
     if backend == "bodies":
