@@ -64,7 +64,7 @@ def rewrite_model(
     merged = open_merged(model)
     editor = Editor(model, report)
     simplify(editor)
-    fuse_attention(editor)
+    fuse_attention(editor, is_branch=merged is not None)
     if merged and not drop_choice(editor, merged):
         # The dense passes would store the weights a second time, for this branch alone.
         if dtype or kv_cache:

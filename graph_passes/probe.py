@@ -209,6 +209,10 @@ class Probes:
 
         return upstream(values, is_end, into_branches=True)
 
+    def mask_behind(self, values: Iterable[ir.Value]) -> ir.Value | None:
+        """attention_mask, if `values` read it. Only then is its width known to be the length."""
+        return self.interface.mask if self.interface.mask in self.behind(values) else None
+
     def thresholds(self, values: Iterable[ir.Value]) -> set[int]:
         """Every constant that `values` could compare a length or a position to."""
         found = set()

@@ -81,10 +81,22 @@ def _paired_inputs(probes: Probes, a: ir.Value, b: ir.Value) -> list[Pair] | Non
     first, second = a.producer(), b.producer()
     if first is None or second is None or a.index() != b.index() or not is_repeatable(first):
         return None
+    if is_op(first, "Transpose") and is_op(second, "Transpose"):
+        (a, order), (b, other_order) = _untransposed(probes, a), _untransposed(probes, b)
+        return [(a, b)] if order and order == other_order else None
     ours, theirs = _inputs(probes, first), _inputs(probes, second)
     if len(ours) != len(theirs) or operation(first) != operation(second):
         return None
     return list(zip(ours, theirs, strict=True))
+
+
+def _untransposed(probes: Probes, value: ir.Value) -> tuple[ir.Value, list[int]]:
+    """With no Concat between two Transposes, an exporter makes them one."""
+    order: list[int] = []
+    while (node := producer(value, "Transpose")) and (perm := attribute(node, "perm")):
+        order = [perm[axis] for axis in order or range(len(perm))]
+        value = _source(probes, operand(node, 0))
+    return value, order
 
 
 def _have_same_contents(probes: Probes, a: ir.Value, b: ir.Value) -> bool:

@@ -15,7 +15,7 @@ from .positions import find_learned_positions
 from .softmax import softmax_core
 
 
-def fuse_attention(editor: Editor) -> None:
+def fuse_attention(editor: Editor, is_branch: bool = False) -> None:
     """Needs `simplify`. Matches every layer before it changes any: probes read the original."""
     editor.probes.notice_inputs()
     report = editor.report
@@ -23,8 +23,11 @@ def fuse_attention(editor: Editor) -> None:
     layers: list[Layer] = []
     for anchor in find_anchors(editor.graph):
         try:
-            layers.append(_match(editor, anchor))
-            report.details.append(fused_detail(anchor.node, layers[-1]))
+            layer = _match(editor, anchor)
+            if is_branch and layer.lengths.evicted:
+                raise Declined(None, "it would keep every token, and the other branch may evict")
+            layers.append(layer)
+            report.details.append(fused_detail(anchor.node, layer))
         except Declined as refusal:
             editor.decline(anchor.node, refusal)
             report.details.append(declined_detail(anchor, refusal))

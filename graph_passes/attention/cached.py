@@ -171,13 +171,14 @@ def _grown_lengths(
     if core.key_lengths or is_op(values.node, "TensorScatter") or interface.write_indices:
         raise Declined(keys.node, "a growing cache is mixed with one of fixed size")
     kept = {interface.pasts.get(cache.past) for cache in (keys, values)}
+    mask = probes.mask_behind(term.value for term in core.terms)
     if kept == {None}:
-        return Lengths(interface.mask)
-    if interface.mask is None or visibility.bias:
+        return Lengths(mask)
+    if mask is None or visibility.bias:
         raise Declined(keys.node, f"a cache that evicts needs {MASK}, and can have no bias")
     if len(kept) > 1 or not 0 < visibility.window <= (kept.pop() or 0) + 1:
         raise Declined(keys.node, "it evicts tokens that the mask would still show")
-    return Lengths(interface.mask, evicted=True)
+    return Lengths(mask, evicted=True)
 
 
 def _scattered_lengths(

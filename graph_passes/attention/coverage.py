@@ -5,6 +5,7 @@ every comparison in it is settled, or tests one of those, or asks whether a quer
 """
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -29,12 +30,13 @@ _LONGEST_PROMPT = 600
 _FAR_LENGTH = 2100  # past the integers of fp16
 
 
-def mask_probes(probes: Probes, value: ir.Value) -> list[Probe]:
-    """Raises Declined if there are none."""
+def mask_probes(probes: Probes, value: ir.Value, beside: Sequence[ir.Value] = ()) -> list[Probe]:
+    """Raises Declined if there are none. The layer cannot run past a table of a mask `beside`."""
     if probes.is_activation(value):
         raise Declined(value.producer(), "its values are not known")
     behind = probes.behind([value])
-    limits = [width for v in behind if probes.is_static(v) and (width := _table_width(probes, v))]
+    tables = filter(probes.is_static, probes.behind([value, *beside]))
+    limits = [width for table in tables if (width := _table_width(probes, table))]
     lengths = probes.thresholds([value])
     tested = probes.open_decisions([value], also=[_FAR_LENGTH])
     reaches = [0]

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from ..editor import Editor
 from ..errors import Declined
-from ..graph import FLOAT_TYPES, attribute, operand, optional
+from ..graph import FLOAT_TYPES, attribute, operand, optional, producer
 from ..probe import Probe, Probes
 from ..steps import is_past
 from .core import check_allow_list, inputs_from, presents_of
@@ -26,7 +26,7 @@ from .layer import (
     Waves,
 )
 from .mask import blind_queries, match_mask
-from .operands import Abilities, match_operands
+from .operands import RMS_NORMS, Abilities, match_operands
 from .output import match_output
 from .rotary import TOLERANCE, rotary_probes, wave_candidates, waves_on, with_switch
 
@@ -94,7 +94,26 @@ def match_paged(editor: Editor, node: ir.Node) -> Layer:
         raise Declined(node, "it has no key_cache_out and value_cache_out to carry the update")
     if attribute(node, "do_rotary", 0):
         layer = replace(layer, rotary=_rotary(editor, node, 8, None, layer.head_size))
+    if len(layer.operands) == 3 and not any(layer.norms):
+        q, k = (_packed_operand(editor, operand(node, i), layer.head_size) for i in (0, 1))
+        layer = replace(layer, operands=(q, k, layer.operands[2]), norms=(q.norm, k.norm))
     return layer
+
+
+def _packed_operand(editor: Editor, rows: ir.Value, size: int) -> Operand:
+    """Takes in Reshape, an RMS norm of each head, and Reshape. No probe has packed tokens."""
+    probes, merge = editor.probes, producer(rows, "Reshape")
+    norm = producer(merge.inputs[0] if merge else None, *RMS_NORMS)
+    split = producer(norm.inputs[0] if norm else None, "Reshape")
+    if norm is None or split is None or attribute(norm, "axis", -1) != -1:
+        return Operand(Heads(rows))
+    source, shape, weight = operand(split, 0), *(probes.fixed(operand(n, 1)) for n in (split, norm))
+    is_same = len(source.shape or ()) == 2 and editor.dtype(source) == editor.dtype(rows)
+    if not is_same or (probes.width(source) or 0) != probes.width(rows):
+        return Operand(Heads(rows))
+    if shape is None or shape[-1] != size or weight is None or weight.shape != (size,):
+        return Operand(Heads(rows))
+    return Operand(Heads(source), norm=HeadNorm(weight, attribute(norm, "epsilon", 1e-5)))
 
 
 def _layer(
@@ -204,7 +223,7 @@ def _lengths(editor: Editor, node: ir.Node) -> Lengths:
     """The mask or the past's length, if the node's lengths follow from those; else its inputs."""
     probes = editor.probes
     seqlens_k, total, fresh = operand(node, 5), operand(node, 6), optional(node, 16)
-    mask, covering = probes.interface.mask, []
+    mask, covering = probes.mask_behind(filter(None, (seqlens_k, total, optional(node, 10)))), []
     with suppress(Declined):
         covering = probes.covering([seqlens_k, total])
     for counts in [] if fresh or not covering else [True, False] if mask else [False]:

@@ -1,6 +1,7 @@
 """Recognises masks by their values. Whatever is not a known pattern stays, as a bias."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -43,11 +44,14 @@ def _match(
     from_first_key: bool,
 ) -> Visibility:
     plain: dict[Term, list[Probe]] = {}
+    understood = []
     for term in terms:
-        try:
-            covering = mask_probes(probes, term.value)
-        except Declined:
-            covering = []
+        _check_finite(probes, term)
+        with suppress(Declined):
+            mask_probes(probes, term.value)
+            understood.append(term.value)
+    for term in terms:
+        covering = mask_probes(probes, term.value, understood) if term.value in understood else []
         if covering and all(_shown(probe, term, past) is not None for probe in covering):
             plain[term] = covering
         elif any(shape[-1:] in ((), (1,)) for shape in (probes.shapes(term.value) or [])[:1]):
@@ -69,6 +73,14 @@ def _match(
     for term in terms:
         _check_fill(probes, term, past)
     return replace(built_in, bias=tuple(terms))
+
+
+def _check_finite(probes: Probes, term: Term) -> None:
+    """Or minus infinity. The original may turn a NaN from Softmax into zero; the kernels do not."""
+    for probe in probes.short if term.kind == "adds" else ():
+        array = probe[term.value].array
+        if array is not None and not np.all(array.astype(np.float64) * term.factor < np.inf):
+            raise Declined(term.value.producer(), "it adds NaN or infinity to the scores")
 
 
 def _check_fill(probes: Probes, term: Term, past: ir.Value) -> None:

@@ -17,9 +17,20 @@ from .layer import HeadNorm, Heads, Mapped, Operand, Rotary
 from .rotary import TOLERANCE, rotary_candidates, rotary_probes, rotated, slack
 
 _SELECTIONS = ("Split", "Slice", "Gather", "Concat")
-_NORMS = ("RMSNormalization", "SimplifiedLayerNormalization")
+RMS_NORMS = ("RMSNormalization", "SimplifiedLayerNormalization")
 # Two analytic functions that agree on random points are equal; a clip could hide between them.
-_ANALYTIC = ("Add", "Sub", "Mul", "Div", "Neg", "Pow", "Sqrt", "Reciprocal", "ReduceMean", *_NORMS)
+_ANALYTIC = (
+    "Add",
+    "Sub",
+    "Mul",
+    "Div",
+    "Neg",
+    "Pow",
+    "Sqrt",
+    "Reciprocal",
+    "ReduceMean",
+    *RMS_NORMS,
+)
 _POINTWISE = ("Add", "Sub", "Mul", "Div", "Neg", "Min", "Max", "Clip", "Relu", "Sigmoid", "Tanh")
 _LARGE = 32.0  # makes a norm's epsilon vanish, and its squares still fit fp16
 
@@ -109,7 +120,7 @@ def _spelling(probes: Probes, path: _Path) -> Hashable:
     return (
         tuple((operation(n), *(v and names[v] for v in n.inputs)) for n in path.nodes),
         (names[path.end.value], path.start.heads_first, path.end.heads_first),
-        (probes.short[0][start].dtype, *(probes.shapes(start) or [start])),
+        (probes.short[0][start].dtype, tuple(probes.shapes(start) or ()) or start),
     )
 
 
@@ -230,7 +241,7 @@ def _operand(
 def _epsilon(probes: Probes, path: _Path) -> float | None:
     """That of the path's RMS norm, if it has one."""
     for node in path.nodes:
-        if is_op(node, *_NORMS):
+        if is_op(node, *RMS_NORMS):
             return float(attribute(node, "epsilon", 1e-5))
         if is_op(node, "Add") and any(producer(v, "ReduceMean") for v in node.inputs):
             return number(probes, operand(node, 0)) or number(probes, operand(node, 1))

@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 import kvfuse
+from kvfuse.graph_passes import files
 from tests.ops.buffers import Buffers, bits, poison
 from tests.ops.graphs import assert_close, open_session
 
@@ -69,7 +70,7 @@ class Rewritten:
         self.original, self.path = (Path(self._scratch.name, f"{n}.onnx") for n in ("old", "new"))
         (source() if isinstance(source, type) else source).save(self.original)
         self.report = kvfuse.rewrite(self.original, self.path)
-        self.graph = ir.load(self.path).graph
+        self.graph = files.load(self.path).graph
         self.session = functools.cache(functools.partial(open_session, self.path))
 
     @functools.cached_property
@@ -161,6 +162,9 @@ class Rewritten:
                 kept = np.delete(np.arange(before.shape[2]), start + np.arange(step.tokens))
                 assert np.array_equal(*(bits(x[row][:, kept]) for x in (buffers[name], before)))
         return {name: buffers[name] for name in expected}
+
+
+rewritten = functools.cache(Rewritten)  # for a model that several tests use
 
 
 def _compare(step, results, expected, tolerance, how):

@@ -6,7 +6,7 @@ import pytest
 
 import kvfuse
 
-from .comparing import PADDED, Rewritten, after
+from .comparing import PADDED, Rewritten, after, padded
 from .decoders import END, LOWEST, Decoder
 
 
@@ -211,6 +211,15 @@ def test_a_model_with_no_mask_follows_its_past():
     model.check(PADDED[:5], in_place=False)
 
 
+def test_a_mask_that_attention_does_not_read_is_not_taken_for_the_length():
+    def merge(d, x):
+        real = d.input("attention_mask", "int64", ["batch", "tokens"])
+        return d.op("Mul", Decoder.merge(d, x), d.op("Unsqueeze", d.cast(real, "FLOAT"), [2]))
+
+    model = Rewritten(Decoder.but(visible=lambda d: d.causal, merge=merge))
+    model.assert_fused(wholly=False).check([after(5, 2, attention_mask=[[1, 1]])], in_place=False)
+
+
 def test_attention_inside_a_local_function():
     class InFunction:
         def save(self, path):
@@ -239,3 +248,59 @@ def test_a_scale_that_the_caller_may_override():
         return d.op("Mul", scores, factor)
 
     Rewritten(Decoder.but(scale=scale)).assert_declined("Mul", "only scaling")
+
+
+def _evicting(kept, window):
+    """As transformers keeps a windowed layer's cache: only its last tokens are passed on."""
+
+    def attention(d, *inputs):
+        mixed, *caches = Decoder.attention(d, *inputs)
+        return mixed, *(d.op("Slice", cache, [-kept], [END], [2]) for cache in caches)
+
+    def visible(d):
+        near = d.op("And", d.causal, d.op("Less", d.distance, window))
+        columns = d.op("Unsqueeze", d.op("Neg", d.total), [0])
+        return d.op("And", near, d.op("Slice", d.real, columns, [END], [3]))
+
+    return Decoder.but(attention=attention, visible=visible, present_length="kept")
+
+
+def test_a_cache_that_evicts_keeps_every_token_instead():
+    model = Rewritten(_evicting(kept=4, window=5)).assert_fused()
+    names = ["logits", "present.0.key", "present.0.value"]
+    pasts = {}
+    for step in (after(0, 7), after(7), after(8, 3), padded(1, "111111111011")):
+        logits = []
+        for session in (model.stock, model.session("cpu")):
+            step.feeds = pasts.get(session, {})
+            result, keys, values = session.run(names, model.feeds(step))
+            pasts[session] = {"past_key_values.0.key": keys, "past_key_values.0.value": values}
+            logits.append(result)
+        np.testing.assert_allclose(*logits, atol=1e-4)
+
+
+def test_a_cache_that_evicts_what_the_mask_would_show():
+    Rewritten(_evicting(kept=4, window=7)).assert_declined("Concat", "evicts tokens")
+
+
+@pytest.mark.parametrize("softmax_type", ["FLOAT", "FLOAT16"])
+def test_a_model_in_fp16(softmax_type):
+    class Halved(Decoder):
+        def constant(self, values, dtype=None):
+            is_float = dtype == "fp32" or np.asarray(values).dtype == np.float32
+            is_angle = values is self.__dict__.get("frequencies")
+            return super().constant(
+                np.maximum(values, -65504) if is_float else values,
+                "fp16" if is_float and not is_angle else dtype,
+            )
+
+        def type(self, dtype):
+            return super().type("fp16" if dtype == "fp32" else dtype)
+
+        def softmax(self, scores):
+            return self.cast(super().softmax(self.cast(scores, softmax_type)), "FLOAT16")
+
+    def waves(d):
+        return [d.cast(wave, "FLOAT16") for wave in Decoder.waves.func(d)]
+
+    Rewritten(Halved.but(waves=waves)).assert_fused().check(tolerance=2e-2)

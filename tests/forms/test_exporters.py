@@ -1,10 +1,10 @@
 """The forms that only a real exporter writes: transformers' own, and optimum's Whisper."""
 
 import numpy as np
-import onnx_ir as ir
 import pytest
 
 import kvfuse
+from kvfuse.graph_passes import files
 from models.exports import export
 from tests.ops.graphs import assert_close, open_session
 
@@ -58,7 +58,7 @@ def test_trained_whisper_gives_the_originals_greedy_tokens(name, heard, tmp_path
     report = kvfuse.rewrite(original, path)
     assert (report.fused_layers, report.layers) == (4, 4)
     assert sum(file.stat().st_size for file in tmp_path.iterdir()) < 1.01 * original.stat().st_size
-    graph = ir.load(path).graph
+    graph = files.load(path).graph
     assert sum(node.op_type == "Attention" for node in graph.all_nodes()) == 4
 
     first = None if "merged" in name else open_session(folder / "decoder_model.onnx", "bodies")

@@ -7,7 +7,7 @@ import pytest
 
 import kvfuse
 
-from .comparing import Rewritten, after, padded, ragged
+from .comparing import Rewritten, after, padded, ragged, rewritten
 from .decoders import Decoder
 from .test_rotary import SWITCH, switched_tables
 
@@ -193,7 +193,7 @@ def test_padding_that_a_bias_hides_may_be_anywhere():
 )
 @pytest.mark.parametrize("form", ["rotary", "position_ids"])
 def test_left_padding_is_an_error_and_not_garbage(form, step, backend):
-    model = Rewritten(FORMS[form])
+    model = rewritten(FORMS[form])
     with pytest.raises(Exception, match=r"right_padded|padding must be on the right"):
         model.session(backend).run(None, model.feeds(step))
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from .comparing import PADDED, Rewritten, after, padded
+from .comparing import PADDED, Rewritten, after, padded, rewritten
 from .decoders import LOWEST, Decoder
 
 
@@ -216,10 +216,26 @@ NEAR_MISSES = {
 @pytest.mark.parametrize("name", NEAR_MISSES)
 def test_a_mask_that_is_nearly_causal_is_honoured(name):
     decoder, step = NEAR_MISSES[name]
-    model, plain = Rewritten(decoder).assert_fused(wholly=False), Rewritten(Decoder)
+    model, plain = Rewritten(decoder).assert_fused(wholly=False), rewritten(Decoder)
     (ours,), (causal,) = (m.stock.run(["logits"], m.feeds(step)) for m in (model, plain))
     assert np.abs(ours - causal).max() > 1e-2
     model.check([*PADDED, step], tolerance=2e-3)
+
+
+def test_a_mask_that_is_cut_to_the_keys_beside_a_table():
+    """As in GPT-Neo: past the table, the second layer has no shapes."""
+
+    def hide(d, scores):
+        mask = d.op("Slice", d.mask, [0], d.op("Shape", scores, start=3), [3])
+        table = _from_table(d, np.tri(40, dtype=bool))
+        return d.op("Add", d.op("Where", table, scores, LOWEST), mask)
+
+    Rewritten(Decoder.but(layers=2, hide=hide)).assert_fused().check()
+
+
+def test_a_mask_of_plus_infinity_is_declined():
+    decoder = Decoder.but(mask=lambda d: d.op("Where", d.visible, 0.0, np.inf))
+    Rewritten(decoder).assert_declined("Where", "infinity")
 
 
 def test_a_mask_that_hides_only_padding():

@@ -85,6 +85,20 @@ def test_it_keeps_its_inputs_and_runs_through_the_api(equal):
     assert result.skipped == {}
 
 
+def test_two_transposes_that_one_branch_has_as_one():
+    def attention(d, q, k, v, *pasts):
+        d.new_keys = d.op("Transpose", d.op("Reshape", k, [0, 0, -1, d.size]), perm=[0, 2, 3, 1])
+        return Decoder.attention(d, q, k, v, *pasts)
+
+    def attend(d, q, keys, values):
+        weights = d.softmax(d.hide(d.scale(d.op("MatMul", q, d.new_keys))))
+        return d.op("MatMul", weights, values)
+
+    decoder = Decoder.but(kv_heads=4, rotate=lambda d, x: x, repeat=lambda d, x: x)
+    prompts = without_past(decoder).but(attention=attention, attend=attend)
+    Rewritten(Merged(decoder, prompts)).assert_fused().check(PLAIN)
+
+
 def test_branches_with_a_long_window_are_equal_too():
     def causal(d):
         return d.op("And", Decoder.causal.func(d), d.op("Less", d.distance, 4096))

@@ -124,6 +124,11 @@ ATTENTION = {
     "capped, with an added mask": OwnPast.but(
         settings=lambda d: {"softcap": 2.0}, given_mask=lambda d: d.mask
     ),
+    "opset 25, with a window": OwnPast.but(
+        opset=25,
+        settings=lambda d: {"is_causal": 1, "left_window_size": 3},
+        given_mask=_padding_for_each_query,
+    ),
     "after Concat": Decoder.but(opset=23, attend=_after_concat),
 }
 

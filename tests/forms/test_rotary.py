@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from .comparing import PADDED, Rewritten, after
+from .comparing import PADDED, Rewritten, after, rewritten
 from .decoders import END, Decoder
 
 SWITCH = 24
@@ -144,7 +144,7 @@ NEAR_MISSES = {
 @pytest.mark.parametrize("name", NEAR_MISSES)
 def test_a_rotation_that_is_nearly_the_usual_one_is_kept(name):
     decoder, step = NEAR_MISSES[name]
-    model, plain = Rewritten(decoder).assert_fused(wholly=False), Rewritten(Decoder)
+    model, plain = Rewritten(decoder).assert_fused(wholly=False), rewritten(Decoder)
     (ours,), (usual,) = (m.stock.run(["logits"], m.feeds(step)) for m in (model, plain))
     assert np.abs(ours - usual).max() > 1e-2
     assert "Cos" in model.leftovers
