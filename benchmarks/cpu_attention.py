@@ -17,8 +17,10 @@ import onnxruntime as ort
 from models import attention_layer as layer
 from models.attention_feeds import FP8, heads, paged, random_feed
 
-SHAPES = {"9/3x64": (9, 3, 64), "32/8x128": (32, 8, 128), "16/4x256": (16, 4, 256)}
-SHAPES["12/12x64"] = (12, 12, 64)
+SHAPES = {
+    f"{count}/{kv}x{size}": (count, kv, size)
+    for count, kv, size in [(9, 3, 64), (32, 8, 128), (16, 4, 256), (12, 12, 64)]
+}
 BASELINE = "stock fp32"
 # The query's type, and the cache's.
 CONTENDERS = {
@@ -40,7 +42,9 @@ class Contender:
     def __init__(self, name: str, shape: str, past: int, tokens: int) -> None:
         self.is_stock = name.startswith("stock")
         settings = heads(*SHAPES[shape], rotary_size=SHAPES[shape][2])
-        self.feed = random_feed(settings, [past], tokens, past + tokens, *CONTENDERS[name])
+        self.feed = random_feed(
+            settings, [past], tokens, past + tokens, *CONTENDERS[name], period=101
+        )
         if name.startswith("paged"):
             self.feed = paged(self.feed, [tokens], _PAGE_SIZE)
         self.model = (layer.stock if self.is_stock else layer.fused)(self.feed, settings)
@@ -82,11 +86,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--decode", nargs="*", type=int, default=[8192, 16384], metavar="CONTEXT")
-    parser.add_argument("--prefill", nargs="*", type=int, default=[128, 2048], metavar="TOKENS")
+    parser.add_argument("--prefill", nargs="*", type=int, default=[128, 1024], metavar="TOKENS")
     parser.add_argument("--threads", nargs="+", type=int, default=[1, len(os.sched_getaffinity(0))])
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--isa", choices=["best", "portable", "avx2", "avx512"], default="best")
-    parser.add_argument("--turns", type=int, default=21, help="of a decode; a prefill has a third")
+    parser.add_argument("--turns", type=int, default=11, help="of a decode; a prefill has fewer")
     args = parser.parse_args()
 
     others = [name for name in args.only if name != BASELINE]
@@ -94,7 +98,9 @@ def main() -> None:
     print("| heads | step | threads |", f"{BASELINE}, ms |", *(f"{name} |" for name in others))
     print("|---" * (4 + len(others)) + "|")
     cases = [(f"decode at {n}", n - 1, 1, args.turns) for n in args.decode]
-    cases += [(f"prefill of {n}", 0, n, -(-args.turns // 3)) for n in args.prefill]
+    cases += [
+        (f"prefill of {n}", 0, n, max(args.turns * 128 // max(n, 128), 3)) for n in args.prefill
+    ]
     for shape, (title, past, tokens, turns) in itertools.product(args.shapes, cases):
         contenders = {name: Contender(name, shape, past, tokens) for name in [BASELINE, *others]}
         for threads in args.threads:

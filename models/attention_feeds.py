@@ -35,8 +35,12 @@ def random_feed(
     cache: Any = None,
     packed: bool = False,
     extras: Collection[str] = (),
+    period: int = 2**24,
 ) -> dict[str, Array]:
-    """A step of `tokens` after `pasts` cached ones in each row. Unused slots are poisoned."""
+    """A step of `tokens` after `pasts` cached ones in each row. Unused slots are poisoned.
+
+    The cached tokens repeat after `period`, which makes a long cache quick to draw.
+    """
     rng = np.random.default_rng([*pasts, tokens])
     count, kv, size = settings["num_heads"], settings["kv_num_heads"], settings["head_size"]
     batch, total, cache = len(pasts), max(pasts) + tokens, cache or dtype
@@ -53,8 +57,8 @@ def random_feed(
             scale = feed[f"{part[0]}_scale"] = rng.uniform(0.02, 0.05, shape).astype(np.float32)
         past = feed[f"past_{part}"] = poisoned((batch, kv, capacity or max(pasts), size), cache)
         for row, length in enumerate(pasts):
-            units = rng.standard_normal((1, kv, length, size), np.float32) / scale
-            past[row, :, :length] = encode(units, cache)
+            units = rng.standard_normal((1, kv, min(length, period), size), np.float32) / scale
+            past[row, :, :length] = encode(units, cache).take(np.arange(length) % period, axis=2)
     feed["seqlens_k"] = np.array(pasts, np.int32) + tokens - 1
     feed["total_sequence_length"] = np.array([total], np.int32)
     if pairs := settings.get("rotary_size", 0) // 2:

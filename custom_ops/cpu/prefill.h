@@ -39,6 +39,26 @@ inline void multiply(float* out, const Floats* decay, const float* a, int i_stri
   }
 }
 
+// to[column][row] = from[row][column], in squares of 4 where they fit.
+void transpose(const float* from, int from_stride, float* to, int to_stride, int rows,
+               int columns) {
+  typedef float Quad __attribute__((vector_size(16)));
+  for (int row = 0; row < rows; row += 4) {
+    int column = 0;
+    for (; row + 4 <= rows && column + 4 <= columns; column += 4) {
+      Quad x[4];
+      for (int r = 0; r < 4; ++r) x[r] = read<Quad>(from + (row + r) * from_stride + column);
+      const auto low = [](Quad a, Quad b) { return Quad{a[0], b[0], a[1], b[1]}; };
+      const auto high = [](Quad a, Quad b) { return Quad{a[2], b[2], a[3], b[3]}; };
+      const Quad y[] = {low(x[0], x[2]), low(x[1], x[3]), high(x[0], x[2]), high(x[1], x[3])};
+      const Quad z[] = {low(y[0], y[1]), high(y[0], y[1]), low(y[2], y[3]), high(y[2], y[3])};
+      for (int c = 0; c < 4; ++c) write(to + (column + c) * to_stride + row, z[c]);
+    }
+    for (int r = row; r < row + 4 && r < rows; ++r)
+      for (int c = column; c < columns; ++c) to[c * to_stride + r] = from[r * from_stride + c];
+  }
+}
+
 // A block as floats. Its rows are padded, or a channel of all of them would share a cache set.
 struct UnpackedBlock {
   explicit UnpackedBlock(const AttentionTask& task)
@@ -84,9 +104,8 @@ class Strip {
     for (int row = 0; row < rows_; ++row) {
       first_[row / kLanes][row % kLanes] = task.first[first_row + row];
       last_[row / kLanes][row % kLanes] = task.last[first_row + row];
-      const float* query = task.queries + (first_row + row) * size_;
-      for (int c = 0; c < size_; ++c) queries_[c * kRows + row] = query[c];
     }
+    transpose(task.queries + first_row * size_, size_, queries_, kRows, rows_, size_);
     for (Floats& maximum : maxima_) maximum = splat(-FLT_MAX);
   }
 
@@ -106,9 +125,8 @@ class Strip {
     for (int row = 0; row < rows_; ++row) {
       task_.maxima[first_row_ + row] = maxima_[row / kLanes][row % kLanes];
       task_.totals[first_row_ + row] = totals_[row / kLanes][row % kLanes];
-      float* sums = task_.sums + (first_row_ + row) * size_;
-      for (int c = 0; c < size_; ++c) sums[c] = sums_[c * kRows + row];
     }
+    transpose(sums_, kRows, task_.sums + first_row_ * size_, size_, size_, rows_);
   }
 
  private:
