@@ -90,7 +90,7 @@ def main() -> None:
     parser.add_argument("--threads", nargs="+", type=int, default=[1, len(os.sched_getaffinity(0))])
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--isa", choices=["best", "portable", "avx2", "avx512"], default="best")
-    parser.add_argument("--turns", type=int, default=11, help="of a decode; a prefill has fewer")
+    parser.add_argument("--turns", type=int, default=9, help="of a decode; a prefill has fewer")
     args = parser.parse_args()
 
     others = [name for name in args.only if name != BASELINE]

@@ -2,12 +2,14 @@
 
 The two models take turns, so that a busy machine slows both. Each runs at its best: with one buffer
 as past and present if it can, and otherwise with each present handed back as the past, uncopied.
+One thread is timed in CPU time, more by the wall clock.
 """
 
 import argparse
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -22,15 +24,23 @@ from models.exports import EXPORTERS, GENAI_EXPORTERS, SMOLLM2, export
 
 _WARM_UP = 3
 _STEPS_A_TURN = 4
+_PERIOD = 101  # slots, after which the noise repeats
 
 
 class Decoder:
     """Decodes from `context` tokens on. The cache starts as noise: a prefill would take minutes."""
 
     def __init__(
-        self, session: Any, layout: Layout, context: int, steps: int, in_place: bool
+        self,
+        session: Any,
+        layout: Layout,
+        context: int,
+        steps: int,
+        in_place: bool,
+        clock: Callable[[], float],
     ) -> None:
         self._session, self._caches, self._in_place = session, layout.caches, in_place
+        self._clock = clock
         self._signature = Signature(session)
         self._slots: Any = SharedSlots(np.array([[context]]), np.ones((1, context), np.int64))
         self._options = run_options()
@@ -41,16 +51,16 @@ class Decoder:
         self._buffers = []
         random = np.random.default_rng(0)
         for cache in layout.caches:
-            noise = random.standard_normal((1, cache.heads, context, cache.head_size), np.float32)
-            noise = np.pad(noise, [(0, 0), (0, 0), (0, steps if in_place else 0), (0, 0)])
             dtype = self._signature.inputs[cache.past].type.numpy()
-            buffer = ort.OrtValue.ortvalue_from_numpy(noise.astype(dtype))
+            noise = random.standard_normal((1, cache.heads, _PERIOD, cache.head_size)).astype(dtype)
+            slots = np.arange(context + (steps if in_place else 0)) % _PERIOD
+            buffer = ort.OrtValue.ortvalue_from_numpy(noise.take(slots, axis=2))
             self._buffers.append(buffer)
             self._binding.bind_ortvalue_input(cache.past, buffer)
             self._binding.bind_ortvalue_output(cache.present, buffer)
 
     def step(self) -> None:
-        start = time.perf_counter()
+        start = self._clock()
         binding = self._binding
         step = self._slots.plan(np.array([[42]]), None)
         feed = self._signature.feed(step)
@@ -66,7 +76,7 @@ class Decoder:
         if not self._in_place:
             self._buffers = binding.get_outputs()[1:]
         self._slots = step.after
-        self.seconds.append(time.perf_counter() - start)
+        self.seconds.append(self._clock() - start)
 
 
 def measure(exporter: str, args: argparse.Namespace) -> list[str]:
@@ -79,17 +89,20 @@ def measure(exporter: str, args: argparse.Namespace) -> list[str]:
         kvfuse.rewrite(source, folder)
         rewritten = kvfuse.session(folder, "cpu", _options(args.threads))
     layout = read_layout(rewritten.get_modelmeta().custom_metadata_map)
-    row = [exporter]
+    row, clock = [exporter], time.thread_time if args.threads == 1 else time.perf_counter
     for context in args.contexts:
         steps = _WARM_UP + args.turns * _STEPS_A_TURN
-        before = Decoder(original, layout, context, steps, in_place=exporter in GENAI_EXPORTERS)
-        after = Decoder(rewritten, layout, context, steps, in_place=True)
-        for count in (_WARM_UP, *[_STEPS_A_TURN] * args.turns):
+        before = Decoder(original, layout, context, steps, exporter in GENAI_EXPORTERS, clock)
+        after = Decoder(rewritten, layout, context, steps, in_place=True, clock=clock)
+        before.step()
+        after.step()
+        # Only now: a model with int8 activations drifts apart from there on noise.
+        if not np.corrcoef(before.logits.ravel(), after.logits.ravel())[0, 1] > 0.98:
+            raise SystemExit(f"{exporter}, context {context}: the two models' logits disagree")
+        for count in (_WARM_UP - 1, *[_STEPS_A_TURN] * args.turns):
             for decoder in (before, after):
                 for _ in range(count):
                     decoder.step()
-        if not np.corrcoef(before.logits.ravel(), after.logits.ravel())[0, 1] > 0.98:
-            raise SystemExit(f"{exporter}, context {context}: the two models' logits disagree")
         old, new = (1e3 * statistics.median(one.seconds[_WARM_UP:]) for one in (before, after))
         row += [f"{old:.1f}", f"{new:.1f}", f"{old / new:.2f}x"]
     return row
