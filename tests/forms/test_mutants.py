@@ -27,9 +27,9 @@ class Mutant:
         ir.external_data.load_to_model(self.model)
         ir.passes.common.LiftConstantsToInitializersPass(True, 0)(self.model)
         changes = self._other_op, self._other_order, self._other_constant, self._other_attribute
-        while not self.random.choice(changes)(node := self.random.choice(list(self.model.graph))):
+        nodes = list(self.model.graph)
+        while not self.random.choice(changes)(self.random.choice(nodes)):
             pass
-        self.node = node
 
     def save(self, path):
         ir.save(self.model, path)
