@@ -3,6 +3,8 @@ VENV ?= .venv
 PROMPT ?= What is the capital of France?
 TESTS ?= -n 2
 
+export ORT_DISABLE_TELEMETRY = 1
+
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 PINS := requirements-dev.txt
@@ -33,7 +35,7 @@ sanitize: install
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run -Werror $(shell find custom_ops tests -name '*.h' -o -name '*.cpp')
+	$(BIN)/clang-format --dry-run -Werror $(shell find custom_ops tests examples -name '*.h' -o -name '*.cpp')
 	$(BIN)/mypy -p kvfuse -p models -p benchmarks
 
 install: $(VENV)/.installed

@@ -9,6 +9,8 @@ import kvfuse
 from tests.simulator import rocm, trace
 from tests.simulator.building import BUILD
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # before anything loads ONNX Runtime
+
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="use the real GPU, not the simulator")

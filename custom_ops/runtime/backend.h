@@ -29,6 +29,8 @@ class Backend {
 
   virtual ~Backend() = default;
 
+  const Library& library() const { return library_; }
+
   // Throws if there is no device.
   virtual std::vector<Properties> devices() = 0;
   virtual void make_current(int ordinal) = 0;

@@ -12,12 +12,6 @@ constexpr Enumerators kHipblas{111, 112, 2, 160}, kCublas{0, 1, 68, -1};
 
 int type_code(DType type) { return type == DType::kFloat ? 0 : type == DType::kHalf ? 2 : 14; }
 
-Library open(Vendor vendor) {
-  if (vendor == Vendor::kAmd)
-    return Library(vendor, {"libhipblas.so", "libhipblas.so.3", "libhipblas.so.2"});
-  return Library(vendor, {"libcublas.so.13", "libcublas.so.12"});
-}
-
 // ROCm 7 gave the _v2 function the plain name; before, the plain one took other enumerations.
 const char* hip_gemm(const Library& library) {
   return library.has("hipblasGemmEx_v2") ? "hipblasGemmEx_v2" : "hipblasGemmEx";
@@ -25,10 +19,16 @@ const char* hip_gemm(const Library& library) {
 
 }  // namespace
 
+Library open_blas(Vendor vendor) {
+  if (vendor == Vendor::kAmd)
+    return Library(vendor, {"libhipblas.so", "libhipblas.so.3", "libhipblas.so.2"});
+  return Library(vendor, {"libcublas.so.13", "libcublas.so.12"});
+}
+
 Blas::Blas(Device& device)
     : device_(device),
       is_amd_(device.properties().vendor == Vendor::kAmd),
-      library_(open(device.properties().vendor)),
+      library_(open_blas(device.properties().vendor)),
       gemm_(library_, is_amd_ ? hip_gemm(library_) : "cublasGemmEx") {
   library_.call(is_amd_ ? "hipblasCreate" : "cublasCreate_v2", &handle_);
   if (!is_amd_) workspace_ = device.allocate(kWorkspaceBytes);

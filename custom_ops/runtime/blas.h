@@ -32,4 +32,7 @@ class Blas {
   Owned workspace_;
 };
 
+// Throws if it is not installed.
+Library open_blas(Vendor vendor);
+
 }  // namespace kvfuse::gpu

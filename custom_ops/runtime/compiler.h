@@ -12,6 +12,7 @@ class Compiler {
   // Machine code for an architecture such as gfx942 or sm_90. It needs no GPU.
   std::string compile(const std::string& source, const std::string& architecture) const;
 
+  const Library& library() const { return library_; }
   std::string version() const { return text(prefix_, ' ', major_, '.', minor_); }
 
  private:

@@ -14,16 +14,20 @@ Inventory discover() {
   Inventory found;
   for (const Vendor vendor : {Vendor::kAmd, Vendor::kNvidia}) {
     const bool is_amd = vendor == Vendor::kAmd;
+    const char* name = is_amd ? "AMD" : "NVIDIA";
     std::vector<Properties> gpus;
     try {
       const std::shared_ptr<Backend> backend = is_amd ? open_hip() : open_cuda();
+      found.libraries.emplace_back(text(name, " runtime"), backend->library().path());
       gpus = backend->devices();
       require(!gpus.empty(), "the runtime sees no GPU");
       const auto compiler = std::make_shared<Compiler>(vendor);
+      found.libraries.emplace_back(text(name, " compiler"),
+                                   text(compiler->version(), ", ", compiler->library().path()));
       for (const Properties& gpu : gpus)
         found.devices.push_back(new Device(backend, compiler, gpu));
     } catch (const Error& error) {
-      found.missing += text(is_amd ? "AMD: " : "NVIDIA: ", error.what(), " (");
+      found.missing += text(name, ": ", error.what(), " (");
       if (gpus.empty()) {
         found.missing += is_amd ? "it takes a GPU and ROCm 6 or later, at ROCM_PATH or /opt/rocm"
                                 : "it takes a GPU and NVIDIA's driver";

@@ -73,6 +73,7 @@ struct Inventory {
   std::vector<Device*> devices;  // the usable ones
   std::string missing;           // if there are none, what to install
   bool has_gpu = false;
+  std::vector<std::pair<std::string, std::string>> libraries;  // the kind and file of each found
 
   Device* find(Vendor vendor, int ordinal) const;  // null if it is not among the usable ones
 };

@@ -20,6 +20,7 @@ class Library {
   // Opens a library that this one loads by name but would not find.
   void preload_sibling(const std::string& file) const;
 
+  const std::string& path() const { return path_; }
   bool has(const std::string& name) const;
 
   // Every function that kvfuse calls returns a status, which is 0 for success.

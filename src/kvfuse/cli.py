@@ -1,25 +1,23 @@
-"""The `kvfuse` command. Results go to stdout; progress and figures go to stderr."""
+"""The `kvfuse` command."""
 
-import json
 import logging
-import math
+import re
 import sys
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
-from rich.console import Console
-from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from . import comparison, devices, inspection, rewriting, runtime, sessions, store
+from . import comparison, devices, inspection, rewriting, runtime, sessions, store, timing
 from .chat import Chat
+from .doctor import diagnose
 from .generation import Generation
 from .graph_passes import Error, files
+from .plot import Plot
+from .terminal import note, progress, show, track
 from .text import Tokenizer, companions_folder, configured_end_tokens
 
 app = typer.Typer(
@@ -39,6 +37,9 @@ class CacheType(StrEnum):
     fp8 = "fp8"
 
 
+ModelArgument = Annotated[
+    str, typer.Argument(help="An ONNX file or folder, or a Hugging Face id or checkpoint.")
+]
 DtypeOption = Annotated[
     Dtype | None, typer.Option(help="Store a float32 model's weights and cache in this type.")
 ]
@@ -49,9 +50,7 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object.
 
 @app.command()
 def generate(
-    model: Annotated[
-        str, typer.Argument(help="An ONNX file or folder, or a Hugging Face id or checkpoint.")
-    ],
+    model: ModelArgument,
     prompt: Annotated[
         str | None, typer.Argument(help="What to ask. Without it, each line of input is a turn.")
     ] = None,
@@ -65,30 +64,24 @@ def generate(
     ] = None,
 ) -> None:
     """Answer a prompt or chat, greedily."""
-    runtime.onnxruntime()  # whatever is missing shows before a long export
     chosen = devices.choose(device)
-    if store.is_hub_id(model) or store.is_checkpoint(model):
-        source = files.find_model(store.exported(model, _progress))
-        dtype = dtype or (None if chosen is devices.CPU else Dtype.fp16)
-    else:
-        source = files.find_model(model)
-
+    source, dtype = _source(model, chosen, dtype)
     configs = companions_folder(source)
     text = Tokenizer(tokenizer or configs)
     if not raw and not text.has_chat_template:
-        _note("The model has no chat template, so it continues the prompt as it is.")
+        note("The model has no chat template, so it continues the prompt as it is.")
         raw = True
     text.encode(prompt or "", chat=not raw)  # a broken template shows before a long load
     end_tokens = text.end_tokens | configured_end_tokens(configs)
 
-    path = store.rewritten(source, dtype and dtype.value, _progress, kv_cache and kv_cache.value)
-    with _progress("Loading the model"):
+    path = store.rewritten(source, dtype and dtype.value, progress, kv_cache and kv_cache.value)
+    with progress("Loading the model"):
         session = sessions.session(path, chosen.id)
     if chosen is devices.CPU:
-        _note("Device: cpu")
+        note("Device: cpu")
     else:
         summary = inspection.describe_cpu_nodes(sessions.cpu_nodes(session))
-        _note(f"Device: {chosen.id} ({chosen.name}), {summary}")
+        note(f"Device: {chosen.id} ({chosen.name}), {summary}")
 
     chat = Chat(session, text, end_tokens, max_tokens, raw)
     if prompt is None:
@@ -111,11 +104,11 @@ def rewrite(
     ] = None,
 ) -> None:
     """Rewrite an exported model into kvfuse's ops, and say what fused."""
-    with _progress("Rewriting and calibrating the model" if calibrate else "Rewriting the model"):
+    with progress("Rewriting and calibrating the model" if calibrate else "Rewriting the model"):
         report = rewriting.rewrite(
             source, destination, dtype and dtype.value, kv_cache and kv_cache.value, calibrate
         )
-    _print(report)
+    show(report)
     if not report.fused_layers:
         raise typer.Exit(1)
 
@@ -126,12 +119,9 @@ def inspect(
     as_json: JsonOption = False,
 ) -> None:
     """Say what fuses, layer by layer, and what would stay on the CPU. Writes nothing."""
-    with _progress("Reading the model"):
+    with progress("Reading the model"):
         result = inspection.inspect(model)
-    if as_json:
-        _print_json(result, "fused_layers", "cache_bytes_per_token")
-    else:
-        _print(result)
+    show(result, as_json, "fused_layers", "cache_bytes_per_token")
 
 
 @app.command()
@@ -149,36 +139,69 @@ def verify(
     as_json: JsonOption = False,
 ) -> None:
     """Compare a rewritten model's logits with the original's. Exits with 1 on a mismatch."""
-    with _progress("Running both models"):
+    with progress("Running both models"):
         result = comparison.verify(original, rewritten, device, tolerance, prompt_tokens)
-    if as_json:
-        _print_json(result, "passed")
-    else:
-        _print(result)
+    show(result, as_json, "passed")
     if not result.passed:
+        raise typer.Exit(1)
+
+
+@app.command()
+def bench(
+    model: ModelArgument,
+    device: DeviceOption = "auto",
+    contexts: Annotated[
+        str | None, typer.Option(help="Lengths, between commas.", show_default="128,1024,4096")
+    ] = None,
+    turns: Annotated[int, typer.Option(min=1, help="Of four tokens, at each length.")] = 8,
+    dtype: DtypeOption = None,
+    kv_cache: CacheOption = None,
+    plot: Annotated[Path | None, typer.Option(help="Draw a .png, .svg or .pdf file.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Time decoding before and after the rewrite, over context lengths."""
+    if contexts is not None and not re.fullmatch(r" *[1-9][0-9]* *(, *[1-9][0-9]* *)*", contexts):
+        raise typer.BadParameter("give lengths such as 128,8000", param_hint="--contexts")
+    lengths = None if contexts is None else list(map(int, contexts.split(",")))
+    picture, chosen = plot and Plot(plot), devices.choose(device)
+    source, dtype = _source(model, chosen, dtype)
+    path = store.rewritten(source, dtype and dtype.value, progress, kv_cache and kv_cache.value)
+    if path == source:
+        note("The model is rewritten already; name the original to compare the two.")
+    note("Loading...")
+    original = None if path == source else source
+    result = timing.bench(original, path, chosen.id, lengths, turns, partial(track, "Timing"))
+    show(result, as_json)
+    if picture:
+        picture.save(result)
+
+
+@app.command()
+def doctor(as_json: JsonOption = False) -> None:
+    """Show what kvfuse finds here, and what to do about what is missing."""
+    result = diagnose()
+    show(result, as_json, "can_run")
+    if not result.can_run:
         raise typer.Exit(1)
 
 
 def main() -> None:
     logging.getLogger("onnx_ir").setLevel(logging.ERROR)  # it warns of damage that we then name
-    warnings.showwarning = lambda message, *_, **__: _note(f"warning: {message}")
+    warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
     try:
         app(prog_name="kvfuse")
     except (Error, OSError) as error:
-        _note(f"error: {error}")
+        note(f"error: {error}")
         sys.exit(1)
 
 
-def _print(result: object) -> None:
-    print("\n".join(map(_printable, str(result).splitlines())))
-
-
-def _print_json(result: Any, *properties: str) -> None:
-    def without_infinity(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-        return {name: None if value == math.inf else value for name, value in fields}
-
-    summary = {name: getattr(result, name) for name in properties}
-    print(json.dumps(summary | asdict(result, dict_factory=without_infinity), indent=2))
+def _source(model: str, device: devices.Device, dtype: Dtype | None) -> tuple[Path, Dtype | None]:
+    """The ONNX file that MODEL stands for, exported if need be, and the type to rewrite it in."""
+    runtime.onnxruntime()  # its absence shows before a long export
+    if not (store.is_hub_id(model) or store.is_checkpoint(model)):
+        return files.find_model(model), dtype
+    source = files.find_model(store.exported(model, progress))
+    return source, dtype or (None if device is devices.CPU else Dtype.fp16)
 
 
 def _converse(chat: Chat) -> None:
@@ -190,7 +213,7 @@ def _converse(chat: Chat) -> None:
         return None
     import readline  # noqa: F401  (it gives `input` line editing)
 
-    _note("Ctrl-C stops an answer, and Ctrl-D ends the chat.")
+    note("Ctrl-C stops an answer, and Ctrl-D ends the chat.")
     while True:
         try:
             prompt = input("> ").strip()
@@ -200,9 +223,9 @@ def _converse(chat: Chat) -> None:
             if prompt:
                 _answer(chat, prompt)
         except Error as error:
-            _note(f"error: {error}")
+            note(f"error: {error}")
         except KeyboardInterrupt:
-            _note("Stopped.")
+            note("Stopped.")
 
 
 def _answer(chat: Chat, prompt: str) -> None:
@@ -213,7 +236,7 @@ def _answer(chat: Chat, prompt: str) -> None:
     finally:
         print(flush=True)
     assert chat.generation is not None
-    _note(_figures(chat.generation))
+    note(_figures(chat.generation))
 
 
 def _figures(generation: Generation) -> str:
@@ -228,24 +251,3 @@ def _figures(generation: Generation) -> str:
         figures += f", {generation.decode_steps / generation.decode_seconds:.1f} tokens/s"
         figures += f", {generation.decode_bytes / generation.decode_seconds / 1e9:.1f} GB/s"
     return figures + "."
-
-
-@contextmanager
-def _progress(activity: str) -> Iterator[None]:
-    if not sys.stderr.isatty():
-        _note(f"{activity}...")
-        yield
-        return
-    columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
-    with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
-        progress.add_task(activity, total=None)
-        yield
-
-
-def _note(message: str) -> None:
-    print(_printable(message), file=sys.stderr, flush=True)
-
-
-def _printable(text: str) -> str:
-    """One line that cannot steer a terminal: names in it come from files and models."""
-    return "".join(character if character.isprintable() else " " for character in text)

@@ -40,23 +40,34 @@ def choose(device: str) -> Device:
         raise Error(f"device must be auto, cpu, gpu or gpu:N, not {device!r}")
     if device == "cpu":
         return CPU
-    is_present, missing = _probe()
-    if device == "auto" and missing and not is_present:
+    if device == "auto" and not _probe()[0]:
         return CPU
     try:
-        if missing:
-            raise Error(missing)
-        gpus = _registered_gpus() or _register()
+        found = gpus()
     except Error as error:
         if device != "auto":
             raise Error(f"no usable GPU: {error}") from error
         warnings.warn(f"running on the CPU, as the GPU is unusable: {error}", stacklevel=3)
         return CPU
-    for gpu in gpus:
+    for gpu in found:
         if match[1] is None or gpu.id == f"gpu:{int(match[1])}":
             return gpu
-    usable = ", ".join(f"{gpu.id} ({gpu.name})" for gpu in gpus)
+    usable = ", ".join(f"{gpu.id} ({gpu.name})" for gpu in found)
     raise Error(f"there is no {device}; the usable GPUs are {usable}")
+
+
+def gpus() -> list[Device]:
+    """The usable GPUs, or an Error that says what is missing."""
+    if missing := _probe()[1]:
+        raise Error(missing)
+    return _registered_gpus() or _register()
+
+
+def vendor_software() -> list[tuple[str, bool, str]]:
+    """The runtimes, compilers and BLAS: whether each was found, and where, or else what to do."""
+    lines = _provider().KvfuseSoftware().decode(errors="replace").splitlines()
+    fields = (line.split("\t", 2) for line in lines)
+    return [(subject, found == "1", detail) for subject, found, detail in fields]
 
 
 def input_memories(session: "InferenceSession") -> dict[str, GpuMemory]:
@@ -81,7 +92,8 @@ def copy_on(gpu: GpuMemory, copies: Integers) -> None:
 def _provider() -> ctypes.CDLL:
     """For what ORT's interface has no place for."""
     library = ctypes.CDLL(provider_path())
-    library.KvfuseMissingGpu.restype = library.KvfuseCopy.restype = ctypes.c_char_p
+    for function in (library.KvfuseMissingGpu, library.KvfuseSoftware, library.KvfuseCopy):
+        function.restype = ctypes.c_char_p
     return library
 
 

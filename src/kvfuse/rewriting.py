@@ -1,6 +1,8 @@
-"""`kvfuse.rewrite`: the graph passes, and the calibration that has to run the model."""
+"""`kvfuse.rewrite`: the graph passes, and the steps that need the native libraries."""
 
-from . import graph_passes
+from pathlib import Path
+
+from . import genai, graph_passes
 from .calibration import Calibration
 from .graph_passes import Error, Report, files
 
@@ -16,11 +18,17 @@ def rewrite(
 
     `dtype`, "fp16" or "bf16", stores a float32 model's weights and cache in that type.
     `kv_cache="fp8"` stores the cache in 8 bits, with scales fitted to the text file `calibrate` if
-    there is one. Given a folder, its config and tokenizer files are copied too.
+    there is one. Given a folder, its config and tokenizer files are copied too, and one of
+    onnxruntime-genai's is set up to load the CPU kernels.
     """
-    if calibrate is None:
-        return graph_passes.rewrite(src, dst, dtype, kv_cache)
-    if kv_cache is None:
-        raise Error("calibration fits the scales of an fp8 cache; ask for one: --kv-cache fp8")
-    calibration = Calibration(calibrate, files.find_model(src))
-    return graph_passes.rewrite(src, dst, dtype, kv_cache, calibration.fit_scales)
+    source, fit_scales = files.find_model(src), None
+    if calibrate is not None:
+        if kv_cache is None:
+            raise Error("calibration fits the scales of an fp8 cache; ask for one: --kv-cache fp8")
+        fit_scales = Calibration(calibrate, source).fit_scales
+    config = genai.planned_config(source.parent) if Path(src).is_dir() else None
+    report = graph_passes.rewrite(src, dst, dtype, kv_cache, fit_scales)
+    result = files.output_path(src, dst, set())
+    if config and report.fused_layers and not result.parent.samefile(source.parent):
+        genai.set_up(result, config)
+    return report

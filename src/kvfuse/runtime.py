@@ -1,5 +1,6 @@
 """ONNX Runtime, imported on first use: rewriting needs none, and the wheel is the user's choice."""
 
+from importlib import metadata
 from types import ModuleType
 from typing import Any
 
@@ -7,20 +8,33 @@ from .graph_passes import Error
 
 LIBRARY_VERSION = (1, 22)
 PROVIDER_VERSION = (1, 24)
+_LAST_ROCM_WHEEL = (1, 22)
 FATAL_ONLY = 4  # ORT's log severity
 
 
 def onnxruntime(oldest: tuple[int, int] = LIBRARY_VERSION) -> ModuleType:
     """The `onnxruntime` module, or an Error that says what to install."""
-    remedy = f"pip install --upgrade 'onnxruntime>={oldest[0]}.{oldest[1]}'"
     try:
         import onnxruntime as ort
     except ImportError as error:
-        raise Error(f"ONNX Runtime cannot be imported ({error}): {remedy}") from error
+        raise Error(f"ONNX Runtime cannot be imported ({error}): {_remedy(oldest)}") from error
     if tuple(map(int, ort.__version__.split(".")[:2])) < oldest:
-        raise Error(f"ONNX Runtime {ort.__version__} is too old: {remedy}")
+        raise Error(f"ONNX Runtime {ort.__version__} is too old: {_remedy(oldest)}")
     module: ModuleType = ort
     return module
+
+
+def wheels() -> list[str]:
+    """The installed distributions that provide `onnxruntime`, in the order of sys.path."""
+    return list(dict.fromkeys(metadata.packages_distributions().get("onnxruntime", [])))
+
+
+def _remedy(oldest: tuple[int, int]) -> str:
+    """Installing a second wheel would overwrite files of the first."""
+    wheel, version = next(iter(wheels()), "onnxruntime"), f">={oldest[0]}.{oldest[1]}"
+    if wheel == "onnxruntime-rocm" and oldest > _LAST_ROCM_WHEEL:
+        return f"pip uninstall {wheel} && pip install 'onnxruntime{version}'"
+    return f"pip install --upgrade '{wheel}{version}'"
 
 
 def run_options() -> Any:

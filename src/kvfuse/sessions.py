@@ -41,10 +41,10 @@ def session(
         raise Error(f"{model}: {runtime.cause(error)}") from error
 
 
-def stock_session(model: Path) -> "InferenceSession":
+def stock_session(model: Path, options: "SessionOptions | None" = None) -> "InferenceSession":
     """Opens an ONNX file on ORT's CPU provider, with nothing of kvfuse loaded."""
     ort = runtime.onnxruntime()
-    options = ort.SessionOptions()
+    options = options or ort.SessionOptions()
     options.log_severity_level = runtime.FATAL_ONLY
     try:
         return ort.InferenceSession(model, options, [_CPU_PROVIDER], enable_fallback=False)

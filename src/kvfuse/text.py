@@ -34,10 +34,10 @@ class Tokenizer:
             raise Error(f"{file}: not a tokenizer ({error})") from error
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
-        config = _read_json(folder / "tokenizer_config.json")
+        config = read_json(folder / "tokenizer_config.json")
         self._special_tokens = {
             name: token.get("content") if isinstance(token, dict) else token
-            for name, token in (_read_json(folder / "special_tokens_map.json") | config).items()
+            for name, token in (read_json(folder / "special_tokens_map.json") | config).items()
             if name.endswith("_token") and isinstance(token, str | dict)
         }
         self._template = _chat_template(folder, config)
@@ -125,7 +125,7 @@ def configured_end_tokens(folder: Path) -> set[int]:
     """Every end token that the model's configs in `folder` name."""
     tokens: set[int] = set()
     for name in ("generation_config.json", "genai_config.json", "config.json"):
-        config = _read_json(folder / name)
+        config = read_json(folder / name)
         section = config["model"] if isinstance(config.get("model"), dict) else config
         entry = section.get("eos_token_id")
         for token in entry if isinstance(entry, list) else [] if entry is None else [entry]:
@@ -154,7 +154,7 @@ def _read_text(file: Path) -> str:
         raise Error(f"{file}: not UTF-8; save it again in that encoding") from error
 
 
-def _read_json(file: Path) -> dict[str, Any]:
+def read_json(file: Path) -> dict[str, Any]:
     """The object in `file`, or an empty one if there is no such file."""
     try:
         content = json.loads(file.read_bytes()) if file.exists() else {}

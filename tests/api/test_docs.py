@@ -32,7 +32,7 @@ def test_the_command_line_page(command):
         assert outcome.out.strip()
 
 
-@pytest.mark.parametrize("name", ["generate", "rewrite", "inspect", "verify"])
+@pytest.mark.parametrize("name", typer.main.get_command(cli.app).commands)
 def test_the_page_lists_each_commands_options(name):
     page = (ROOT / "docs" / "command-line.md").read_text("utf-8")
     section = page.split(f"\n## {name}\n")[1].split("\n## ")[0]
