@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from . import validity
 from .errors import Error
-from .ops import DOMAIN, VERSION
+from .ops import DOMAIN, VERSION, variants
 
 StrPath = str | os.PathLike[str]
 
@@ -56,6 +56,7 @@ def load(path: Path) -> ir.Model:
                 f"{path}: uses {DOMAIN} version {version}, and this kvfuse reads up to {VERSION}; "
                 "upgrade kvfuse"
             )
+        variants.drop_numbers(model)
         if defect := next(validity.defects(model), None):
             raise Error(f"{path}: the model is damaged: {defect}")
         for location, size in _data_sizes(model).items():
@@ -174,7 +175,8 @@ def save(model: ir.Model, path: Path, copies: Iterable[Path] = ()) -> None:
             staged = folder / "new" / path.name
             staged.parent.mkdir()
             data = _data_path(staged)
-            ir.save(model, staged, "protobuf", data.name, _SMALLEST_EXTERNAL_TENSOR)
+            with variants.numbered(model):
+                ir.save(model, staged, "protobuf", data.name, _SMALLEST_EXTERNAL_TENSOR)
             if data.exists() and not data.stat().st_size:
                 data.unlink()
             for file in copies:

@@ -169,16 +169,16 @@ struct CustomOp : OrtCustomOp {
     return new Implementation(attributes, level);
   }
 
-  CustomOp(const char* op_name, Factory op_factory, cpu::IsaLevel isa_level,
+  CustomOp(std::string op_name, Factory op_factory, cpu::IsaLevel isa_level,
            std::vector<Parameter> op_inputs, std::vector<DType> op_outputs)
       : OrtCustomOp{},
-        name(op_name),
+        name(std::move(op_name)),
         factory(op_factory),
         level(isa_level),
         inputs(std::move(op_inputs)),
         outputs(std::move(op_outputs)) {
     version = kApiWithParallelFor;
-    GetName = [](Self op) { return of(op).name; };
+    GetName = [](Self op) { return of(op).name.c_str(); };
     GetExecutionProviderType = [](Self) { return "CPUExecutionProvider"; };
     GetInputTypeCount = [](Self op) { return of(op).inputs.size(); };
     GetInputType = [](Self op, size_t i) {
@@ -209,17 +209,26 @@ struct CustomOp : OrtCustomOp {
     KernelDestroy = [](void* state) { delete static_cast<Kernel*>(state); };
   }
 
-  const char* name;
+  std::string name;
   Factory factory;
   cpu::IsaLevel level;
   std::vector<Parameter> inputs;
   std::vector<DType> outputs;
 };
 
+// A file names an op's variants Append, Append_2 and so on; one with no kernel runs as its body.
+// Each that is registered adds 2 ms to opening a session, so a session may ask for more.
+constexpr int kUsualVariants = 4;
+
+int variants_of(OrtSessionOptions* options) {
+  return std::max(kUsualVariants, std::atoi(config_entry(options, "kvfuse.variants").c_str()));
+}
+
 // Sessions point into this, so it lives as long as the library.
 struct Domain {
-  explicit Domain(cpu::IsaLevel level)
-      : handle(get<OrtCustomOpDomain*>(api->CreateCustomOpDomain, kDomain)) {
+  Domain(cpu::IsaLevel level, int variant_count)
+      : variants(variant_count),
+        handle(get<OrtCustomOpDomain*>(api->CreateCustomOpDomain, kDomain)) {
     constexpr DType kAny = DType::kUndefined, kInt32 = DType::kInt32, kInt64 = DType::kInt64,
                     kBool = DType::kBool, kFloat = DType::kFloat;
     const Parameter any = optional(kAny), ints = optional(kInt32), longs = optional(kInt64),
@@ -252,10 +261,13 @@ struct Domain {
   template <class Implementation>
   void add(const char* name, cpu::IsaLevel level, std::vector<Parameter> inputs,
            std::vector<DType> outputs) {
-    ops.emplace_back(name, CustomOp::make<Implementation>, level, std::move(inputs),
-                     std::move(outputs));
+    for (int variant = 1; variant <= variants; ++variant) {
+      ops.emplace_back(variant == 1 ? name : text(name, '_', variant),
+                       CustomOp::make<Implementation>, level, inputs, outputs);
+    }
   }
 
+  int variants;
   OrtCustomOpDomain* handle;
   std::deque<CustomOp> ops;
 };
@@ -266,10 +278,12 @@ KVFUSE_EXPORT OrtStatus* RegisterCustomOps(OrtSessionOptions* options, const Ort
   if (OrtStatus* status = connect(base, kApiWithParallelFor, "CPU library")) return status;
   return guarded([&] {
     static std::mutex mutex;
-    static std::map<cpu::IsaLevel, Domain> domains;
+    static std::map<std::pair<cpu::IsaLevel, int>, Domain> domains;
     const cpu::IsaLevel level = cpu::isa_level(config_entry(options, "kvfuse.cpu_isa"));
     const std::lock_guard lock(mutex);
-    check(api->AddCustomOpDomain(options, domains.try_emplace(level, level).first->second.handle));
+    const int variants = variants_of(options);
+    const Domain& domain = domains.try_emplace({level, variants}, level, variants).first->second;
+    check(api->AddCustomOpDomain(options, domain.handle));
   });
 }
 

@@ -31,6 +31,7 @@ class Reader {
     gpu::Node node;
     node.name = get<const char*>(api->Node_GetName, source);
     node.op = get<const char*>(api->Node_GetOperatorType, source);
+    node.op = node.op.substr(0, node.op.find('_'));  // Project_2 is a variant of Project
     for (const OrtValueInfo* input : inputs_of(source)) node.inputs.push_back(id_of(input));
     for (const OrtValueInfo* output : outputs_of(source)) node.outputs.push_back(id_of(output));
     for (const OrtOpAttr* attribute :

@@ -6,11 +6,13 @@ from typing import TYPE_CHECKING
 
 from . import devices, runtime
 from .graph_passes import Error, files
+from .graph_passes.ops import variants
 from .libraries import library_path
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession, SessionOptions
 
+_CPU_OPS = ("Locate", "LocatePages", "Append", "Attention")
 _CPU_PROVIDER = "CPUExecutionProvider"
 
 
@@ -24,11 +26,13 @@ def session(
     ort = runtime.onnxruntime()
     gpu = devices.choose(device).ep_device
     model = files.find_model(path)
-    files.load(model)  # names a damaged or too new file more clearly than ORT does
+    loaded = files.load(model)  # names a damaged or too new file more clearly than ORT does
     if options is None:
         options = ort.SessionOptions()
-    library = library_path()
+    library, variant_count = library_path(), variants.most(loaded, _CPU_OPS)
+    del loaded
     try:
+        options.add_session_config_entry("kvfuse.variants", str(variant_count))
         options.register_custom_ops_library(library)
         if gpu is not None:
             options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from . import graph_passes
+from . import graph_passes, runtime
 from .graph_passes import Error, files, rewrite
 from .graph_passes.layout import METADATA_KEY
 
@@ -41,7 +41,8 @@ def exported(model: str, progress: Progress) -> Path:
     label, key = model, "export"
     if (local := Path(model).resolve()).is_dir():
         label, key = local.name, _stamps(file for file in local.iterdir() if file.is_file())
-    return _entry(label, key, lambda folder: _export(model, folder, progress))
+    opset = 18 if runtime.onnxruntime().__version__.startswith("1.22.") else 23
+    return _entry(label, f"{key} {opset}", lambda folder: _export(model, folder, opset, progress))
 
 
 def rewritten(
@@ -96,7 +97,7 @@ def _entry(label: str, key: str, write: Callable[[Path], None]) -> Path:
     return folder
 
 
-def _export(model_id: str, folder: Path, progress: Progress) -> None:
+def _export(model_id: str, folder: Path, opset: int, progress: Progress) -> None:
     is_local = Path(model_id).is_dir()
     subject = f"{model_id} " + ("holds no ONNX file" if is_local else "is no file or folder")
     try:
@@ -118,7 +119,7 @@ def _export(model_id: str, folder: Path, progress: Progress) -> None:
             progress(f"Exporting {model_id} to ONNX (once; this takes minutes)"),
             warnings.catch_warnings(action="ignore"),
         ):
-            export_dynamo(model_id, folder)
+            export_dynamo(model_id, folder, opset)
     except Exception as error:  # the hub, transformers and torch share no narrower base
         summary = " ".join(str(error).strip().splitlines()[:3])
         raise Error(f"{subject}, and exporting it failed: {summary}") from error

@@ -45,7 +45,7 @@ def test_cpu_nodes_needs_a_gpu_session(opened):
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("model.onnx", "ONNX model"), ("model.onnx.data", "missing or cut off")],
+    [("model.onnx", "is empty|cut off"), ("model.onnx.data", "is cut off")],
 )
 @pytest.mark.parametrize("kept", [0, 1000])
 def test_a_file_that_is_cut_off(rewritten, tmp_path, name, message, kept):

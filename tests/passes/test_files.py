@@ -11,7 +11,7 @@ import pytest
 
 import kvfuse
 from benchmarks.rewrite_scale import cost
-from kvfuse.graph_passes import bands
+from kvfuse.graph_passes import bands, files
 from models import seeded
 from models.exports import export
 
@@ -52,7 +52,7 @@ def test_the_band_size_changes_no_byte(tmp_path, monkeypatch, exporter, family, 
 @pytest.mark.parametrize(("exporter", "family"), [("optimum", "tiny"), ("genai-fp32", "gemma2")])
 def test_a_tied_head_is_stored_once(tmp_path, exporter, family):
     kvfuse.rewrite(export(exporter, family), tmp_path)
-    graph = ir.load(tmp_path / "model.onnx").graph
+    graph = files.load(tmp_path / "model.onnx").graph
     (embed,) = _embeddings(graph)
     assert [node.op_type for node in embed.inputs[1].consumers()] == ["Embed", "Project"]
 
