@@ -51,7 +51,9 @@ def load(path: Path) -> ir.Model:
         model = ir.load(path.absolute(), format="protobuf")
         if not model.graph.outputs or not model.opset_imports:
             raise Error(f"{path}: not an ONNX model, or a cut-off one")
-        if (version := model.opset_imports.get(DOMAIN, VERSION)) > VERSION:
+        # A model that ORT has optimised imports every domain that its process knew.
+        has_our_ops = any(node.domain == DOMAIN for node in model.graph.all_nodes())
+        if has_our_ops and (version := model.opset_imports.get(DOMAIN, VERSION)) > VERSION:
             raise Error(
                 f"{path}: uses {DOMAIN} version {version}, and this kvfuse reads up to {VERSION}; "
                 "upgrade kvfuse"

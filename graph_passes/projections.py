@@ -6,6 +6,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from .blocks import repack
 from .editor import Editor
 from .errors import Declined
 from .graph import (
@@ -27,6 +28,7 @@ ROW_WISE = ("weight", "scales", "zero_points", "bias")  # one row for each outpu
 
 _NBITS_ATTRIBUTES = {"K", "N", "bits", "block_size", "accuracy_level"}
 _GATHER_ATTRIBUTES = {"bits", "block_size", "gather_axis", "quantize_axis"}
+_INT8_ACTIVATIONS = 4  # the accuracy level at which ORT runs DequantizeLinear and MatMul
 
 
 def fuse_projections(editor: Editor) -> None:
@@ -92,11 +94,41 @@ def _without_offset(ids: ir.Value) -> tuple[ir.Value, int]:
 def _product(editor: Editor, matrices: Matrices, node: ir.Node) -> None:
     x = operand(node, 0)
     dtype = editor.dtype(x)
-    if dtype in FLOAT_TYPES and (weight := matrices.projection(operand(node, 1))):
+    if dtype in FLOAT_TYPES and (found := _dequantiser(operand(node, 1))):
+        _dequantised_product(editor, node, *found)
+    elif dtype in FLOAT_TYPES and (weight := matrices.projection(operand(node, 1))):
         rows, width = shape_of(weight)
         sizes = {"in_features": width, "out_features": rows}
         y = editor.fused(PROJECT, [x, weight], [dtype], **sizes, widths=(rows,))
         editor.replace(node.outputs[0], *y)
+
+
+def _dequantiser(weight: ir.Value) -> tuple[ir.Node, bool] | None:
+    """The DequantizeLinear behind a weight, and whether it gives [in_features, out_features]."""
+    flip = producer(weight, "Transpose")
+    if flip is not None and tuple(attribute(flip, "perm", (1, 0))) != (1, 0):
+        return None
+    node = producer(operand(flip, 0) if flip else weight, "DequantizeLinear")
+    return None if node is None else (node, flip is None)
+
+
+def _dequantised_product(
+    editor: Editor, node: ir.Node, source: ir.Node, is_transposed: bool
+) -> None:
+    block_size, x = attribute(source, "block_size", 0), operand(node, 0)
+    if not block_size or attribute(source, "axis", 1) % 2 == is_transposed:
+        raise Declined(source, "only blocks along the product's inner axis are supported")
+    parts = operand(source, 0), operand(source, 1), optional(source, 2)
+    weights = repack(editor, source, parts, block_size, is_transposed)
+    y = editor.fused(
+        PROJECT,
+        [x, *weights.inputs],
+        [editor.dtype(x)],
+        **weights.settings,
+        accuracy_level=_INT8_ACTIVATIONS if is_transposed else 0,
+        widths=(weights.settings["out_features"],),
+    )
+    editor.replace(node.outputs[0], *y)
 
 
 def _quantised_product(editor: Editor, node: ir.Node) -> None:
@@ -128,14 +160,23 @@ def _quantised_embedding(editor: Editor, node: ir.Node) -> None:
         raise Declined(node, "only rows quantised along their length are supported")
     if shapes is None or len(shapes[0]) != 2 or dtype is None:
         raise Declined(node, "its table is not a matrix")
-    if reshape := producer(table, "Reshape"):  # a view of the tied head's blocks
-        table = operand(reshape, 0)
     bits, block_size = attribute(node, "bits", 4), attribute(node, "block_size", 128)
-    rows, width = shapes[0][0], shapes[0][1] * 8 // bits
-    if trimmed := _trimmed_width(result, width, block_size):
-        result, width = trimmed
-    settings = {"in_features": width, "out_features": rows, "bits": bits, "block_size": block_size}
-    weights = _blocks(editor, node, table, **settings)
+    if editor.dtype(table) == ir.DataType.UINT8:  # packed already
+        if reshape := producer(table, "Reshape"):  # a view of the tied head's blocks
+            table = operand(reshape, 0)
+        rows, width = shapes[0][0], shapes[0][1] * 8 // bits
+        if trimmed := _trimmed_width(result, width, block_size):
+            result, width = trimmed
+        settings = {
+            "in_features": width,
+            "out_features": rows,
+            "bits": bits,
+            "block_size": block_size,
+        }
+        weights = _blocks(editor, node, table, **settings)
+    else:
+        parts = table, operand(node, 2), optional(node, 3)
+        weights, settings = repack(editor, node, parts, block_size, is_transposed=False)
     ids = editor.cast(operand(node, 1), ir.DataType.INT64)
     y = editor.fused(EMBED, [ids, *weights], [dtype], **settings, to=int(dtype))
     editor.replace(result, *y)

@@ -20,11 +20,19 @@ def short_floats(model: ir.Model) -> set[ir.DataType]:
 def is_exact(model: ir.Model) -> bool:
     """Whether the model computes in float32. An accuracy level above 1 rounds activations."""
     levels = (node.attributes.get("accuracy_level") for node in _nodes(model))
-    return not (short_floats(model) or any(level and (level.value or 0) > 1 for level in levels))
+    rounds = any(level and (level.value or 0) > 1 for level in levels)
+    return not (short_floats(model) or rounds or _dequantisers_scales(model))
+
+
+def _dequantisers_scales(model: ir.Model) -> set[ir.Value]:
+    """While they are constant, ORT makes a MatMulNBits that rounds activations."""
+    scales = (node.inputs[1] for node in model.graph if node.op_type == "DequantizeLinear")
+    return {v for v in scales if v is not None and v.is_initializer() and not v.is_graph_input()}
 
 
 def widen(model: ir.Model) -> None:
     """Makes the model compute in float32, with the same weights."""
+    model.graph.inputs.extend(_dequantisers_scales(model))
     for value in _initializers(model):
         if value.const_value is not None and value.const_value.dtype in _SHORT_FLOATS:
             value.const_value = _through(value.const_value, _FLOAT)

@@ -76,6 +76,11 @@ def _cycle(proto):
     _first(proto, "Sigmoid").input[0] = "logits"
 
 
+def _newer(proto):
+    _first(proto, "Sigmoid").domain = "ai.kvfuse"
+    proto.opset_import.add(domain="ai.kvfuse", version=99)
+
+
 def _nested(proto):
     graph = proto.graph
     for _ in range(40):
@@ -94,10 +99,7 @@ DAMAGE = {
     "data above": (_data_moved_up(lambda _: "../moved"), "outside the model's folder"),
     "data absolute": (_data_moved_up(str), "outside the model's folder"),
     "data linked out": (_data_linked_out, "outside the model's folder"),
-    "a newer op set": (
-        _edited(lambda p: p.opset_import.add(domain="ai.kvfuse", version=99)),
-        "version 99.*upgrade kvfuse",
-    ),
+    "a newer op set": (_edited(_newer), "version 99.*upgrade kvfuse"),
     "a lost node": (
         _edited(lambda p: p.graph.node.remove(_first(p, "Sigmoid"))),
         "which nothing computes",
