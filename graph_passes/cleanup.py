@@ -2,13 +2,14 @@
 
 import math
 
+import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
 from .editor import Editor
 from .graph import attribute, is_constant, is_op, is_unread, operand, optional
 from .moves import drop_idle_moves, unflatten_tokens
-from .ops import DOMAIN
+from .ops import CONTRIB, DOMAIN
 from .weights import load_small_tensors, shape_of
 
 _LONGEST_FOLDED_VECTOR = 2**16
@@ -25,7 +26,7 @@ def inline_functions(model: ir.Model) -> None:
 
 
 def simplify(editor: Editor) -> None:
-    """Leaves constants as initializers, no Gemm, and no Identity or Cast that does nothing."""
+    """Leaves constants as initializers, products as MatMul, and no idle Identity or Cast."""
     common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(editor.model)
     load_small_tensors(editor.model)
     editor.tidy()
@@ -36,6 +37,10 @@ def simplify(editor: Editor) -> None:
     if products:
         editor.tidy()
         unflatten_tokens(editor)
+    if scaled := [node for node in editor.graph if is_op(node, "FusedMatMul", domain=CONTRIB)]:
+        for node in scaled:
+            _lower_fused_product(editor, node)
+        editor.tidy()
 
 
 def simplify_the_rest(editor: Editor) -> None:
@@ -72,6 +77,30 @@ def _lower_gemm(editor: Editor, node: ir.Node) -> None:
     if bias := optional(node, 2):
         y = editor.standard("Add", dtype, y, bias)
     editor.replace(node.outputs[0], y)
+
+
+def _lower_fused_product(editor: Editor, node: ir.Node) -> None:
+    """ORT's optimiser folds Transposes and a factor into FusedMatMul."""
+    dtype, factors = editor.dtype(operand(node, 0)), []
+    if dtype is None:
+        return
+    for index, side in enumerate("AB"):
+        value = operand(node, index)
+        shapes = editor.probes.shapes(value)
+        if shapes is None or len(shapes[0]) < 2:
+            return
+        axes = list(range(len(shapes[0])))
+        if attribute(node, f"transBatch{side}"):
+            axes = [*axes[1:-1], 0, axes[-1]]
+        if attribute(node, f"trans{side}"):
+            axes = [*axes[:-2], axes[-1], axes[-2]]
+        is_plain = axes == sorted(axes)
+        factors.append(value if is_plain else editor.standard("Transpose", dtype, value, perm=axes))
+    y = editor.standard("MatMul", dtype, *factors)
+    if (alpha := attribute(node, "alpha", 1.0)) != 1:
+        factor = editor.initializer("alpha", np.array(alpha, dtype.numpy()))
+        y = editor.standard("Mul", dtype, y, factor)
+    editor.substitute(node.outputs[0], y)
 
 
 def _fold_vectors(editor: Editor) -> None:

@@ -36,6 +36,7 @@ TOOLS = {
     "uint4 QDQ": _QDQ,
     "int4 QDQ": partial(_QDQ, is_symmetric=True),
     "optimised": partial(_optimised, level=ort.GraphOptimizationLevel.ORT_ENABLE_BASIC),
+    "extended": partial(_optimised, level=ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED),
 }
 
 
@@ -67,6 +68,16 @@ def _dequantised(w, x, dtype, has_zero_points, axis=1):
 def test_dequantised_rows(dtype, has_zero_points):
     build = partial(_dequantised, dtype=ir.DataType[dtype], has_zero_points=has_zero_points)
     assert ops(fused(build)) == ["Project"]
+
+
+@pytest.mark.parametrize("flag", ["transA", "transB", "transBatchA", "transBatchB"])
+def test_fused_products_become_plain_ones(flag):
+    def build(w, x):
+        a, b = (w.op("Reshape", w.op(kind, x), [4, 4, 4, 4]) for kind in ("Tanh", "Abs"))
+        y = w.op("com.microsoft:FusedMatMul", a, b, alpha=0.3, **{flag: 1})
+        return w.op("Neg", y)
+
+    assert "FusedMatMul" not in ops(fused(build, shape=(2, 4)))
 
 
 def test_blocks_across_the_outputs_are_left():
