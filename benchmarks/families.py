@@ -7,9 +7,10 @@ import sys
 import tempfile
 import traceback
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from tokenizers import Tokenizer
 
 import kvfuse
 from kvfuse import sessions
+from kvfuse.comparison import PROMPT_TOKENS
 from kvfuse.copying import CopyingCache
 from kvfuse.graph_passes.ops import DOMAIN
 from models import exports
@@ -38,6 +40,7 @@ TRAINED = ("openai-community/gpt2", "EleutherAI/pythia-14m")
 
 _PROMPT = "The history of the printing press begins"
 _GREEDY_TOKENS = 48
+_TRAINED_TOLERANCE = 1e-3  # pythia-14m differs from itself by more than verify's 1e-4
 
 
 @dataclass
@@ -61,7 +64,9 @@ class Cell(NamedTuple):
     is_right: bool = True
 
 
-def measure(original: Path, rewritten: Path, devices: Iterable[str]) -> Outcome:
+def measure(
+    original: Path, rewritten: Path, devices: Iterable[str], tolerance: float | None = None
+) -> Outcome:
     """Rewrites an export, and compares its logits with the original's on each device."""
     report = kvfuse.rewrite(original, rewritten)
     graph = ir.load(rewritten / "model.onnx").graph
@@ -70,7 +75,7 @@ def measure(original: Path, rewritten: Path, devices: Iterable[str]) -> Outcome:
         try:
             if device != "cpu":
                 outcome.left_to_cpu = kvfuse.cpu_nodes(kvfuse.session(rewritten, device))
-            verification = kvfuse.verify(original, rewritten, device)
+            verification = kvfuse.verify(original, rewritten, device, tolerance)
         except kvfuse.Error as error:
             outcome.faults.append(f"on {device}: {error}")
             continue
@@ -87,7 +92,7 @@ def cell(exporter: str, family: str, devices: Sequence[str]) -> Cell:
         failure = exports.recorded_failure(exporter, family)
         if failure is None:
             return Cell("not exported", [])
-        return Cell("no export", [failure.splitlines()[0].replace(family, "…")])
+        return Cell("no export", [failure.splitlines()[0].split(", ")[0].replace(family, "…")])
     with tempfile.TemporaryDirectory() as folder:
         outcome = measure(exports.folder_of(exporter, family), Path(folder), devices)
     refusals = [refusal.reason for refusal in outcome.report.declined[:1]]
@@ -141,21 +146,34 @@ def greedy(cache: Any, prompt: list[int]) -> list[int]:
     return tokens
 
 
+def self_difference(new_cache: Callable[[], CopyingCache], vocabulary: int) -> float:
+    """How much of a logit error is only float32's rounding."""
+    ids = np.random.default_rng(0).integers(vocabulary, size=(1, PROMPT_TOKENS))
+    whole, cache = new_cache().step(ids), new_cache()
+    stepped = np.concatenate([cache.step(one) for one in np.hsplit(ids, PROMPT_TOKENS)], axis=1)
+    return float(np.abs(stepped - whole).max() / np.abs(whole).max())
+
+
 def check_trained(original: Path, devices: Sequence[str]) -> bool:
     """Whether the rewritten model gives the greedy tokens of the original under stock ORT."""
     tokenizer = Tokenizer.from_file(str(original / "tokenizer.json"))
-    prompt, is_right = tokenizer.encode(_PROMPT).ids, True
+    prompt, session = tokenizer.encode(_PROMPT).ids, sessions.stock_session(original / "model.onnx")
     with tempfile.TemporaryDirectory() as folder:
-        outcome = measure(original, Path(folder), devices)
+        outcome = measure(original, Path(folder), devices, _TRAINED_TOLERANCE)
         print(f"{original.parent.name} ({original.name}): {outcome}", *outcome.faults, sep="\n")
+        is_right = not outcome.faults
         for device in devices:
             cache = kvfuse.KVCache(kvfuse.session(folder, device), capacity=128)
-            stock = CopyingCache(sessions.stock_session(original / "model.onnx"), cache.layout)
+            stock = CopyingCache(session, cache.layout)
             tokens = greedy(cache, prompt)
             is_same = tokens == greedy(stock, prompt)
             verdict = "the original's" if is_same else "NOT the original's"
             print(f"  {device}: {verdict} {_GREEDY_TOKENS} tokens: {tokenizer.decode(tokens)!r}")
             is_right &= is_same
+    drift = self_difference(
+        partial(CopyingCache, session, cache.layout), tokenizer.get_vocab_size()
+    )
+    print(f"  the original, given a prompt whole and then token by token, differs by {drift:.0e}")
     return is_right
 
 

@@ -30,7 +30,7 @@ ON_GPU = [
     ("genai-fp32", "phi3-longrope"),
     ("dynamo18", "gemma2"),
 ]
-WITH_OTHER_NODES = ("bloom", "gpt-neo", "gpt-oss")  # ALiBi, a mask kept as a bias, experts
+WITH_OTHER_NODES = ("bloom", "gpt-oss")  # ALiBi, experts
 
 
 @pytest.fixture(scope="session")
