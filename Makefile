@@ -13,13 +13,17 @@ ORT_INCLUDE = $(or $(KVFUSE_ORT_INCLUDE),$(abspath $(VENV))/native/ort/include/o
 SOURCES := pyproject.toml CMakeLists.txt \
 	$(shell find src graph_passes custom_ops -name __pycache__ -prune -o -print)
 
-.PHONY: demo test sanitize lint install clean
+.PHONY: demo test test-installs sanitize lint install clean
 
 demo: $(VENV)/.demo
 	$(BIN)/kvfuse generate HuggingFaceTB/SmolLM2-135M-Instruct "$(PROMPT)"
 
 test: install
 	$(BIN)/python -m pytest $(TESTS)
+
+test-installs: install
+	PYTHON=$(PYTHON) tests/installs.sh \
+		"$$($(BIN)/python -c 'from models.exports import *; print(export("genai-fp32", SMOLLM2))')"
 
 # The CPU library under AddressSanitizer and UBSan; unoptimised, because that compiles fastest.
 sanitize: export PATH := $(abspath $(BIN)):$(PATH)

@@ -120,7 +120,7 @@ def _needs_other_packages(exporter: str) -> bool:
 def packages(name: str, *requirements: str) -> Path:
     """A folder that holds just these packages, to go before the venv's on PYTHONPATH."""
     folder = _ROOT / "build" / name
-    pip = ("pip", "install", "--no-deps", "--no-compile", "--target", folder, *requirements)
+    pip = ("pip", "install", "--no-deps", "--no-compile", "--target", str(folder), *requirements)
     return _made_once(folder, lambda: _run(*pip))
 
 

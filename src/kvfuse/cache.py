@@ -64,7 +64,7 @@ class KVCache:
         return self._slots.lengths.flatten()
 
     @overload
-    def step(  # type: ignore[overload-overlap]
+    def step(
         self,
         input_ids: "torch.Tensor",
         attention_mask: ArrayLike | None = None,
@@ -121,7 +121,7 @@ class KVCache:
             # Beams differ only in their last few tokens. A row may be both read and written.
             starts = alike[np.arange(self.batch), rows]
             sizes = extents[rows] - starts
-            if len(moved := np.flatnonzero(sizes)):
+            if moved := np.flatnonzero(sizes).tolist():
                 spare = Buffers(self._kinds, len(moved), int(sizes.max()))
                 staged = [Run(index, 0, sizes[row]) for index, row in enumerate(moved)]
                 sources = [Run(rows[row], starts[row], sizes[row]) for row in moved]

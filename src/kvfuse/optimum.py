@@ -206,8 +206,8 @@ class ORTModelForCausalLM(optimum.onnxruntime.ORTModelForCausalLM):  # type: ign
             raise Error(
                 "past_key_values must be a kvfuse.optimum.InPlaceCache, as generate returns"
             )
-        arrays = map(_array, (input_ids, attention_mask, position_ids))
-        logits = past._append(self.session, *arrays, kept=logits_to_keep)
+        ids, mask, positions = map(_array, (input_ids, attention_mask, position_ids))
+        logits = past._append(self.session, ids, mask, positions, logits_to_keep)
         if isinstance(input_ids, torch.Tensor):
             logits = torch.from_numpy(logits).to(input_ids.device)
         output = CausalLMOutputWithPast(None, logits, None if use_cache is False else past)

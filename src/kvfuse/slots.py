@@ -70,7 +70,7 @@ class SharedSlots(NamedTuple):
 
     def cropped(self, lengths: Integers) -> "SharedSlots":
         mask = self.mask * (self.mask.cumsum(axis=1) <= lengths)
-        return SharedSlots(lengths, mask[:, : len(np.trim_zeros(mask.any(axis=0), "b"))])
+        return SharedSlots(lengths, mask[:, : mask.nonzero()[1].max(initial=-1) + 1])
 
 
 class PackedSlots(NamedTuple):

@@ -78,7 +78,7 @@ def steps_of(turns: int) -> int:
 
 
 def median_milliseconds(
-    steps: list[Callable[[], object]], turns: int, clock: Callable[[], float] = time.perf_counter
+    steps: list[Callable[[], None]], turns: int, clock: Callable[[], float] = time.perf_counter
 ) -> list[float]:
     """The functions take turns, so that a busy machine slows all alike."""
     seconds: list[list[float]] = [[] for _ in steps]
