@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Literal
 
 import onnx_ir as ir
@@ -33,6 +33,7 @@ class Layout:
     causal: bool = True  # whether no token attends to a later one
     in_place: bool = True  # whether nothing would take a buffer's capacity for the length
     rotary_switch: int | None = None  # the length above which the rotation changes
+    idle_inputs: list[str] = field(default_factory=list)  # scalars that are only handed back
 
     @classmethod
     def of(cls, model: ir.Model, unfused_layers: int) -> "Layout":
@@ -68,6 +69,7 @@ class Layout:
             causal=all(attribute(node, "causal") for node in filter(ATTENTION.matches, nodes)),
             in_place=all(map(_ignores_capacity, nodes)),
             rotary_switch=min(switches, default=None),
+            idle_inputs=[value.name or "" for value in filter(_is_idle, model.graph.inputs)],
         )
 
     @classmethod
@@ -114,6 +116,13 @@ def _only_locate_knows_slots(graph: ir.Graph) -> bool:
     inputs = {role(value): value for value in graph.inputs}
     has_slots = CACHE_POSITION in inputs and inputs[CACHE_POSITION].consumers()
     return MASK in inputs and is_passed_on(inputs[MASK]) and not has_slots
+
+
+def _is_idle(value: ir.Value) -> bool:
+    is_scalar = value.shape is not None and len(value.shape) == 0
+    readers = value.consumers()
+    is_handed_back = all(is_op(r, "Identity") and not r.outputs[0].uses() for r in readers)
+    return is_scalar and bool(readers) and is_handed_back
 
 
 def _ignores_capacity(node: ir.Node) -> bool:

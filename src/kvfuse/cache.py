@@ -45,6 +45,9 @@ class KVCache:
         self._logit_dtype = signature.logits.type.numpy()
         self._widens_logits = signature.logits.type == ir.DataType.BFLOAT16
         self._run_options = runtime.run_options()
+        self._idle_values = {
+            name: np.zeros((), signature.inputs[name].type.numpy()) for name in layout.idle_inputs
+        }
         self._adopt(self._allocate(batch, capacity))
         self._slots = empty_slots(layout.padding, batch, layout.takes_row_ends and layout.causal)
         # [batch, batch]: the leading slots that two rows have alike. None until a reorder.
@@ -168,7 +171,7 @@ class KVCache:
         before = self._slots.of_rows(rows)
         step = before.plan(*self._checked(input_ids, attention_mask, len(rows)))
         part = self._copy_of(rows, min(step.total, self.capacity))
-        logits = self._run(step, part.binding(self.session))
+        logits = self._run(step, self._bound(part))
         starts, sizes = before.extents, step.after.extents - before.extents
         added = [list(map(Run, named, starts, sizes)) for named in (rows, range(len(rows)))]
         self._buffers.copy(added[0], part, added[1])
@@ -189,7 +192,13 @@ class KVCache:
         return new
 
     def _adopt(self, new: Buffers) -> None:
-        self._buffers, self._binding = new, new.binding(self.session)
+        self._buffers, self._binding = new, self._bound(new)
+
+    def _bound(self, cache: Buffers) -> Any:
+        binding = cache.binding(self.session)
+        for name, zero in self._idle_values.items():
+            binding.bind_cpu_input(name, zero)
+        return binding
 
     def _rows(self, rows: ArrayLike) -> Integers:
         indices = _integers("rows", rows)
@@ -220,9 +229,10 @@ class KVCache:
                 "the model does not take its length from attention_mask or seqlens_k, so its cache "
                 "cannot be written in place; call the session's `run` as for the original"
             )
-        if others := signature.other_inputs(self.layout):
-            names = ", ".join(tensor.name for tensor in others)
-            raise Error(f"KVCache cannot feed the model's inputs {names}")
+        fed = {tensor.name for tensor in signature.step_inputs.values()}
+        fed |= {cache.past for cache in self.layout.caches} | {*self.layout.idle_inputs}
+        if others := [name for name in signature.inputs if name not in fed]:
+            raise Error(f"KVCache cannot feed the model's inputs {', '.join(others)}")
 
     def _checked(
         self, input_ids: ArrayLike, attention_mask: ArrayLike | None, batch: int

@@ -167,6 +167,24 @@ def test_int32_inputs(exporter, tmp_path, device):
         cache.step([[2**32 + 5], [5]])
 
 
+@pytest.mark.parametrize("op_type", ["Identity", "Neg"])
+def test_state_that_is_no_cache(tmp_path, op_type):
+    """transformers' exporter hands a window's size through. State that changes is refused."""
+
+    def add_state(graph):
+        graph.inputs.append(ir.val("input.size", ir.DataType.INT64, []))
+        graph.outputs.append(ir.val("output.size", ir.DataType.INT64, []))
+        graph.append(ir.node(op_type, [graph.inputs[-1]], outputs=[graph.outputs[-1]]))
+
+    kvfuse.rewrite(stock.edited(export("genai-fp32"), tmp_path / "in", add_state), tmp_path / "out")
+    session = kvfuse.session(tmp_path / "out", "cpu")
+    if op_type == "Identity":
+        converse(kvfuse.KVCache(session, capacity=4), [[[1, 1]], [[1]]], "genai-fp32")
+    else:
+        with pytest.raises(kvfuse.Error, match=r"cannot feed the model's inputs input\.size"):
+            kvfuse.KVCache(session)
+
+
 def test_an_input_that_it_cannot_feed(rewritten, tmp_path):
     def add_input(graph):
         graph.inputs.append(ir.val("adapter", ir.DataType.FLOAT, [4]))
