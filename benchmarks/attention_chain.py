@@ -113,7 +113,7 @@ class Data:
 
         def by_kv_head(x: Array) -> Array:
             grouped = x.reshape(case.batch, case.tokens, case.kv_heads, -1, case.head_size)
-            return grouped[-1, tokens].astype(np.float64).swapaxes(0, 1)
+            return np.asarray(grouped[-1, tokens], np.float64).swapaxes(0, 1)
 
         keys, values = self._row.astype(np.float64)[:, :, None]
         scores = by_kv_head(self._query) @ keys.swapaxes(2, 3) * case.head_size**-0.5

@@ -61,7 +61,8 @@ def _transformers(
         multi_token_decode=ort_fusions is None,
     )
     config = OnnxConfig(dynamic=True, ort_fusions=ort_fusions)
-    _save_without_stack_traces(OnnxExporter().export(*stages["decode"], config).program, folder)
+    decoder, inputs = stages["decode"]
+    _save_without_stack_traces(OnnxExporter().export(decoder, inputs, config).program, folder)
     model.config.save_pretrained(folder)
     transformers.AutoTokenizer.from_pretrained(source).save_pretrained(folder)
 
