@@ -68,7 +68,7 @@ def rewrite_model(
     if merged and not drop_choice(editor, merged):
         # The dense passes would store the weights a second time, for this branch alone.
         if dtype or kv_cache:
-            raise Error(f"cannot convert to {dtype or kv_cache}. {report}")
+            raise _cannot_convert(dtype or kv_cache, report)
         if report.fused_layers:
             _finished(editor, is_in_branch=True)
         restore_choice(model.graph, merged)
@@ -81,9 +81,14 @@ def rewrite_model(
             convert_caches(editor, fit_scales(_finished(editor)) if fit_scales else None)
         _finished(editor)
     elif dtype or kv_cache:
-        raise Error(f"cannot convert to {dtype or kv_cache}. {report}")
+        raise _cannot_convert(dtype or kv_cache, report)
     report.nodes_after = _count_nodes(model)
     return report
+
+
+def _cannot_convert(wanted: str | None, report: Report) -> Error:
+    cause = f"Left {report.declined[0]}" if report.declined else report
+    return Error(f"cannot convert to {wanted}. {cause}")
 
 
 def _count_nodes(model: ir.Model) -> int:

@@ -24,8 +24,10 @@ def test_the_python_page(capsys):
 
 
 @pytest.mark.usefixtures("workspace")
-def test_the_command_line_page(command):
-    for line in "".join(blocks("command-line.md", "sh")).splitlines():
+@pytest.mark.parametrize("page", ["command-line.md", "caches.md"])
+def test_the_commands_of_a_page(command, tmp_path, page):
+    (tmp_path / "sample.txt").write_text("A few words to calibrate with.")
+    for line in "".join(blocks(page, "sh")).splitlines():
         program, *arguments = shlex.split(line)
         outcome = command(*arguments)
         assert (program, outcome.status) == ("kvfuse", 0), outcome.err

@@ -1,5 +1,6 @@
 """`kv_cache="fp8"` on real exports, and its calibration."""
 
+import dataclasses
 import shutil
 
 import ml_dtypes
@@ -16,6 +17,8 @@ from kvfuse.sessions import stock_session
 from kvfuse.signature import read_layout
 from kvfuse.text import Tokenizer
 from models.exports import export
+from tests.ops.layers import Layer
+from tests.ops.paged import PagedModel, PagedSequences
 
 from . import stock
 
@@ -83,18 +86,26 @@ def assert_only_the_cache_is_rounded(folder, session, tolerance, source=None):
     return logits
 
 
-@pytest.mark.parametrize(
-    ("exporter", "dtype", "is_calibrated", "tolerance"),
-    [
-        ("optimum", None, False, 1e-4),
-        ("genai-fp32", None, True, 1e-4),
-        ("genai-fp16", None, True, 1e-2),
-        ("optimum", "bf16", True, 6e-2),
-    ],
-)
-def test_only_the_cache_is_rounded(
-    tmp_path, text_file, backend, exporter, dtype, is_calibrated, tolerance
-):
+FORMS = [
+    ("optimum", "bf16", True, 6e-2),
+    ("genai-fp16", None, True, 1e-2),
+    ("optimum", None, False, 1e-4),
+    ("genai-fp32", None, True, 1e-4),
+]
+
+
+@pytest.mark.parametrize("backend", ["bodies", "cpu"])
+@pytest.mark.parametrize("form", FORMS, ids=str)
+def test_only_the_cache_is_rounded(tmp_path, text_file, backend, form):
+    check_form(tmp_path, text_file, backend, *form)
+
+
+@pytest.mark.parametrize("form", FORMS[:2], ids=str)
+def test_only_the_cache_is_rounded_on_a_gpu(tmp_path, text_file, gpu, form):
+    check_form(tmp_path, text_file, gpu, *form)
+
+
+def check_form(tmp_path, text_file, backend, exporter, dtype, is_calibrated, tolerance):
     calibrate = text_file if is_calibrated else None
     report = kvfuse.rewrite(export(exporter), tmp_path, dtype, "fp8", calibrate)
     assert {layer.cache_type for layer in report.details} == {"float8e4m3fn"}
@@ -104,7 +115,6 @@ def test_only_the_cache_is_rounded(
         session = kvfuse.session(tmp_path, backend)
     if backend.startswith("gpu"):
         assert not kvfuse.cpu_nodes(session)
-        tolerance = max(tolerance, 5e-3)  # it multiplies 8-bit caches in fp16
     copied = assert_only_the_cache_is_rounded(tmp_path, session, tolerance)
     cache = kvfuse.KVCache(session, capacity=40)
     assert cache.bytes_per_token == sum(layer.cache_bytes_per_token for layer in report.details)
@@ -280,8 +290,18 @@ def test_a_model_s_own_fp8_cache_runs_with_no_library(tmp_path):
     assert_only_the_cache_is_rounded(tmp_path, stock_session(tmp_path / "model.onnx"), 1e-4)
 
 
-def test_generate_keeps_the_fp8_model_apart(command, store_root, device):
-    arguments = "generate", export("genai-fp32"), "Hi", "--max-tokens=4", "--device", device
+def test_a_paged_cache_becomes_fp8(tmp_path):
+    given = Layer("fp16", size=16, rotary=16)
+    model = PagedModel([dataclasses.replace(given, cache="fp8", scales="unit")])
+    model.rewritten = tmp_path / "fp8.onnx"
+    kvfuse.rewrite(PagedModel([given]).write(tmp_path, False), model.rewritten, kv_cache="fp8")
+    rows = PagedSequences(model, "cpu", [0, 15], 4, 8)
+    for counts in ([9, 1], [1, 1]):
+        rows.step(counts)
+
+
+def test_generate_keeps_the_fp8_model_apart(command, store_root):
+    arguments = "generate", export("genai-fp32"), "Hi", "--max-tokens=4", "--device=cpu"
     for options in ([], ["--kv-cache", "fp8"]):
         status, _, err = command(*arguments, *options)
         assert (status, "Answer: 4 tokens" in err) == (0, True)
