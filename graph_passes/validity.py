@@ -9,7 +9,13 @@ from functools import cache
 import onnx
 import onnx_ir as ir
 
+from .ops import CONTRIB
+
 _Option = onnx.defs.OpSchema.FormalParameterOption
+_QUANTISED_OPS = {
+    "GatherBlockQuantized": (["data", "indices", "scales"], []),
+    "MatMulNBits": (["A", "B", "scales"], ["K", "N", "block_size"]),
+}
 
 
 def defects(model: ir.Model) -> Iterator[str]:
@@ -45,7 +51,7 @@ def _node_defects(node: ir.Node, opset: int) -> Iterator[str]:
             yield f"reads {value.name!r}, which nothing computes"
     if not node.outputs:
         yield "has no output"
-    inputs, attributes = ((), ()) if node.domain else _required(node.op_type, opset)
+    inputs, attributes = _required(node.domain, node.op_type, opset)
     for index, name in inputs:
         if index >= len(node.inputs) or node.inputs[index] is None:
             yield f"lacks its input {name}"
@@ -57,9 +63,12 @@ def _is_defined(value: ir.Value) -> bool:
 
 
 @cache
-def _required(op_type: str, opset: int) -> tuple[list[tuple[int, str]], list[str]]:
-    """A standard op's required inputs, with their places, and its required attributes."""
-    if not onnx.defs.has(op_type, opset):
+def _required(domain: str, op_type: str, opset: int) -> tuple[list[tuple[int, str]], list[str]]:
+    """An op's required inputs, with their places, and its required attributes."""
+    if domain == CONTRIB and op_type in _QUANTISED_OPS:
+        inputs, attributes = _QUANTISED_OPS[op_type]
+        return list(enumerate(inputs)), attributes
+    if domain or not onnx.defs.has(op_type, opset):
         return [], []
     schema = onnx.defs.get_schema(op_type, opset)
     return (

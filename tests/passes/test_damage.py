@@ -76,6 +76,11 @@ def _cycle(proto):
     _first(proto, "Sigmoid").input[0] = "logits"
 
 
+def _without_scales(proto):
+    node = _first(proto, "Gather")
+    node.domain, node.op_type = "com.microsoft", "GatherBlockQuantized"
+
+
 def _newer(proto):
     _first(proto, "Sigmoid").domain = "ai.kvfuse"
     proto.opset_import.add(domain="ai.kvfuse", version=99)
@@ -106,6 +111,7 @@ DAMAGE = {
     ),
     "a lost input": (_edited(lambda p: _first(p, "MatMul").input.pop()), "lacks its input B"),
     "a lost attribute": (_edited(lambda p: _first(p, "Cast").attribute.pop()), "attribute to"),
+    "no scales": (_edited(_without_scales), "lacks its input scales"),
     "a wrong shape": (_edited(lambda p: _weight(p).dims.append(2)), "does not fit its shape"),
     "a cycle": (_edited(_cycle), "has a cycle"),
     "nested too deep": (_edited(_nested), "not a readable"),
