@@ -3,6 +3,7 @@
 import argparse
 import multiprocessing
 import os
+import re
 import sys
 import tempfile
 import traceback
@@ -92,7 +93,7 @@ def cell(exporter: str, family: str, devices: Sequence[str]) -> Cell:
         failure = exports.recorded_failure(exporter, family)
         if failure is None:
             return Cell("not exported", [])
-        return Cell("no export", [failure.splitlines()[0].split(", ")[0].replace(family, "…")])
+        return Cell("no export", [re.split(r"\n|, | : ", failure)[0].replace(family, "…")])
     with tempfile.TemporaryDirectory() as folder:
         outcome = measure(exports.folder_of(exporter, family), Path(folder), devices)
     refusals = [refusal.reason for refusal in outcome.report.declined[:1]]

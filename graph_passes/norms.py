@@ -115,6 +115,8 @@ def _match_op(editor: Editor, node: ir.Node) -> _Norm | None:
     if any(vector and not _is_row(editor, vector, x) for vector in (weight, bias)):
         return None
     epsilon = attribute(node, "epsilon", _DEFAULT_EPSILON)
+    if source := _uncentred(editor, x):
+        return _Norm(source, "layer", epsilon, weight, bias)
     return _Norm(x, _KINDS[node.op_type], epsilon, weight, bias)
 
 

@@ -246,10 +246,15 @@ def _reference(
             raise Error("the original's own logits are not finite, so there is nothing to match")
         return logits
 
-    def run_changed(rounding: ir.DataType | None) -> Logits:
+    def run_own() -> Logits:
+        return run_changed(widen=False) if yardstick.head_norm_nodes(original) else run(source)
+
+    def run_changed(rounding: ir.DataType | None = None, widen: bool = True) -> Logits:
         model = files.load(source)
         files.open_external_data(source, model)
-        yardstick.widen(model)
+        yardstick.spell_out_head_norms(model)
+        if widen:
+            yardstick.widen(model)
         if rounding is not None:
             yardstick.round_to(model, rounding)
         with tempfile.TemporaryDirectory(prefix="kvfuse-") as folder:
@@ -259,8 +264,8 @@ def _reference(
     own_types = yardstick.short_floats(original)
     runnable = own_types - {ir.DataType.BFLOAT16}
     is_exact = yardstick.is_exact(original)
-    reference = run(source) if is_exact else run_changed(None)
-    rounded = [run(source)] if not is_exact and own_types == runnable else []
+    reference = run_own() if is_exact else run_changed()
+    rounded = [run_own()] if not is_exact and own_types == runnable else []
     rounded += map(run_changed, (own_types | yardstick.short_floats(rewritten)) - runnable)
     errors = [error for logits in rounded for error in _errors(logits, reference).values()]
     return reference, max(errors, default=None)

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
+from .graph_passes.graph import attribute, optional
+
 _FLOAT = ir.DataType.FLOAT
 _SHORT_FLOATS = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _TYPE_ATTRIBUTES = ("to", "dtype", "softmax_precision")
@@ -38,14 +40,41 @@ def widen(model: ir.Model) -> None:
             value.const_value = _through(value.const_value, _FLOAT)
     for node in _nodes(model):
         node.attributes.pop("accuracy_level", None)
-        for name, attribute in list(node.attributes.items()):
-            if name in _TYPE_ATTRIBUTES and attribute.value in _SHORT_FLOATS:
+        for name, setting in list(node.attributes.items()):
+            if name in _TYPE_ATTRIBUTES and setting.value in _SHORT_FLOATS:
                 node.attributes[name] = ir.AttrInt64(name, _FLOAT)
-            elif getattr(attribute.value, "dtype", None) in _SHORT_FLOATS:
-                node.attributes[name] = ir.AttrTensor(name, _through(attribute.value, _FLOAT))
+            elif getattr(setting.value, "dtype", None) in _SHORT_FLOATS:
+                node.attributes[name] = ir.AttrTensor(name, _through(setting.value, _FLOAT))
         for operand in (*node.inputs, *node.outputs):
             if operand is not None and operand.dtype in _SHORT_FLOATS:
                 operand.dtype = _FLOAT
+
+
+def head_norm_nodes(model: ir.Model) -> list[ir.Node]:
+    """The GroupQueryAttention nodes that normalise Q and K, which ORT's CPU kernel cannot."""
+    nodes = (node for node in model.graph if node.op_type == "GroupQueryAttention")
+    return [node for node in nodes if all(node.inputs[:2]) and any(node.inputs[14:16])]
+
+
+def spell_out_head_norms(model: ir.Model) -> None:
+    for node in head_norm_nodes(model):
+        tape = ir.tape.Tape()
+        for index, letter in enumerate("qk"):
+            if (weight := optional(node, 14 + index)) is None:
+                continue
+            heads = attribute(node, "kv_num_heads" if index else "num_heads")
+            by_head, by_row = (
+                tape.op("Constant", [], {"value_ints": shape})
+                for shape in ([0, 0, heads, -1], [0, 0, -1])
+            )
+            epsilon = attribute(
+                node, f"{letter}_norm_epsilon", attribute(node, "qk_norm_epsilon", 1e-6)
+            )
+            x = tape.op("Reshape", [node.inputs[index], by_head])
+            x = tape.op("SimplifiedLayerNormalization", [x, weight], {"epsilon": epsilon})
+            node.replace_input_with(index, tape.op("Reshape", [x, by_row]))
+            node.replace_input_with(14 + index, None)
+        model.graph.insert_before(node, tape.nodes)
 
 
 def round_to(model: ir.Model, dtype: ir.DataType) -> None:

@@ -56,6 +56,7 @@ SPELLINGS = {
         "layer",
         lambda w, x: w.op("Add", _gain(w, _divided(w, _centred(w, x))), w.vector(WIDTH)),
     ),
+    "centred, then the RMS op": ("layer", lambda w, x: w.rms_norm(_centred(w, x), WIDTH)),
     "centred twice": ("layer", _centred_twice),
 }
 
