@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Self
@@ -183,6 +183,8 @@ class ORTModelForCausalLM(optimum.onnxruntime.ORTModelForCausalLM):  # type: ign
             found = [file.relative_to(model_id) for file in found]
         file = cls._infer_file_path(ONNX_FILE_PATTERN, found, "model.onnx", file_name)
         hub = hub | {"subfolder": file.parent.as_posix()}
+        with suppress(OSError):  # optimum fetches only weights that are named as its own are
+            cls._cached_file(model_id, f"{file.name}.data", **hub)
         return Path(cls._cached_file(model_id, file.name, **hub))
 
     def forward(

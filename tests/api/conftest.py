@@ -1,6 +1,7 @@
 import functools
 import sys
 import warnings
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -8,6 +9,18 @@ import pytest
 import kvfuse
 from kvfuse import cli
 from models.exports import export
+
+
+def pytest_collection_modifyitems(items):
+    """No Python code depends on the wave size. The second GPU stays where its number matters."""
+    folder = Path(__file__).parent
+    items[:] = [
+        item
+        for item in items
+        if item.path.parent != folder
+        or "wave64" not in item.name
+        or item.get_closest_marker("both_gpus")
+    ]
 
 
 @pytest.fixture(scope="session")

@@ -22,6 +22,8 @@ from tests.ops.paged import PagedModel, PagedSequences
 
 from . import stock
 
+pytestmark = pytest.mark.both_gpus
+
 TEXT = "A café sells tea,\nand a second line ends the text.\n"
 IDS = np.random.default_rng(0).integers(3, 90, (1, 27))
 TURNS = np.hsplit(IDS, [19, 20, 21])

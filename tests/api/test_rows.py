@@ -43,6 +43,7 @@ class Server:
 
 
 @BOTH_KINDS
+@pytest.mark.both_gpus
 def test_a_day_in_a_servers_life(opened, exporter, device):
     server = Server(opened(exporter, device), 3, 8, exporter)
     server.step([5], rows=[1])
