@@ -32,6 +32,51 @@ struct Norm {
       result.factor = 1 / sqrtf(mean_of([](float x) { return x * x; }) + p.epsilon);
     return result;
   }
+
+  // They have left L2 since the last step, and would be the first thing to wait for.
+  template <int kWidth>
+  static KVFUSE_DEVICE void prefetch_constants(const NormInputs& p) {
+    if (blockIdx.x || threadIdx.x) return;
+    if constexpr (kExists) prefetch(p.weight, kWidth * sizeof(Weight));
+    if constexpr (kPresent<Bias>) prefetch(p.bias, kWidth * sizeof(Bias));
+  }
+
+  // The block reads a row once, and calls `use(index, chunk)` with each normalised chunk.
+  template <class Input, int kChunks, class Use>
+  static KVFUSE_DEVICE void each_chunk(const NormInputs& p, Index row, Use use) {
+    constexpr int kOwn = parts_of(kChunks, kThreads);
+    float x[kOwn][kChunk], gain[kOwn][kChunk], shift[kOwn][kChunk] = {};
+    const auto each = [](auto work) {
+#pragma unroll
+      for (int n = 0; n < kOwn; ++n) {
+        const int chunk = n * kThreads + threadIdx.x;
+        if (kChunks % kThreads == 0 || chunk < kChunks) work(n, chunk);
+      }
+    };
+    const auto each_element = [&](auto work) {
+      each([&](int n, int) {
+#pragma unroll
+        for (int i = 0; i < kChunk; ++i) work(x[n][i], gain[n][i], shift[n][i]);
+      });
+    };
+    each([&](int n, int chunk) {
+      load_chunk<Input>(x[n], p.x, row * kChunks + chunk);
+      load_chunk<Weight>(gain[n], p.weight, chunk);
+      load_chunk<Bias>(shift[n], p.bias, chunk);
+    });
+    if constexpr (kExists) {
+      float total = 0, squares = 0;
+      if constexpr (kCentred) {
+        each_element([&](float a, float&, float&) { total += a; });
+        const float mean = sum_block(total) / (kChunks * kChunk);
+        each_element([&](float& a, float&, float&) { a -= mean; });
+      }
+      each_element([&](float a, float&, float&) { squares += a * a; });
+      const float factor = 1 / sqrtf(sum_block(squares) / (kChunks * kChunk) + p.epsilon);
+      each_element([&](float& a, float by, float plus) { a = a * factor * by + plus; });
+    }
+    each([&](int n, int chunk) { use(chunk, x[n]); });
+  }
 };
 
 // One block a row. With no norm it only converts the rows of a large product.

@@ -15,6 +15,13 @@ constexpr int kWidestSlice = 128;  // of a head's values, in one block of attent
 
 constexpr int parts_of(int whole, int part) { return (whole + part - 1) / part; }
 
+// The chunks of quantised weights that a lane loads at once: up to 16 bytes, within one block.
+constexpr int run_chunks(int in_features, int bits, int block) {
+  int chunks = 16 / bits;
+  while (block % (chunks * kChunk) || in_features % (chunks * kChunk)) chunks /= 2;
+  return chunks;
+}
+
 // How `rows` rows of an attention tile are shared among the heads of a group and a row's tokens.
 struct QueryTile {
   int head_tiles, heads, tokens;
@@ -138,8 +145,9 @@ struct ProjectParams {
   NormInputs in;
   WeightParams weights;
   const void* bias;
-  int rows;
-  float* sums;  // [rows][out_features], between a matrix product and its epilogue
+  int rows, prefetched_tiles;
+  void* arranged;  // the input, as project_batch reads it
+  float* sums;     // [rows][out_features], between a matrix product and its epilogue
   SinkParams sinks[kMostParts];
   CacheParams cache;
 };

@@ -34,6 +34,7 @@ KVFUSE_DEVICE void project_rows(const ProjectParams& p) {
   };
 #pragma unroll
   for (int step = 0; step < kDepth; ++step) fetch(step, held[step]);
+  Norm::template prefetch_constants<Weights::kIn>(p.in);
   await_inputs();
 
   const int own_row = lane % kRows, own_pair = first_pair + lane / kRows;

@@ -56,14 +56,15 @@ KVFUSE_DEVICE void multiply_16x8(float& c0, float& c1, float& c2, float& c3, Pac
   }
 }
 
-template <class T, int kRows>
+template <class T, int kRows, int kColumns>
 KVFUSE_DEVICE void multiply_in_hardware(Sums<kRows>& sums, const Operand<T, kRows>& own,
-                                        const Operand<T>& other) {
+                                        const Operand<T, kColumns>& other) {
   float* c = sums.at[0];
   if constexpr (kRows == kSide) {
     float* d = sums.at[1];
     multiply_16x8<T>(c[0], c[1], d[0], d[1], own.rows[0], own.rows[1], other.rows[0]);
-    multiply_16x8<T>(c[2], c[3], d[2], d[3], own.rows[0], own.rows[1], other.rows[1]);
+    if constexpr (kColumns == kSide)
+      multiply_16x8<T>(c[2], c[3], d[2], d[3], own.rows[0], own.rows[1], other.rows[1]);
   } else {
     // With 8 rows, the instruction's lower rows hold the later columns: half the registers.
     multiply_16x8<T>(c[0], c[1], c[2], c[3], own.rows[0], {}, other.rows[0]);
@@ -151,9 +152,9 @@ KVFUSE_DEVICE void read_run(float (&to)[kDepth], const Packed<kWords>& run, int 
 }
 
 // For float32, which matrix units would round, and for chips that have none.
-template <class T, int kRows>
+template <class T, int kRows, int kColumns>
 KVFUSE_DEVICE void multiply_in_lanes(Sums<kRows>& sums, const Operand<T, kRows>& own,
-                                     const Operand<T>& other) {
+                                     const Operand<T, kColumns>& other) {
   constexpr int kOwn = kRows / kRowLanes;
 #pragma unroll 1
   for (int group = 0; group < kGroups; ++group) {
@@ -161,7 +162,7 @@ KVFUSE_DEVICE void multiply_in_lanes(Sums<kRows>& sums, const Operand<T, kRows>&
 #pragma unroll
     for (int j = 0; j < kOwn; ++j) read_run<T>(a[j], own.rows[j], lane_of(row_lane(), group));
 #pragma unroll
-    for (int i = 0; i < kDepth; ++i) {
+    for (int i = 0; i < kDepth * kColumns / kSide; ++i) {
       const int lane = lane_of(column_of(lane_group(), i) % kRowLanes, group);
       read_run<T>(b, other.rows[column_of(0, i) / kRowLanes], lane);
 #pragma unroll
@@ -172,9 +173,21 @@ KVFUSE_DEVICE void multiply_in_lanes(Sums<kRows>& sums, const Operand<T, kRows>&
   }
 }
 
-template <class T, int kRows>
+// The operand for one step through a chunk of each of the lane's rows.
+template <class T, int kCount>
+KVFUSE_DEVICE Operand<T, kCount * kRowLanes> operand_in(const Packed<4> (&chunks)[kCount],
+                                                        int step) {
+  Operand<T, kCount * kRowLanes> operand;
+#pragma unroll
+  for (int i = 0; i < kCount * kDepth / 2; ++i)
+    operand.rows[i % kCount].words[i / kCount] =
+        chunks[i % kCount].words[step * kDepth / 2 + i / kCount];
+  return operand;
+}
+
+template <class T, int kRows, int kColumns>
 KVFUSE_DEVICE void multiply(Sums<kRows>& sums, const Operand<T, kRows>& own,
-                            const Operand<T>& other) {
+                            const Operand<T, kColumns>& other) {
 #ifdef KVFUSE_MATRIX_UNITS
   constexpr bool kInHardware = sizeof(T) == 2;
 #else

@@ -45,6 +45,12 @@ KVFUSE_DEVICE unsigned pick_bytes(unsigned low, unsigned high) {
   return __byte_perm(low, high, k0 | k1 << 4 | k2 << 8 | k3 << 12);
 }
 
+// x & mask | set, in one instruction.
+KVFUSE_DEVICE unsigned mask_and_set(unsigned x, unsigned mask, unsigned set) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(x) : "r"(mask), "r"(set));
+  return x;
+}
+
 KVFUSE_DEVICE unsigned multiply_add_halves(unsigned pair, unsigned factors, unsigned terms) {
   asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(factors), "r"(terms));
   return pair;
@@ -90,6 +96,14 @@ KVFUSE_DEVICE Half to_half(float x) {
 // the assembler moves such loads below `await_inputs`.
 KVFUSE_DEVICE Words load_streaming(const Words* from) {
   Words x;
+#ifdef EVICT
+  unsigned long long policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+               : "=r"(x.at[0]), "=r"(x.at[1]), "=r"(x.at[2]), "=r"(x.at[3])
+               : "l"(from), "l"(policy));
+  return x;
+#endif
   asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(x.at[0]), "=r"(x.at[1]), "=r"(x.at[2]), "=r"(x.at[3])
                : "l"(from));
@@ -150,6 +164,10 @@ KVFUSE_DEVICE float power_of_two(float x) { return __builtin_amdgcn_exp2f(x); }
 template <int k0, int k1, int k2, int k3>
 KVFUSE_DEVICE unsigned pick_bytes(unsigned low, unsigned high) {
   return __builtin_amdgcn_perm(high, low, k0 | k1 << 8 | k2 << 16 | k3 << 24);
+}
+
+KVFUSE_DEVICE unsigned mask_and_set(unsigned x, unsigned mask, unsigned set) {
+  return (x & mask) | set;
 }
 
 KVFUSE_DEVICE unsigned multiply_add_halves(unsigned pair, unsigned factors, unsigned terms) {

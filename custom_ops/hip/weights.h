@@ -6,13 +6,29 @@
 
 namespace kvfuse {
 
+// For matrix units a lane loads a Run of chunks, and unpacks each to Elements in its own `order`.
 template <class T, int kInFeatures, int kOutFeatures>
 struct Dense {
   static constexpr int kIn = kInFeatures, kOut = kOutFeatures, kChunks = kIn / kChunk;
+  static constexpr int kRunChunks = 1;
+  using Element = T;
   using Held = Chunk<T>;
+  using Run = Held;
 
   static KVFUSE_DEVICE Held fetch(const WeightParams& weights, Index row, int chunk) {
     return Held::template at<true>(weights.data, row * kChunks + chunk);
+  }
+  static KVFUSE_DEVICE Run fetch_run(const WeightParams& weights, Index row, int run) {
+    return fetch(weights, row, run);
+  }
+  static KVFUSE_DEVICE void prefetch_row(const WeightParams& weights, Index row) {
+    prefetch(static_cast<const T*>(weights.data) + row * kIn, kIn * sizeof(T));
+  }
+
+  static constexpr int order(int i) { return i; }
+  static KVFUSE_DEVICE Packed<4> unpack(const Run& run, int) {
+    const unsigned* words = run.words[0].at;
+    return {{words[0], words[1], words[2], words[3]}};
   }
 };
 
@@ -21,10 +37,15 @@ template <class Scale, int kInFeatures, int kOutFeatures, int kBits, int kBlock,
 struct Quantised {
   static constexpr int kIn = kInFeatures, kOut = kOutFeatures, kChunks = kIn / kChunk;
   static constexpr int kBlocks = parts_of(kIn, kBlock), kWords = kChunk * kBits / 32;
+  static constexpr int kRowWords = kBlocks * (kBlock / kChunk) * kWords;
+  static constexpr int kRunChunks = run_chunks(kIn, kBits, kBlock);
   static constexpr unsigned kCodeMask = (1u << kBits) - 1;
+  using Element = Scale;
 
-  struct Held {
-    unsigned codes[kWords], zero_point;
+  // kCount chunks of one block.
+  template <int kCount>
+  struct Codes {
+    unsigned codes[kCount * kWords], zero_point;
     Scale scale;
 
     KVFUSE_DEVICE float operator[](int i) const {
@@ -35,14 +56,23 @@ struct Quantised {
              widen(scale);
     }
   };
+  using Held = Codes<1>;
+  using Run = Codes<kRunChunks>;
 
-  static KVFUSE_DEVICE Held fetch(const WeightParams& weights, Index row, int chunk) {
-    const int block = chunk / (kBlock / kChunk);
-    const auto* codes = static_cast<const unsigned*>(weights.data) +
-                        (row * kBlocks * (kBlock / kChunk) + chunk) * kWords;
-    Held loaded;
+  template <int kCount = 1>
+  static KVFUSE_DEVICE Codes<kCount> fetch(const WeightParams& weights, Index row, int index) {
+    const int block = unsigned(index) / (kBlock / kChunk / kCount);
+    const auto* codes =
+        static_cast<const unsigned*>(weights.data) + row * kRowWords + index * (kCount * kWords);
+    Codes<kCount> loaded;
+    if constexpr (kCount * kWords == 4) {
+      const Words words = load_streaming(reinterpret_cast<const Words*>(codes));
 #pragma unroll
-    for (int i = 0; i < kWords; ++i) loaded.codes[i] = load_streaming(codes + i);
+      for (int i = 0; i < 4; ++i) loaded.codes[i] = words.at[i];
+    } else {
+#pragma unroll
+      for (int i = 0; i < kCount * kWords; ++i) loaded.codes[i] = load_streaming(codes + i);
+    }
     loaded.scale = static_cast<const Scale*>(weights.scales)[row * kBlocks + block];
     loaded.zero_point = 1u << (kBits - 1);
     if constexpr (kZeroPoints) {
@@ -51,6 +81,55 @@ struct Quantised {
       loaded.zero_point = (byte >> (block * kBits % 8)) & kCodeMask;
     }
     return loaded;
+  }
+  static KVFUSE_DEVICE Run fetch_run(const WeightParams& weights, Index row, int run) {
+    return fetch<kRunChunks>(weights, row, run);
+  }
+  static KVFUSE_DEVICE void prefetch_row(const WeightParams& weights, Index row) {
+    if constexpr (kRowWords % 4 == 0)
+      prefetch(static_cast<const unsigned*>(weights.data) + row * kRowWords, 4 * kRowWords);
+    if constexpr (kBlocks * sizeof(Scale) % 16 == 0)
+      prefetch(static_cast<const Scale*>(weights.scales) + row * kBlocks, kBlocks * sizeof(Scale));
+  }
+
+  // One mask takes two codes from a word, 16 bits apart.
+  static constexpr int order(int i) { return kBits == 4 ? i / 2 + i % 2 * 4 : i; }
+
+  static KVFUSE_DEVICE Packed<4> unpack(const Run& run, int chunk) {
+    Packed<4> result;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if constexpr (kSame<Scale, Half>) {
+        result.words[i] =
+            multiply_add_halves(centred(run, chunk, i), run.scale.bits * 0x10001u, kMinusZeros);
+      } else {
+        result.words[i] = to_pair(Scale{}, run[chunk * kChunk + order(2 * i)],
+                                  run[chunk * kChunk + order(2 * i + 1)]);
+      }
+    }
+    return result;
+  }
+
+ private:
+  static constexpr unsigned kMinusZeros = 0x80008000, kOnes = 0x3c003c00, k1024s = 0x64006400;
+
+  // Pair i's codes less the zero point, exactly: in the low bits of the half 1024, a code adds to
+  // it.
+  static KVFUSE_DEVICE unsigned centred(const Run& run, int chunk, int i) {
+    constexpr unsigned kSixteenths = 0x2c002c00, k64s = 0x54005400;
+    const unsigned zeros = run.zero_point * 0x10001u;
+    if constexpr (kBits == 8) {
+      const unsigned word = run.codes[2 * chunk + i / 2];
+      return multiply_add_halves(
+          i % 2 ? pick_bytes<2, 5, 3, 5>(word, k1024s) : pick_bytes<0, 5, 1, 5>(word, k1024s),
+          kOnes, kMinusZeros | k1024s | zeros);
+    } else {
+      const unsigned word = run.codes[chunk] >> i / 2 * 8;
+      return i % 2 ? multiply_add_halves(mask_and_set(word, 0x00f000f0, k1024s), kSixteenths,
+                                         kMinusZeros | k64s | zeros << 4)
+                   : multiply_add_halves(mask_and_set(word, 0x000f000f, k1024s), kOnes,
+                                         kMinusZeros | k1024s | zeros);
+    }
   }
 };
 

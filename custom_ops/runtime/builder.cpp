@@ -82,6 +82,13 @@ Kernel* Builder::declare(const char* function, const char* parameter, const std:
 
 std::string Builder::source() const {
   std::string source = text("#define KVFUSE_WAVE ", properties_.wave_size, '\n', kKernelSource);
+  if (const char* defs = getenv("KVT_DEFS")) {
+    std::istringstream list(defs);
+    for (std::string one; std::getline(list, one, ',');) {
+      std::replace(one.begin(), one.end(), '=', ' ');
+      source = "#define " + one + "\n" + source;
+    }
+  }
   source += "namespace kvfuse {\n";
   for (const Kernel& kernel : kernels)
     source += text("extern \"C\" __global__ void __launch_bounds__(", kernel.threads, ", ",

@@ -9,7 +9,8 @@ namespace {
 
 enum Input { kBias = 4, kNormWeight };
 
-constexpr int kRowCounts[] = {1, 2, 4, 8};
+constexpr int kTileColumns = 16;
+constexpr int64_t kMostSharedInputBytes = 40 << 10;
 constexpr int64_t kMostUnpackedBytes = int64_t{64} << 20;
 
 // How project_rows divides its work; the kernel explains the names.
@@ -36,26 +37,72 @@ RowsShape choose_shape(const Weights& weights, int rows, const Properties& gpu) 
   return {pairs, split, static_cast<int>(std::min<int64_t>(depth, ceil_div(steps, split)))};
 }
 
+// How project_batch divides its work.
+struct BatchShape {
+  int in_flight, prefetched_tiles;
+  int64_t blocks, arranged_row_bytes;
+};
+
+BatchShape choose_batch_shape(const Weights& weights, const Properties& gpu) {
+  const int lanes_of_row = gpu.wave_size / (gpu.vendor == Vendor::kNvidia ? 8 : kTileColumns);
+  const int64_t segment = int64_t{weights.run_chunks} * kChunk * lanes_of_row;
+  const int64_t segments = ceil_div(weights.in_features, segment);
+  const int64_t steps = ceil_div(segments, kThreads / gpu.wave_size);
+  const int64_t tiles = ceil_div(weights.out_features, kTileColumns);
+  const int64_t tile_bytes = int64_t{kTileColumns} * weights.in_features * weights.bits / 8;
+  const int64_t most_blocks = TUNE("KVT_pblocks", 2) * gpu.multiprocessors;
+  const int64_t blocks = ceil_div(tiles, ceil_div(tiles, most_blocks));
+  const int most_in_flight = TUNE(tiles > gpu.multiprocessors ? "KVT_FLIGHT" : "KVT_LONE", 4);
+  return {static_cast<int>(ceil_div(steps, ceil_div(steps, most_in_flight))),
+          static_cast<int>((int64_t{TUNE("KVT_ahead", 0)} << 20) / (blocks * tile_bytes)), blocks,
+          segments * segment * 2};
+}
+
 class Project : public Stage {
  public:
   Project(Builder& builder, const Fusion& fusion)
       : weights_(builder, *fusion.producer),
         input_(builder, *fusion.producer, kNormWeight, weights_.in_features),
         bias_(read_constant(builder, fusion.producer->input(kBias), {weights_.out_features})),
-        widths_(fusion.producer->integers("widths")) {
+        widths_(fusion.producer->integers("widths")),
+        batch_(choose_batch_shape(weights_, builder.properties())) {
     const int out = weights_.out_features;
     const std::string epilogue = make_sinks(builder, fusion);
     const Properties& gpu = builder.properties();
-    for (int rows : kRowCounts) {
+    const DType type = weights_.type();
+    const auto add_rows_kernel = [&](int rows) {
       const RowsShape shape = choose_shape(weights_, rows, gpu);
       const int columns_per_block = 2 * shape.pairs * kThreads / gpu.wave_size / shape.split;
       few_rows_.push_back(
           {rows,
            {ceil_div(out, columns_per_block)},
            builder.kernel("project_rows", "ProjectParams", weights_.format(), input_.x.type,
-                          input_.form(), epilogue, rows, shape.pairs, shape.split, shape.depth)});
+                          input_.form(), epilogue, rows, shape.pairs, shape.split, shape.depth),
+           nullptr});
+    };
+    const auto add_batch_kernel = [&](int rows) {
+      Kernel* kernel =
+          builder.kernel("project_batch", "ProjectParams", weights_.format(), input_.x.type,
+                         input_.form(), epilogue, rows, batch_.in_flight);
+      kernel->resident = TUNE("KVT_PRES", 2);
+      few_rows_.push_back({rows,
+                           {batch_.blocks},
+                           kernel,
+                           rows == 1 ? nullptr
+                                     : builder.kernel("arrange", "ProjectParams", weights_.format(),
+                                                      input_.x.type, input_.form())});
+    };
+    if (type == DType::kFloat) {  // matrix units would round it
+      for (int rows : {1, 2, 4, 8}) add_rows_kernel(rows);
+    } else {
+      if (!weights_.is_quantised() && !TUNE("KVT_MMA", 0)) {
+        add_rows_kernel(1);
+      } else if (batch_.arranged_row_bytes <= kMostSharedInputBytes) {
+        add_batch_kernel(1);
+      }
+      if (!TUNE("KVT_ONE", 0))
+        for (int rows : {8, 16, 32}) add_batch_kernel(rows);
     }
-    const DType type = weights_.type();
     normalise_ = builder.kernel("normalise", "NormParams", input_.x.type, input_.form(),
                                 Sink::converting_to(type), weights_.in_features);
     tiles_ = builder.kernel("project_tiles", "ProjectParams", weights_.format(), type);
@@ -75,7 +122,9 @@ class Project : public Stage {
   }
 
   int64_t scratch_bytes() const override {
-    return few_rows() ? 0 : input_bytes() + sums_bytes() + unpacked_rows() * row_bytes();
+    if (const FewRows* few = few_rows())
+      return few->arrange ? rows() * batch_.arranged_row_bytes : 0;
+    return input_bytes() + sums_bytes() + unpacked_rows() * row_bytes();
   }
 
   void launch(const Step& step) const override {
@@ -83,12 +132,17 @@ class Project : public Stage {
                          weights_.params(),
                          bias_.data,
                          static_cast<int>(rows()),
+                         batch_.prefetched_tiles,
+                         step.scratch,
                          nullptr,
                          {},
                          store_ ? store_->prepare(step) : CacheParams{}};
     for (size_t part = 0; part < sinks_.size(); ++part) params.sinks[part] = sinks_[part].params();
     if (rows() == 0) return;
-    if (const FewRows* few = few_rows()) return step.launch(few->kernel, few->grid, params);
+    if (const FewRows* few = few_rows()) {
+      if (few->arrange) step.launch(few->arrange, {rows()}, params);
+      return step.launch(few->kernel, few->grid, params);
+    }
 
     step.launch(normalise_, {rows()}, NormParams{params.in, {step.scratch, {}}});
     params.in.x = step.scratch;
@@ -113,7 +167,7 @@ class Project : public Stage {
   struct FewRows {
     int most;
     Grid grid;
-    const Kernel* kernel;
+    const Kernel *kernel, *arrange;
   };
 
   // Returns the kernels' epilogue.
@@ -181,6 +235,7 @@ class Project : public Stage {
   NormedInput input_;
   const Operand& bias_;
   std::vector<int64_t> widths_;
+  BatchShape batch_;
   std::vector<Sink> sinks_;
   std::optional<CacheStore> store_;
   std::vector<FewRows> few_rows_;

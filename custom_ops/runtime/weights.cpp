@@ -31,12 +31,15 @@ Weights::Weights(Builder& builder, const Node& node)
   require(bool(data_), "the weight is omitted");
   if (!is_quantised()) {
     read_constant(builder, node.input(1), {out_features, in_features});
+    bits = 8 * static_cast<int>(size_of(type()));
     format_ = Builder::instance("Dense", type(), in_features, out_features);
     return;
   }
-  const int bits = features(node, "bits"), block = features(node, "block_size");
+  const int block = features(node, "block_size");
+  bits = features(node, "bits");
   require((bits == 4 || bits == 8) && block % kChunk == 0, "blocks of ", block, " weights of ",
           bits, " bits are not supported");
+  run_chunks = kvfuse::run_chunks(in_features, bits, block);
   const int64_t blocks = ceil_div(in_features, block);
   read_constant(builder, node.input(1), {out_features, blocks, block * bits / 8});
   read_constant(builder, node.input(2), {out_features, blocks});

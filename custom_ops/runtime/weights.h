@@ -18,6 +18,7 @@ class Weights {
   const std::string& format() const { return format_; }
 
   const int in_features, out_features;
+  int run_chunks = 1, bits;
 
  private:
   const Operand &data_, &scales_, &zero_points_;

@@ -29,8 +29,20 @@ PROJECTIONS = DenseModel(
         Block("int4 gated MLP", "fp32", 64, 64, lambda w, x: _gated_mlp(w, x, bits=4)),
     ]
 )
-FEW_ROWS = [(1, 1), (2, 1), (1, 3), (2, 2), (5, 1), (2, 3), (1, 7), (8, 1)]
-MANY_ROWS = [(3, 3), (2, 35)]
+FEW_ROWS = [
+    (1, 1),
+    (2, 1),
+    (1, 3),
+    (2, 2),
+    (5, 1),
+    (2, 3),
+    (1, 7),
+    (8, 1),
+    (4, 4),
+    (1, 17),
+    (32, 1),
+]
+MANY_ROWS = [(3, 3), (3, 11), (2, 35)]
 
 
 @pytest.mark.parametrize("shape", FEW_ROWS + MANY_ROWS, ids=str)
