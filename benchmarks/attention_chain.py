@@ -17,6 +17,7 @@ from kvfuse.graph_passes import ops
 from .attention_cases import PAGE_SIZE, Case
 
 CACHE_TYPES = {"fp16": ir.DataType.FLOAT16, "fp8": ir.DataType.FLOAT8E4M3FN}
+_QUERY_TYPE = ir.DataType.FLOAT16
 _CHECKED_TOKENS = 16
 _PALETTE = 1 << 16
 
@@ -24,14 +25,14 @@ Array = NDArray[Any]
 
 
 def open_chain(case: Case, cache: str, paged: bool, layers: int, device: str) -> Any:
-    """Each node's output is the next one's query. The first and the last are the outputs."""
+    """Each node's output is the next one's query."""
 
     def given(name: str, dtype: ir.DataType, rank: int) -> ir.Value:
         inputs.append(ir.val(name, dtype, [f"{name}_{axis}" for axis in range(rank)]))
         return inputs[-1]
 
     inputs: list[ir.Value] = []
-    query, spans = given("query", ir.DataType.FLOAT, 3), given("spans", ir.DataType.INT32, 2)
+    query, spans = given("query", _QUERY_TYPE, 3), given("spans", ir.DataType.INT32, 2)
     scale = given("scale", ir.DataType.FLOAT, 1) if cache == "fp8" else None
     paging = [("pages", 2), ("offsets", 1)] if paged else []
     table = [given(name, ir.DataType.INT32, rank) for name, rank in paging]
@@ -47,9 +48,9 @@ def open_chain(case: Case, cache: str, paged: bool, layers: int, device: str) ->
     for layer in range(layers):
         caches = [given(f"{kind}{layer}", CACHE_TYPES[cache], 4) for kind in "kv"]
         operands = [query, *caches, spans, None, None, None, scale, scale, *table]
-        query = ir.val(f"output{layer}", ir.DataType.FLOAT)
+        query = ir.val(f"output{layer}", _QUERY_TYPE)
         nodes.append(ir.node("Attention", operands, settings, domain=ops.DOMAIN, outputs=[query]))
-    outputs = [nodes[0].outputs[0], query]
+    outputs = [node.outputs[0] for node in nodes]
     model = ir.Model(ir.Graph(inputs, outputs, nodes=nodes, opset_imports={"": 21}), ir_version=10)
     ops.attach_functions(model)
     with tempfile.TemporaryDirectory() as folder:
@@ -70,6 +71,7 @@ class Data:
         self._row = palette[random.integers(_PALETTE, size=shape, dtype=np.uint16)]  # every row's
         width = case.heads * case.head_size
         self._query = random.standard_normal((case.batch, case.tokens, width), np.float32)
+        self._query = self._query.astype(_QUERY_TYPE.numpy())
 
         spans = np.tile([case.context - case.tokens, case.context], (case.batch, 1))
         small = {"query": self._query, "spans": spans.astype(np.int32)}
@@ -84,7 +86,8 @@ class Data:
             small["pages"] = order.argsort().astype(np.int32).reshape(case.batch, -1)
             small["offsets"] = np.arange(case.batch + 1, dtype=np.int32) * case.tokens
         self._small = {name: self._upload(array) for name, array in small.items()}
-        self._outputs = [self._upload(np.full_like(small["query"], np.nan)) for _ in range(2)]
+        poison = np.full_like(small["query"], np.nan)
+        self._outputs = [self._upload(poison) for _ in session.get_outputs()]
         self._caches = [[self._upload(part) for part in stored] for _ in range(copies)]
 
     def runner(self, session: Any, layers: int) -> tuple[Callable[[], None], int]:

@@ -77,6 +77,12 @@ struct Job {
     if constexpr (kPresent<typename Form::Bias>) bias = resolve(p.bias);
   }
 
+  // The job's row without a load: in a paged cache, right if all rows decode.
+  static KVFUSE_DEVICE int likely_row(const AttentionParams& p, unsigned index) {
+    return Where::template likely_row<kTokens>(p.slots,
+                                               index / (kSlices * kHeadTiles * Form::kKvHeads));
+  }
+
   KVFUSE_DEVICE int rows() const { return run.count * kHeadsEach; }
   KVFUSE_DEVICE bool has(int row) const {
     return row < rows() && (kGroup % kHeadsEach == 0 || first_in_group + row % kHeadsEach < kGroup);
@@ -108,13 +114,19 @@ struct Job {
     return seen_by(span, run.first + run.count - 1, run.first);
   }
 
-  // Of the tile that starts at slot `first`.
+  // The lane's slot in the tile from `first` on. A wrong page has been reported: any place will do.
+  KVFUSE_DEVICE int own_place(int first, int end) const {
+    if (end <= 0) return 0;
+    return most(Where::place(p.slots, run.row, least(first + own_lane() % kSide, end - 1)), 0);
+  }
+
   KVFUSE_DEVICE auto places(int first, int end) const {
-    if constexpr (Form::kMasked || Where::kPaged) {
+    if constexpr (Form::kMasked) {
       const int slot = first + own_lane() % kSide;
-      const bool is_held =
-          slot < end && (!Form::kMasked || p.occupied[run.row * p.slots.sizes.page_size + slot]);
-      return ScatteredPlaces{is_held ? Where::place(p.slots, run.row, slot) : kNowhere};
+      const bool is_held = slot < end && p.occupied[run.row * p.slots.sizes.page_size + slot];
+      return ScatteredPlaces<true>{is_held ? Where::place(p.slots, run.row, slot) : kNowhere};
+    } else if constexpr (Where::kPaged) {
+      return ScatteredPlaces<false>{own_place(first, end)};
     } else {
       return AdjacentPlaces{first, most(end - 1, 0)};
     }
@@ -125,7 +137,7 @@ struct Job {
   KVFUSE_DEVICE void finish(int row, int channel, Softmax<kCount> state, float tensor_scale) const {
     if constexpr (kPresent<typename Form::Sinks>)
       state.merge({most(load<typename Form::Sinks>(p.sinks, head(row)) * kLog2E, kLowest), 1});
-    const float factor = state.total == 0 ? 0 : tensor_scale / state.total;
+    const float factor = state.total == 0 ? 0 : tensor_scale * reciprocal(state.total);
     channel += first_channel;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
@@ -157,13 +169,19 @@ struct Queries {
   Index bias_row[kOwn];
 
   template <class Job>
-  KVFUSE_DEVICE Queries(const Job& job, Span span, int first_row) {
+  KVFUSE_DEVICE Queries(const Job& job, int first_row) {
+#pragma unroll
+    for (int j = 0; j < kOwn; ++j)
+      load_row(job, own_row(job, first_row, j), j), maximum[j] = kLowest;
+  }
+
+  // Works out what the rows see.
+  template <class Job>
+  KVFUSE_DEVICE void see(const Job& job, Span span, int first_row) {
 #pragma unroll
     for (int j = 0; j < kOwn; ++j) {
-      const int wanted = first_row + row_lane() + j * kRowLanes, row = job.has(wanted) ? wanted : 0;
+      const int row = own_row(job, first_row, j);
       const AttentionParams& p = job.p;
-      load_row(job, row, j);
-      maximum[j] = kLowest;
       seen[j] = job.seen_by(span, job.token(row), job.token(row));
       bias_row[j] = job.bias.width * (job.run.row * p.bias_row_stride +
                                       job.head(row) * p.bias_head_stride + job.token(row));
@@ -234,9 +252,16 @@ struct Queries {
     return score * kLog2E;
   }
 
+  template <class Job>
+  static KVFUSE_DEVICE int own_row(const Job& job, int first_row, int j) {
+    const int row = first_row + row_lane() + j * kRowLanes;
+    return job.has(row) ? row : 0;
+  }
+
   // K's scale goes into the query, which a power of two then brings into the range of a half.
   template <class Job>
   KVFUSE_DEVICE void load_row(const Job& job, int row, int j) {
+    using Query = typename Form::Query;
     constexpr int kChunksEach = Tiles::kKeyRun / kChunk, kChunks = Tiles::kKeyLoads * kChunksEach;
     const AttentionParams& p = job.p;
     const auto channel_of = [](int n) {
@@ -245,16 +270,25 @@ struct Queries {
     const auto exists = [&](int n) {
       return Form::kSize % (Tiles::kKeyRun * kGroups) == 0 || channel_of(n) < Form::kSize;
     };
-    float x[kChunks * kChunk] = {}, peak = 0;
+    const Query* query = static_cast<const Query*>(p.query) + job.first_element(row);
+    Chunk<Query> chunks[kChunks] = {};
 #pragma unroll
-    for (int n = 0; n < kChunks; ++n) {
-      if (!exists(n)) continue;
-      const auto chunk = Chunk<typename Form::Query>::at(
-          p.query, (job.first_element(row) + channel_of(n)) / kChunk);
-#pragma unroll
-      for (int i = 0; i < kChunk; ++i) x[n * kChunk + i] = chunk[i];
-    }
+    for (int n = 0; n < kChunks; ++n)
+      if (exists(n)) chunks[n] = Chunk<Query>::at(query + channel_of(n), 0);
     const float scale = p.scale * job.of_tensor(p.key_scale);
+    if constexpr (kSame<Query, Element> && sizeof(Query) == 2) {
+      if (scale > 0 && !(Form::kScaled && p.key_scale.per_channel)) {
+        factor[j] = scale;
+#pragma unroll
+        for (int i = 0; i < 4 * kChunks; ++i)
+          operands[i / (kDepth / 2)].rows[j].words[i % (kDepth / 2)] =
+              chunks[i / 4].words[0].at[i % 4];
+        return;
+      }
+    }
+    float x[kChunks * kChunk], peak = 0;
+#pragma unroll
+    for (int i = 0; i < kChunks * kChunk; ++i) x[i] = chunks[i / kChunk][i % kChunk];
     if (Form::kScaled && p.key_scale.per_channel) {
 #pragma unroll
       for (int n = 0; n < kChunks; ++n) {

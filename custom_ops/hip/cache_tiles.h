@@ -18,8 +18,9 @@ struct AdjacentPlaces {
 };
 
 // With pages or a mask, each lane looks one of them up.
+template <bool kIsMasked>
 struct ScatteredPlaces {
-  static constexpr bool kHasGaps = true;
+  static constexpr bool kHasGaps = kIsMasked;
   int own;
   KVFUSE_DEVICE int operator[](int slot) const { return read_lane(own, slot); }
 };
@@ -72,8 +73,9 @@ struct CacheTiles {
   template <class Places>
   static KVFUSE_DEVICE const Stored* start_of(const Stored* origin, Places places, int slot) {
     const int place = places[slot];
-    return Places::kHasGaps && place == kNowhere ? empty()
-                                                 : origin + Index(place) * (kStride * kSize);
+    return settled(Places::kHasGaps && place == kNowhere
+                       ? empty()
+                       : origin + Index(place) * (kStride * kSize));
   }
 
   // Every kEvery-th load, from `first` on: a wave can take all of a tile, or a share.
@@ -86,12 +88,13 @@ struct CacheTiles {
     KVFUSE_DEVICE void load(const Stored* origin, Places places, int first = 0) {
 #pragma unroll
       for (int j = 0; j < kHeldRows; ++j) {
-        const Stored* key = start_of(origin, places, row_lane() + j * kRowLanes);
+        const Stored* key =
+            start_of(settled(origin + key_channel(first)), places, row_lane() + j * kRowLanes);
 #pragma unroll
         for (int n = 0; n < kCount; ++n) {
           const int channel = key_channel(first + n * kEvery);
           const bool exists = kSize % (kKeyRun * kGroups * kEvery) == 0 || channel < kSize;
-          fetch(runs[n][j], exists ? key + channel : empty());
+          fetch(runs[n][j], exists ? key + n * kEvery * kGroups * kKeyRun : empty());
         }
       }
     }
@@ -125,11 +128,13 @@ struct CacheTiles {
           kSize % kSlice == 0 && kSlice % (kValueRun * kRowLanes * kEvery) == 0;
 #pragma unroll
       for (int i = 0; i < kDepth; ++i) {
-        const Stored* value = start_of(origin, places, column_of(lane_group(), i));
+        const Stored* value = start_of(settled(origin + value_channel(first, row_lane())), places,
+                                       column_of(lane_group(), i));
 #pragma unroll
         for (int n = 0; n < kCount; ++n) {
           const int channel = value_channel(first + n * kEvery, row_lane());
-          fetch(runs[n][i], kAllExist || channel < channels ? value + channel : empty());
+          fetch(runs[n][i],
+                kAllExist || channel < channels ? value + value_channel(n * kEvery, 0) : empty());
         }
       }
     }
@@ -164,7 +169,12 @@ struct CacheTiles {
 
   template <class Run>
   static KVFUSE_DEVICE void fetch(Run& to, const Stored* from) {
-    to = *reinterpret_cast<const Run*>(from);
+    if constexpr (sizeof(Run) == sizeof(Words)) {
+      const Words words = load_here(reinterpret_cast<const Words*>(from));
+      to = {{words.at[0], words.at[1], words.at[2], words.at[3]}};
+    } else {
+      to = *reinterpret_cast<const Run*>(from);
+    }
   }
 
   static KVFUSE_DEVICE unsigned unpack(unsigned codes, int pair) {

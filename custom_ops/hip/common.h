@@ -170,6 +170,24 @@ KVFUSE_DEVICE float sum_lanes(float x) {
   return x;
 }
 
+// The sums over the wave of kCount values: lane l gets that of value l / (kWave / kCount). Each
+// exchange halves what a lane still holds.
+template <int kCount, int kLanes = kWave>
+KVFUSE_DEVICE float scatter_sums(const float (&x)[kCount]) {
+  if constexpr (kCount == 1) {
+    return sum_lanes<kLanes>(x[0]);
+  } else {
+    const bool is_upper = own_lane() & kLanes / 2;
+    float kept[kCount / 2];
+#pragma unroll
+    for (int i = 0; i < kCount / 2; ++i) {
+      const float lower = x[i], upper = x[i + kCount / 2];
+      kept[i] = (is_upper ? upper : lower) + exchange(is_upper ? lower : upper, kLanes / 2);
+    }
+    return scatter_sums<kCount / 2, kLanes / 2>(kept);
+  }
+}
+
 // Combines a value over the block, in every thread.
 template <class Combine>
 KVFUSE_DEVICE float reduce_block(float x, Combine combine) {

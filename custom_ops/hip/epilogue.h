@@ -127,8 +127,9 @@ struct CacheEpilogue {
     Layout::store_head(p.cache, permit, row, head, [&](auto type, void* array, Index first) {
 #pragma unroll
       for (int side = 0; side < 2; ++side)
-        store<decltype(type)>(array, first + Layout::channel(pair % kHeadPairs, side),
-                              result[side] / scales[side]);
+        store<decltype(type)>(
+            array, first + Layout::channel(pair % kHeadPairs, side),
+            sizeof(typename Layout::Cache) == 1 ? result[side] / scales[side] : result[side]);
     });
   }
 

@@ -36,9 +36,10 @@ struct Norm {
   // They have left L2 since the last step, and would be the first thing to wait for.
   template <int kWidth>
   static KVFUSE_DEVICE void prefetch_constants(const NormInputs& p) {
-    if (blockIdx.x || threadIdx.x) return;
-    if constexpr (kExists) prefetch(p.weight, kWidth * sizeof(Weight));
-    if constexpr (kPresent<Bias>) prefetch(p.bias, kWidth * sizeof(Bias));
+    const Index channel = global_thread() * 32;
+    if (channel >= kWidth) return;
+    if constexpr (kExists) prefetch(static_cast<const Weight*>(p.weight) + channel);
+    if constexpr (kPresent<Bias>) prefetch(static_cast<const Bias*>(p.bias) + channel);
   }
 
   // The block reads a row once, and calls `use(index, chunk)` with each normalised chunk.
@@ -72,7 +73,7 @@ struct Norm {
         each_element([&](float& a, float&, float&) { a -= mean; });
       }
       each_element([&](float a, float&, float&) { squares += a * a; });
-      const float factor = 1 / sqrtf(sum_block(squares) / (kChunks * kChunk) + p.epsilon);
+      const float factor = rsqrtf(sum_block(squares) * (1.0f / (kChunks * kChunk)) + p.epsilon);
       each_element([&](float& a, float by, float plus) { a = a * factor * by + plus; });
     }
     each([&](int n, int chunk) { use(chunk, x[n]); });

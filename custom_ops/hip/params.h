@@ -120,11 +120,27 @@ struct NormParams {
   SinkParams sink;
 };
 
+// Divides a number below 2^31 exactly, with one multiplication.
+struct Divisor {
+  unsigned factor = 0;
+  int shift = 31;
+
+  constexpr Divisor() = default;
+  constexpr explicit Divisor(long long divisor) {
+    while (1LL << (shift - 31) < divisor) ++shift;
+    factor = unsigned(((1LL << shift) + divisor - 1) / divisor);
+  }
+  constexpr int divide(int x) const {
+    return int(static_cast<unsigned long long>(unsigned(x)) * factor >> shift);
+  }
+};
+
 // A plain cache counts as one page a row, and its `tokens` are those of one row.
 struct Slots {
   PagedSizes sizes;
   const Span* spans;
   const int *pages, *offsets;
+  Divisor page_size;
 };
 
 // Of an 8-bit cache.
@@ -145,7 +161,7 @@ struct ProjectParams {
   NormInputs in;
   WeightParams weights;
   const void* bias;
-  int rows, prefetched_tiles;
+  int rows;
   void* arranged;  // the input, as project_batch reads it
   float* sums;     // [rows][out_features], between a matrix product and its epilogue
   SinkParams sinks[kMostParts];
@@ -177,10 +193,10 @@ struct AttentionParams {
   float scale, softcap;
   int window;
   bool causal;
-  int shortest_split, prefetched_slots;
+  int shortest_split;
   // Both are zero between launches.
   unsigned* starts;           // [jobs]
-  unsigned long long* boxes;  // [jobs][splits][rows][a slice's pairs of channels + 1]
+  unsigned long long* boxes;  // [jobs][rows][waves a row][splits][lanes + 1]
   void* output;
   Verdict verdict;
 };

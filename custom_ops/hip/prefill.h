@@ -66,28 +66,28 @@ KVFUSE_DEVICE void prefill(const AttentionParams& p) {
   typename Tiles::template Keys<kEvery> keys;
   typename Tiles::template Values<kEvery> values;
   auto place = place_at(all.begin), next_place = place_at(all.begin + kStep);
-  keys.load(job.keys, place, share);
-  values.load(job.values, place, job.channels, share);
-  Queries<Form, kSide> queries(job, span, wave * kSide);
+  const auto load_tiles = [&] {
+    keys.load(job.keys, place, share);
+    values.load(job.values, place, job.channels, share);
+  };
+  load_tiles();
+  Queries<Form, kSide> queries(job, wave * kSide);
+  queries.see(job, span, wave * kSide);
 
-  // These run one step and two steps ahead of the products.
-  const auto pass_keys = [&](int slot) {
+  const auto pass_keys = [&] {
     if constexpr (Form::kMasked) {
       if (share == 0 && own_lane() < kSide)
         floors[own_tile * kSide + own_lane()] = place.own == kNowhere ? minus_infinity() : 0;
     }
     write_share<kEvery, Tiles::kKeyLoads, Tiles::kStepsEach>(
         keys, share, [&](int step) -> Shared& { return shared_keys[step][own_tile]; });
-    place = next_place, next_place = place_at(slot + 2 * kStep);
-    keys.load(job.keys, place, share);
   };
   const auto pass_values = [&] {
     write_share<kEvery, Tiles::kValueLoads, Tiles::kTilesEach>(
         values, share, [&](int tile) -> Shared& { return shared_values[own_tile][tile]; });
-    values.load(job.values, place, job.channels, share);
   };
 
-  pass_keys(all.begin);
+  pass_keys();
   for (int slot = all.begin; slot < all.end; slot += kStep) {
     __syncthreads();
     Sums<> scores[kCount];
@@ -100,9 +100,12 @@ KVFUSE_DEVICE void prefill(const AttentionParams& p) {
     }
     multiply_shared(scores, queries.operands, shared_keys, pass_values);
     __syncthreads();
+    // Publishing tiles waits for every load in flight, so all of them fly during the softmax.
+    place = next_place, next_place = place_at(slot + 2 * kStep);
+    if (slot + kStep < all.end) load_tiles();
     Operand<typename Form::Element> weights[kCount];
     queries.weigh(job, scores, slot, slot < common.begin || slot + kStep > common.end, weights);
-    multiply_shared(queries.mixed, weights, shared_values, [&] { pass_keys(slot + kStep); });
+    multiply_shared(queries.mixed, weights, shared_values, pass_keys);
   }
   store_rows(job, queries, wave);
 }

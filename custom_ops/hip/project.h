@@ -82,30 +82,23 @@ KVFUSE_DEVICE void project_rows(const ProjectParams& p) {
     }
   }
 
-  float a = 0, b = 0, square = 0;
+  __shared__ float shares[kWaves][kRows][kColumns + 1];  // the last is the sum of squares
 #pragma unroll
   for (int r = 0; r < kRows; ++r) {
-    if constexpr (kDividesLast) squares[r] = sum_lanes(squares[r]);
+    shares[wave][r][lane / (kWave / kColumns)] = scatter_sums(sums[r]);
+    if constexpr (kDividesLast) shares[wave][r][kColumns] = sum_lanes(squares[r]);
+  }
+  __syncthreads();
+  if (!finishes) return;
+  float a = 0, b = 0, square = 0;
 #pragma unroll
-    for (int pair = 0; pair < kPairs; ++pair) {
-      const float first = sum_lanes(sums[r][2 * pair]), second = sum_lanes(sums[r][2 * pair + 1]);
-      if (lane == pair * kRows + r) a = first, b = second, square = squares[r];
-    }
+  for (int other = 0; other < kSplit; ++other) {
+    const float* share = shares[wave + other][own_row];
+    a += share[lane / kRows * 2], b += share[lane / kRows * 2 + 1];
+    if constexpr (kDividesLast) square += share[kColumns];
   }
-  if constexpr (kSplit > 1) {
-    __shared__ float shares[kWaves][kRows * kPairs][3];
-    if (lane < kRows * kPairs) {
-      float* share = shares[wave][lane];
-      share[0] = a, share[1] = b, share[2] = square;
-    }
-    __syncthreads();
-    for (int other = 1; finishes && other < kSplit; ++other) {
-      const float* share = shares[wave + other][lane];
-      a += share[0], b += share[1], square += share[2];
-    }
-  }
-  const float factor = kDividesLast ? 1 / sqrtf(square / Weights::kIn + p.in.epsilon) : 1;
-  if (finishes) epilogue.finish(p, own_row, own_pair, a * factor, b * factor);
+  const float factor = kDividesLast ? rsqrtf(square * (1.0f / Weights::kIn) + p.in.epsilon) : 1;
+  epilogue.finish(p, own_row, own_pair, a * factor, b * factor);
 }
 
 // The large product where there is no BLAS: a block makes a square of `sums`, a thread 4 by 4.

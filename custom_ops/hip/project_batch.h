@@ -79,15 +79,6 @@ struct WeightStream {
                                       kRuns % kGroups ? least(run, kRuns - 1) : run);
   }
 
-  // Into L2: what the block takes next, beyond its registers.
-  KVFUSE_DEVICE void prefetch_tiles(int first, int stride) const {
-    if (!kOverlaps || own_lane()) return;
-    for (int i = (kRounds == 1) * kSide + wave; i < p.prefetched_tiles * kSide; i += kWaves) {
-      const int tile = first + i / kSide * stride;
-      if (tile < kTiles) Weights::prefetch_row(p.weights, column(tile, i % kSide));
-    }
-  }
-
   // Each of the `sums` is for kWidth of the input's rows.
   template <int kWidth, int kCount>
   KVFUSE_DEVICE void multiply_segment(Sums<> (&sums)[kCount], const Packed<4>* inputs, int rows,
@@ -128,7 +119,6 @@ KVFUSE_DEVICE void project_batch(const ProjectParams& p) {
 #pragma unroll
   for (int n = 0; n < kInFlight; ++n) stream.fetch(blockIdx.x, 0, n);
   if (kRows == 1) Norm::template prefetch_constants<Weights::kIn>(p.in);
-  stream.prefetch_tiles(blockIdx.x, gridDim.x);
   await_inputs();
 
   const int rows = kRows == 1 ? 1 : p.rows, own_row = threadIdx.x / kPairs;

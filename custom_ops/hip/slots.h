@@ -17,32 +17,39 @@ template <bool kIsPaged, int kKvHeads>
 struct Addressing {
   static constexpr bool kPaged = kIsPaged;
 
+  template <int kTokens>
+  static KVFUSE_DEVICE int likely_row(const Slots& slots, int run) {
+    return kPaged ? least(run, slots.sizes.batch - 1)
+                  : run / parts_of(int(slots.sizes.tokens), kTokens);
+  }
+
   // Each row's tokens are cut into runs of kTokens. A few of the runs may be empty.
   template <int kTokens>
   static KVFUSE_DEVICE TokenRun run(const Slots& slots, int index) {
     TokenRun found;
     if constexpr (kPaged) {
-      const auto first_run = [&](int row) {
-        return (slots.offsets[row] + Index(row) * (kTokens - 1)) / kTokens;
+      const auto first_run = [](int row, int offset) {
+        return (unsigned(offset) + row * (kTokens - 1u)) / kTokens;
       };
-      int low = least(index, slots.sizes.batch - 1), high = low;  // right if all rows decode
-      if (first_run(low) > index || first_run(low + 1) <= index)
-        low = 0, high = slots.sizes.batch - 1;
-      while (low < high) {
-        const int middle = (low + high + 1) / 2;
-        first_run(middle) <= index ? low = middle : high = middle - 1;
+      int row = likely_row<kTokens>(slots, index);
+      int start = slots.offsets[row], end = slots.offsets[row + 1];
+      if (first_run(row, start) > unsigned(index) || first_run(row + 1, end) <= unsigned(index)) {
+        row = 0;
+        for (int high = slots.sizes.batch - 1; row < high;) {
+          const int middle = (row + high + 1) / 2;
+          first_run(middle, slots.offsets[middle]) <= unsigned(index) ? row = middle
+                                                                      : high = middle - 1;
+        }
+        start = slots.offsets[row], end = slots.offsets[row + 1];
       }
-      found.row = low, found.row_start = slots.offsets[low];
-      const int end = slots.offsets[low + 1];
-      const Index first = (index - first_run(low)) * kTokens;
-      if (first < 0 ||
-          check_offsets(slots.sizes, low, found.row_start, end).kind != FaultKind::kNone)
-        return {};  // LocatePages has reported it
-      found.row_tokens = end - found.row_start, found.first = int(first);
+      const int first = int((index - first_run(row, start)) * kTokens);
+      // LocatePages reports wrong offsets.
+      if (first < 0 || start < 0 || end < start || end > slots.sizes.tokens) return {};
+      found.row = row, found.first = first, found.row_start = start, found.row_tokens = end - start;
     } else {
       found.row_tokens = int(slots.sizes.tokens);
       const int runs = parts_of(found.row_tokens, kTokens);
-      found.row = index / runs, found.first = index % runs * kTokens;
+      found.row = likely_row<kTokens>(slots, index), found.first = index % runs * kTokens;
       found.row_start = found.row * found.row_tokens;
     }
     found.count = most(least(found.row_tokens - found.first, kTokens), 0);
@@ -62,10 +69,11 @@ struct Addressing {
 
   static KVFUSE_DEVICE int place(const Slots& slots, int row, int slot) {
     if constexpr (!kPaged) return slot;
-    const unsigned size = unsigned(slots.sizes.page_size), column = slot / size;
-    const int page = slots.pages[row * slots.sizes.pages_per_row + column];
-    return page >= 0 && page < slots.sizes.page_count ? int((page - column) * size + slot)
-                                                      : kNowhere;
+    const int column = slots.page_size.divide(slot);
+    const unsigned page = (slots.pages + row * slots.sizes.pages_per_row)[column];
+    return page < unsigned(slots.sizes.page_count)
+               ? int((page - column) * unsigned(slots.sizes.page_size) + slot)
+               : kNowhere;
   }
 };
 

@@ -34,6 +34,13 @@ KVFUSE_DEVICE int read_lane(int x, int lane) { return __shfl_sync(~0u, x, lane);
 // Tells the compiler that all lanes hold the same number. All of them must call it.
 KVFUSE_DEVICE int uniform(int x) { return read_lane(x, 0); }
 
+KVFUSE_DEVICE bool in_all_lanes(bool holds) { return __all_sync(~0u, holds); }
+
+KVFUSE_DEVICE float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 KVFUSE_DEVICE float power_of_two(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
@@ -96,14 +103,6 @@ KVFUSE_DEVICE Half to_half(float x) {
 // the assembler moves such loads below `await_inputs`.
 KVFUSE_DEVICE Words load_streaming(const Words* from) {
   Words x;
-#ifdef EVICT
-  unsigned long long policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
-               : "=r"(x.at[0]), "=r"(x.at[1]), "=r"(x.at[2]), "=r"(x.at[3])
-               : "l"(from), "l"(policy));
-  return x;
-#endif
   asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(x.at[0]), "=r"(x.at[1]), "=r"(x.at[2]), "=r"(x.at[3])
                : "l"(from));
@@ -116,6 +115,16 @@ KVFUSE_DEVICE unsigned load_streaming(const unsigned* from) {
   return x;
 }
 
+// Keeps the compiler from taking an address apart, so that offsets from it are immediates.
+template <class T>
+KVFUSE_DEVICE const T* settled(const T* address) {
+  asm("" : "+l"(address));
+  return address;
+}
+
+// A load that the compiler does not put off until its first use.
+KVFUSE_DEVICE Words load_here(const Words* from) { return load_streaming(from); }
+
 // For what another block may be writing now. They pass the multiprocessor's own cache by.
 KVFUSE_DEVICE unsigned long long load_coherent(const unsigned long long* from) {
   unsigned long long x;
@@ -127,11 +136,9 @@ KVFUSE_DEVICE void store_coherent(unsigned long long* to, unsigned long long x) 
   asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(to), "l"(x));
 }
 
-// Into L2. Both the address and the size are multiples of 16.
-KVFUSE_DEVICE void prefetch(const void* address, unsigned bytes) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
-#endif
+// A line of 128 bytes, into L2.
+KVFUSE_DEVICE void prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 // From Hopper on, a kernel starts while the one before it still runs. Until `await_inputs`
@@ -159,6 +166,8 @@ static_assert(kWave == __AMDGCN_WAVEFRONT_SIZE, "the device reports another wave
 KVFUSE_DEVICE float exchange(float x, int lane_mask) { return __shfl_xor(x, lane_mask, kWave); }
 KVFUSE_DEVICE int read_lane(int x, int lane) { return __shfl(x, lane, kWave); }
 KVFUSE_DEVICE int uniform(int x) { return __builtin_amdgcn_readfirstlane(x); }
+KVFUSE_DEVICE bool in_all_lanes(bool holds) { return __all(holds); }
+KVFUSE_DEVICE float reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
 KVFUSE_DEVICE float power_of_two(float x) { return __builtin_amdgcn_exp2f(x); }
 
 template <int k0, int k1, int k2, int k3>
@@ -190,6 +199,13 @@ KVFUSE_DEVICE unsigned load_streaming(const unsigned* from) {
   return __builtin_nontemporal_load(from);
 }
 
+template <class T>
+KVFUSE_DEVICE const T* settled(const T* address) {
+  return address;
+}
+
+KVFUSE_DEVICE Words load_here(const Words* from) { return *from; }
+
 KVFUSE_DEVICE unsigned long long load_coherent(const unsigned long long* from) {
   return __atomic_load_n(from, __ATOMIC_RELAXED);
 }
@@ -200,7 +216,7 @@ KVFUSE_DEVICE void store_coherent(unsigned long long* to, unsigned long long x) 
 
 // Kernels of one stream do not overlap here.
 constexpr bool kOverlaps = false;
-KVFUSE_DEVICE void prefetch(const void*, unsigned) {}
+KVFUSE_DEVICE void prefetch(const void*) {}
 KVFUSE_DEVICE void start_next_kernel() {}
 KVFUSE_DEVICE void await_inputs() {}
 

@@ -21,9 +21,6 @@ struct Dense {
   static KVFUSE_DEVICE Run fetch_run(const WeightParams& weights, Index row, int run) {
     return fetch(weights, row, run);
   }
-  static KVFUSE_DEVICE void prefetch_row(const WeightParams& weights, Index row) {
-    prefetch(static_cast<const T*>(weights.data) + row * kIn, kIn * sizeof(T));
-  }
 
   static constexpr int order(int i) { return i; }
   static KVFUSE_DEVICE Packed<4> unpack(const Run& run, int) {
@@ -84,12 +81,6 @@ struct Quantised {
   }
   static KVFUSE_DEVICE Run fetch_run(const WeightParams& weights, Index row, int run) {
     return fetch<kRunChunks>(weights, row, run);
-  }
-  static KVFUSE_DEVICE void prefetch_row(const WeightParams& weights, Index row) {
-    if constexpr (kRowWords % 4 == 0)
-      prefetch(static_cast<const unsigned*>(weights.data) + row * kRowWords, 4 * kRowWords);
-    if constexpr (kBlocks * sizeof(Scale) % 16 == 0)
-      prefetch(static_cast<const Scale*>(weights.scales) + row * kBlocks, kBlocks * sizeof(Scale));
   }
 
   // One mask takes two codes from a word, 16 bits apart.

@@ -7,16 +7,19 @@ using In = AppendInputs;
 Slots slots_of(const Operand& query, const Operand& cache, const Operand& spans,
                const Operand& pages, const Operand& offsets) {
   const int batch = static_cast<int>(spans.shape[0]);
-  const PagedSizes sizes = pages ? paged_sizes(query, cache, pages)
-                                 : PagedSizes{batch, query.shape[1], batch, cache.shape[2], 1};
-  require(!pages || sizes.page_count * sizes.page_size <= INT32_MAX,
-          "a paged cache exceeds the limit of ", INT32_MAX, " slots");
-  return {sizes, spans.as<Span>(), pages.as<int>(), offsets.as<int>()};
+  if (!pages)
+    return {
+        {batch, query.shape[1], batch, cache.shape[2], 1}, spans.as<Span>(), nullptr, nullptr, {}};
+  const PagedSizes sizes = paged_sizes(query, cache, pages);
+  const int64_t slots = sizes.page_count * sizes.page_size;
+  require(slots > 0 && slots <= INT32_MAX, "a paged cache has ", slots, " slots, not 1 to ",
+          INT32_MAX);
+  return {sizes, spans.as<Span>(), pages.as<int>(), offsets.as<int>(), Divisor(sizes.page_size)};
 }
 
 CacheStore::CacheStore(Builder& builder, const Node& append)
     : settings(append),
-      query_(builder.write_activation(append.outputs[0])),
+      query_(builder.write(append.outputs[0])),
       keys_(builder.write(append.outputs[1])),
       values_(builder.write(append.outputs[2])),
       layout_(Builder::instance("CacheLayout", query_.type, keys_.type, settings.heads.queries,
@@ -29,6 +32,7 @@ CacheStore::CacheStore(Builder& builder, const Node& append)
     const bool only_shape = index <= In::kValue || index == In::kOccupied;
     inputs_.push_back(only_shape ? &builder.shape_of(id) : &builder.read(id));
   }
+  expect_float(builder.value(append.outputs[0]));
   for (int index : {In::kQuery, In::kPastKey, In::kPastValue, In::kSpans})
     require(bool(input(index)), "Append lacks input ", index);
   for (ValueId id : {append.input(In::kPastKey), append.input(In::kPastValue), append.outputs[2]})

@@ -55,7 +55,7 @@ class Attention : public Stage {
   }
 
   int64_t zero_bytes() const override {
-    return starts_bytes() + most_split_blocks() * kTileRows * (kWidestSlice / 2 + 1) * 8;
+    return starts_bytes() + most_split_blocks() * kTileRows * (kWidestSlice / 2 + 2) * 8;
   }
 
   void launch(const Step& step) const override {
@@ -79,8 +79,7 @@ class Attention : public Stage {
                                 settings_.softcap,
                                 settings_.window,
                                 settings_.causal,
-                                TUNE("KVT_SHORTEST", 128),
-                                TUNE("KVT_PREFETCH", 256),
+                                TUNE("KVT_shortest", 128),
                                 reinterpret_cast<unsigned*>(step.zeros),
                                 reinterpret_cast<unsigned long long*>(step.zeros + starts_bytes()),
                                 output_.data,
@@ -117,7 +116,7 @@ class Attention : public Stage {
       return {prefill_.kernel, {jobs(slots, prefill_)}};
     return {decode.kernel,
             {count, std::max<int64_t>(
-                        TUNE("KVT_BLOCKS", multiprocessors_) / std::max<int64_t>(count, 1), 1)}};
+                        TUNE("KVT_blocks", multiprocessors_) / std::max<int64_t>(count, 1), 1)}};
   }
 
   AttentionSettings settings_;

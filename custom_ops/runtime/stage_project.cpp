@@ -18,28 +18,25 @@ struct RowsShape {
   int pairs, split, depth;
 };
 
+// Memory is fastest with short blocks that have all of a few adjacent columns in flight at once.
 RowsShape choose_shape(const Weights& weights, int rows, const Properties& gpu) {
-  // More columns a wave reuse each loaded input more, which matters as inputs outweigh weights.
-  const int pairs = std::min(4, (rows == 1   ? 1
-                                 : rows <= 4 ? 2
-                                             : 4) *
-                                    (weights.is_quantised() ? 2 : 1));
-  const int64_t teams = ceil_div(weights.out_features, 2 * pairs);
-  const int64_t steps = ceil_div(weights.in_features / kChunk, gpu.wave_size);
-  const int registers = weights.is_quantised() ? 2 : 2 * static_cast<int>(size_of(weights.type()));
-  const int depth = std::max(1, 32 / (2 * pairs * registers));
-  // Split a column among waves until the chip is full, or all of it is in flight at once.
-  const int64_t wanted_waves = int64_t{gpu.multiprocessors} * 512 / gpu.wave_size;
+  const int64_t chunks = weights.in_features / kChunk;
+  const int most_split = std::min(kThreads / gpu.wave_size, TUNE("KVT_SPLIT", 8));
   int split = 1;
-  while (2 * split * gpu.wave_size <= kThreads && teams * split < wanted_waves &&
-         split * depth < steps)
+  while (split < most_split && 2 * split * gpu.wave_size <= chunks * TUNE("KVT_SLACK", 4) / 4)
     split *= 2;
-  return {pairs, split, static_cast<int>(std::min<int64_t>(depth, ceil_div(steps, split)))};
+  const int steps = static_cast<int>(ceil_div(chunks, split * gpu.wave_size));
+  const int loads = weights.bits == 32 ? 4 : TUNE("KVT_LOADS", 8);
+  int pairs = std::min(loads / 2, gpu.wave_size / rows);
+  while (pairs > 1 && 2 * pairs * steps > loads) pairs /= 2;
+  // More columns a wave reuse each loaded input more.
+  pairs = std::max(pairs, rows == 1 ? TUNE("KVT_PAIRS", 1) : 2);
+  return {pairs, split, std::clamp(TUNE("KVT_DEEP", loads) / (2 * pairs), 1, steps)};
 }
 
 // How project_batch divides its work.
 struct BatchShape {
-  int in_flight, prefetched_tiles;
+  int in_flight;
   int64_t blocks, arranged_row_bytes;
 };
 
@@ -49,12 +46,10 @@ BatchShape choose_batch_shape(const Weights& weights, const Properties& gpu) {
   const int64_t segments = ceil_div(weights.in_features, segment);
   const int64_t steps = ceil_div(segments, kThreads / gpu.wave_size);
   const int64_t tiles = ceil_div(weights.out_features, kTileColumns);
-  const int64_t tile_bytes = int64_t{kTileColumns} * weights.in_features * weights.bits / 8;
   const int64_t most_blocks = TUNE("KVT_pblocks", 2) * gpu.multiprocessors;
   const int64_t blocks = ceil_div(tiles, ceil_div(tiles, most_blocks));
   const int most_in_flight = TUNE(tiles > gpu.multiprocessors ? "KVT_FLIGHT" : "KVT_LONE", 4);
-  return {static_cast<int>(ceil_div(steps, ceil_div(steps, most_in_flight))),
-          static_cast<int>((int64_t{TUNE("KVT_ahead", 0)} << 20) / (blocks * tile_bytes)), blocks,
+  return {static_cast<int>(ceil_div(steps, ceil_div(steps, most_in_flight))), blocks,
           segments * segment * 2};
 }
 
@@ -97,6 +92,7 @@ class Project : public Stage {
     } else {
       if (!weights_.is_quantised() && !TUNE("KVT_MMA", 0)) {
         add_rows_kernel(1);
+        const_cast<Kernel*>(few_rows_.back().kernel)->resident = TUNE("KVT_RRES", 4);
       } else if (batch_.arranged_row_bytes <= kMostSharedInputBytes) {
         add_batch_kernel(1);
       }
@@ -132,7 +128,6 @@ class Project : public Stage {
                          weights_.params(),
                          bias_.data,
                          static_cast<int>(rows()),
-                         batch_.prefetched_tiles,
                          step.scratch,
                          nullptr,
                          {},

@@ -71,6 +71,15 @@ T __shfl(T x, int lane, int = 0) {
   return simulator::read(x, lane, 0);
 }
 
+inline int __all(int holds) {
+  const simulator::Offer* offers = simulator::machine->share(&holds, sizeof holds, -1);
+  for (unsigned lane = 0; lane < simulator::kLanes; ++lane) {
+    __builtin_memcpy(&holds, offers + lane, sizeof holds);
+    if (!holds) return 0;
+  }
+  return 1;
+}
+
 // One fibre runs at a time, so plain accesses are atomic and ordered.
 inline void __threadfence() {}
 
@@ -97,6 +106,6 @@ float erff(float), logf(float), log1pf(float), powf(float, float);
 float fabsf(float), fmaxf(float, float), fminf(float, float), fmaf(float, float, float);
 }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
-#define __expf expf
+#define __builtin_amdgcn_rcpf(x) (1 / (x))
 
 #include "intrinsics.h"
