@@ -45,10 +45,11 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
 endif()
 
 # The kernels are compiled when a session starts, so the provider carries their source.
-set(kernel_headers shared/bounds.h hip/params.h hip/vendor.h hip/common.h hip/locate.h
+set(kernel_headers shared/bounds.h hip/params.h hip/vendor.h hip/block.h hip/common.h hip/locate.h
     hip/pointwise.h hip/norm.h hip/weights.h hip/slots.h hip/append.h hip/epilogue.h
     hip/project.h hip/tile.h hip/shared_tile.h
-    hip/cache_tiles.h hip/attention.h hip/merge.h hip/decode.h hip/prefill.h hip/project_batch.h)
+    hip/cache_tiles.h hip/attention.h hip/merge.h hip/decode.h hip/prefill.h hip/project_batch.h
+    hip/sample.h hip/monokernel.h)
 foreach(header ${kernel_headers})
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS custom_ops/${header})
   file(READ custom_ops/${header} contents)

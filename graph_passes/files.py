@@ -146,6 +146,15 @@ def open_external_data(path: Path, model: ir.Model) -> None:
                     node.attributes[name] = ir.AttrTensor(name, tensor)
 
 
+def point_at_external_data(path: Path, model: ir.Model) -> Path:
+    """The folder of a model's weights, for ORT to find them when it is given no path."""
+    open_external_data(path, model)
+    folders = {Path(tensor.base_dir) for tensor in _external_tensors(model)}
+    if len(folders) > 1:
+        raise Error(f"{path}: its external data is in several folders; rewrite it again")
+    return folders.pop() if folders else path.parent
+
+
 def source_files(path: Path, model: ir.Model) -> set[Path]:
     """The model's file and its external data."""
     return {path, *(Path(tensor.path) for tensor in _external_tensors(model))}

@@ -7,8 +7,6 @@
 namespace kvfuse {
 
 constexpr float kLowest = -3.0e38f;  // finite, so that the difference of two empty maxima is 0
-constexpr float kLog2E = 1.44269504f;
-KVFUSE_DEVICE float minus_infinity() { return __uint_as_float(0xff800000); }
 
 template <class QueryType, class StoredType, class OutputType, class BiasType, class SinkType,
           int kQueryHeads, int kKeyHeads, int kHeadSize, bool kIsPaged, bool kIsMasked,
@@ -120,11 +118,16 @@ struct Job {
     return most(Where::place(p.slots, run.row, least(first + own_lane() % kSide, end - 1)), 0);
   }
 
+  template <bool kWholeTiles = false>
   KVFUSE_DEVICE auto places(int first, int end) const {
     if constexpr (Form::kMasked) {
       const int slot = first + own_lane() % kSide;
       const bool is_held = slot < end && p.occupied[run.row * p.slots.sizes.page_size + slot];
       return ScatteredPlaces<true>{is_held ? Where::place(p.slots, run.row, slot) : kNowhere};
+    } else if constexpr (kWholeTiles) {
+      if (first >= end) return AdjacentPlaces{};
+      const int place = most(Where::place(p.slots, run.row, first), 0);
+      return AdjacentPlaces{place, place + least(end - first, kSide) - 1};
     } else if constexpr (Where::kPaged) {
       return ScatteredPlaces<false>{own_place(first, end)};
     } else {

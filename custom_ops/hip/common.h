@@ -1,8 +1,7 @@
 // Loads, stores and reductions that all kernels share. Arithmetic is always in float.
 #pragma once
 
-#include "hip/params.h"
-#include "hip/vendor.h"
+#include "hip/block.h"
 
 namespace kvfuse {
 
@@ -30,7 +29,10 @@ constexpr T most(T a, T b) {
   return a > b ? a : b;
 }
 
-KVFUSE_DEVICE Index global_thread() { return Index(blockIdx.x) * kThreads + threadIdx.x; }
+constexpr float kLog2E = 1.44269504f;
+KVFUSE_DEVICE float minus_infinity() { return __uint_as_float(0xff800000); }
+
+KVFUSE_DEVICE Index global_thread() { return Index(own_block().x) * kThreads + threadIdx.x; }
 
 KVFUSE_DEVICE int own_lane() { return threadIdx.x % kWave; }
 KVFUSE_DEVICE int own_wave() { return uniform(threadIdx.x / kWave); }
@@ -207,13 +209,10 @@ KVFUSE_DEVICE float sum_block(float x) {
   return reduce_block(x, [](float a, float b) { return a + b; });
 }
 
-KVFUSE_DEVICE FeedSlot resolve(const Feed& feed) { return feed.slot ? *feed.slot : feed.fixed; }
-
-// Returns whether there was a fault.
-KVFUSE_DEVICE bool report(const Verdict& verdict, const Fault& fault) {
-  if (fault.kind == FaultKind::kNone) return false;
-  if (atomicExch(verdict.failed, 1) == 0) *verdict.fault = fault;
-  return true;
+KVFUSE_DEVICE float most_in_block(float x) {
+  return reduce_block(x, [](float a, float b) { return most(a, b); });
 }
+
+KVFUSE_DEVICE FeedSlot resolve(const Feed& feed) { return feed.slot ? *feed.slot : feed.fixed; }
 
 }  // namespace kvfuse

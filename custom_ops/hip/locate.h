@@ -12,10 +12,6 @@ KVFUSE_DEVICE const T* data_of(const Feed& feed) {
   return static_cast<const T*>(resolve(feed).data);
 }
 
-KVFUSE_DEVICE float most_in_block(float x) {
-  return reduce_block(x, [](float a, float b) { return most(a, b); });
-}
-
 // One block a row. A row that fails gets an empty span, so that later kernels stay in bounds.
 template <Lengths kLengths, bool kBias, bool kPromptFromFirst>
 KVFUSE_DEVICE void locate(const LocateParams& p) {
@@ -31,7 +27,7 @@ KVFUSE_DEVICE void locate(const LocateParams& p) {
   const auto* position_ids = data_of<long long>(p.position_ids);
   await_inputs();
 
-  const int row = blockIdx.x;
+  const int row = own_block().x;
   const StepSizes step{p.tokens, p.past_length, width};
   const long long* mask = kMask ? static_cast<const long long*>(given.data) + row * width : nullptr;
   Index total = width;
@@ -82,7 +78,7 @@ KVFUSE_DEVICE void locate_pages(const LocatePagesParams& p) {
   const FeedSlot table = resolve(p.pages);
   await_inputs();
 
-  const int row = blockIdx.x, first = offsets[row], past = past_lengths[row];
+  const int row = own_block().x, first = offsets[row], past = past_lengths[row];
   const Index count = Index(offsets[row + 1]) - first;
   PagedSizes step = p.sizes;
   step.pages_per_row = table.width;

@@ -29,14 +29,15 @@ struct Boxes {
   }
 
   // Up to kInFlight splits, from `begin` on. Lane i weighs the i-th for the whole wave.
-  KVFUSE_DEVICE Softmax<2> receive(int begin, int count) const {
+  KVFUSE_DEVICE Softmax<2> receive(int begin, int count, const Verdict& verdict) const {
     const int weighed = own_lane() % kInFlight;
     unsigned long long* const of_lane = first + begin * kStride + own_lane();
     unsigned long long* const of_summary = first + (begin + weighed) * kStride + kWave;
     Message sums[kInFlight], summary = Message::of(0, kLowest);
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) sums[i] = Message::of(0, 0);
-    for (unsigned full = 0; !in_all_lanes(full & 1);) {
+    for (unsigned full = 0, polls = 0; !in_all_lanes(full & 1); ++polls) {
+      if (polls == kMostPolls && report(verdict, {FaultKind::kStalled, 0, 0, 0, 0})) break;
       if (weighed < count) summary.bits = load_coherent(of_summary);
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i)
@@ -65,13 +66,14 @@ struct Boxes {
   }
 };
 
-template <int kOwnWaves, class Form, int kRows>
+template <class Form, int kRows>
 KVFUSE_DEVICE void merge(const Job<Form, kRows>& job, const Queries<Form, kRows>& queries, int wave,
                          int splits, const bool& last, float tensor_scale) {
   using Tiles = typename Form::Tiles;
   constexpr int kColumns = Tiles::kValueTiles * kSide, kBatch = least(kRows, 8);
   constexpr int kWavesEach = parts_of(Form::kSlice / 2, kWave);  // row: a lane takes two channels
-  __shared__ float records[kOwnWaves][kBatch][kColumns + 8];  // the sums, the maximum and the total
+  // Each holds the sums, the maximum and the total.
+  auto& records = large_shared<float[kWaves][kBatch][kColumns + 8]>();
 
   for (int first_row = 0; first_row < kRows && first_row < job.rows(); first_row += kBatch) {
     if (first_row) __syncthreads();
@@ -91,31 +93,31 @@ KVFUSE_DEVICE void merge(const Job<Form, kRows>& job, const Queries<Form, kRows>
     __syncthreads();
 
 #pragma unroll 1
-    for (unsigned at = wave; at < kBatch * kWavesEach; at += kOwnWaves) {
+    for (unsigned at = wave; at < kBatch * kWavesEach; at += kWaves) {
       const int in_batch = at / kWavesEach, row = first_row + in_batch;
       if (!job.has(row)) continue;
       const int channel = 2 * (at % kWavesEach * kWave + own_lane());
       const int column = Tiles::column_with(least(channel, Form::kSlice - 2));
       Softmax<2> merged;
 #pragma unroll
-      for (int other = 0; other < kOwnWaves; ++other)
+      for (int other = 0; other < kWaves; ++other)
         merged.maximum = fmaxf(merged.maximum, records[other][in_batch][kColumns]);
 #pragma unroll
-      for (int other = 0; other < kOwnWaves; ++other) {
+      for (int other = 0; other < kWaves; ++other) {
         const float* record = records[other][in_batch];
         const float weight = power_of_two(record[kColumns] - merged.maximum);
         merged.total += weight * record[kColumns + 1];
         for (int i = 0; i < 2; ++i) merged.sums[i] += weight * record[column + i * kRowLanes];
       }
       if (splits > 1) {
-        const int index = (blockIdx.x * kRows + first_row) * kWavesEach + at;
-        const Boxes boxes{job.p.boxes + index * int(gridDim.y) * Boxes::kStride};
-        boxes.send(blockIdx.y, merged);
+        const int index = (own_block().x * kRows + first_row) * kWavesEach + at;
+        const Boxes boxes{job.p.boxes + index * int(grid_size().y) * Boxes::kStride};
+        boxes.send(own_block().y, merged);
         if (!last) continue;
         merged = {};
 #pragma unroll 1
         for (int begin = 0; begin < splits; begin += Boxes::kInFlight)
-          merged.merge(boxes.receive(begin, splits - begin));
+          merged.merge(boxes.receive(begin, splits - begin, job.p.verdict));
       }
       if (channel < job.channels) job.finish(row, channel, merged, tensor_scale);
     }

@@ -86,10 +86,10 @@ KVFUSE_DEVICE void normalise(const NormParams& p) {
   start_next_kernel();
   await_inputs();
   const Moments moments = Norm::template moments<Input, kWidth, kThreads>(
-      p.in, blockIdx.x, threadIdx.x, [](float x) { return sum_block(x); });
+      p.in, own_block().x, threadIdx.x, [](float x) { return sum_block(x); });
 #pragma unroll 4
   for (int i = threadIdx.x; i < kWidth; i += kThreads) {
-    const Index at = Index(blockIdx.x) * kWidth + i;
+    const Index at = Index(own_block().x) * kWidth + i;
     float x = load<Input>(p.in.x, at);
     if constexpr (Norm::kExists)
       x = (x - moments.mean) * moments.factor * load<typename Norm::Weight>(p.in.weight, i) +

@@ -13,6 +13,9 @@ constexpr int kMostOperands = 8;   // of a Pointwise
 constexpr int kMostParts = 3;      // the outputs of a Project
 constexpr int kWidestSlice = 128;  // of a head's values, in one block of attention
 
+constexpr int kMostLargeSharedBytes = 42 << 10;  // of a stage, so that any GPU has room
+constexpr int kFinishedRows = 4;                 // by one thread of project_finish
+
 constexpr int parts_of(int whole, int part) { return (whole + part - 1) / part; }
 
 // The chunks of quantised weights that a lane loads at once: up to 16 bytes, within one block.
@@ -33,7 +36,7 @@ struct QueryTile {
 };
 
 // An input whose address or width changes from token to token, though the step is replayed.
-// The host writes those into `slot`, in memory that the device maps.
+// The host writes those into `slot`.
 struct FeedSlot {
   const void* data;
   long long width;
@@ -163,7 +166,7 @@ struct ProjectParams {
   const void* bias;
   int rows;
   void* arranged;  // the input, as project_batch reads it
-  float* sums;     // [rows][out_features], between a matrix product and its epilogue
+  void* sums;      // [rows][out_features], between a matrix product and its epilogue
   SinkParams sinks[kMostParts];
   CacheParams cache;
 };
@@ -193,11 +196,63 @@ struct AttentionParams {
   float scale, softcap;
   int window;
   bool causal;
-  int shortest_split;
   // Both are zero between launches.
   unsigned* starts;           // [jobs]
   unsigned long long* boxes;  // [jobs][rows][waves a row][splits][lanes + 1]
   void* output;
+  Verdict verdict;
+};
+
+struct LastTokenParams {
+  const void* x;
+  void* output;
+  long long tokens, width;
+};
+
+struct Sampling {
+  float temperature, top_k, top_p;
+};
+
+// One that Sample writes anew for the next step, at `next`.
+struct MovingInput {
+  const FeedSlot* given;
+  FeedSlot* slot;
+  long long* next;
+};
+
+struct SampleParams {
+  const void* logits;
+  int vocabulary;
+  Feed seeds, settings, tokens;  // the width of the seeds is the number of steps
+  MovingInput ids, positions, mask;
+  long long* steps_done;
+  unsigned* arrivals;  // zero between launches
+};
+
+struct BlockPlace {
+  unsigned x, y;
+};
+
+// A kernel's launch, as the monokernel reads it.
+struct alignas(16) Launch {
+  int kernel;
+  unsigned first_ticket;
+  BlockPlace grid;
+  char argument[496];
+};
+
+// Zero between launches. The counts of tickets lie in cache lines of their own.
+struct Progress {
+  alignas(128) unsigned long long taken;
+  alignas(128) unsigned long long ended;
+  unsigned long long left;  // blocks
+};
+
+struct MonokernelParams {
+  const Launch* launches;
+  const int* launch_of_ticket;
+  unsigned tickets;
+  Progress* progress;
   Verdict verdict;
 };
 

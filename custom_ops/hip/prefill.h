@@ -54,7 +54,8 @@ KVFUSE_DEVICE void prefill(const AttentionParams& p) {
   __shared__ float floors[kStep];  // where a product starts: at -inf, if the slot is not occupied
 
   start_next_kernel();
-  const Job<Form, kWaves * kSide> job(p, gridDim.x - 1 - blockIdx.x);  // the longest jobs first
+  const Job<Form, kWaves * kSide> job(p,
+                                      grid_size().x - 1 - own_block().x);  // the longest jobs first
   await_inputs();
   if (job.run.count == 0) return;
   const Span span = p.slots.spans[job.run.row];

@@ -17,7 +17,7 @@ KVFUSE_DEVICE void project_rows(const ProjectParams& p) {
   static_assert(kRows * kPairs <= kWave, "each lane finishes at most one row of one pair");
   start_next_kernel();
   const int lane = threadIdx.x % kWave, wave = threadIdx.x / kWave, part = wave % kSplit;
-  const int first_pair = (blockIdx.x * kTeams + wave / kSplit) * kPairs;
+  const int first_pair = (own_block().x * kTeams + wave / kSplit) * kPairs;
   const auto chunk_at = [&](int step) { return step * kStride + part * kWave + lane; };
   const auto exists = [&](int step) {
     return step < kSteps && (Weights::kChunks % kStride == 0 || chunk_at(step) < Weights::kChunks);
@@ -102,7 +102,7 @@ KVFUSE_DEVICE void project_rows(const ProjectParams& p) {
 }
 
 // The large product where there is no BLAS: a block makes a square of `sums`, a thread 4 by 4.
-template <class Weights, class Input>
+template <class Weights, class Input, class Sum>
 KVFUSE_DEVICE void project_tiles(const ProjectParams& p) {
   constexpr int kSlabChunks = kThreads / kTileSide, kSlab = kSlabChunks * kChunk;
   constexpr int kOwn = 4, kAcross = kTileSide / kOwn,
@@ -110,8 +110,8 @@ KVFUSE_DEVICE void project_tiles(const ProjectParams& p) {
   __shared__ float inputs[kSlab][kTileSide + 1], weights[kSlab][kTileSide + 1];
   start_next_kernel();
   await_inputs();
-  const int first_row = blockIdx.x / kColumnTiles * kTileSide;
-  const int first_column = blockIdx.x % kColumnTiles * kTileSide;
+  const int first_row = own_block().x / kColumnTiles * kTileSide;
+  const int first_column = own_block().x % kColumnTiles * kTileSide;
   const int line = threadIdx.x / kSlabChunks, part = threadIdx.x % kSlabChunks;
   const int down = threadIdx.x / kAcross, across = threadIdx.x % kAcross;
   float sums[kOwn][kOwn] = {};
@@ -142,23 +142,31 @@ KVFUSE_DEVICE void project_tiles(const ProjectParams& p) {
     for (int c = 0; c < kOwn; ++c) {
       const int row = first_row + down + r * kAcross, column = first_column + across + c * kAcross;
       if (row < p.rows && column < Weights::kOut)
-        p.sums[Index(row) * Weights::kOut + column] = sums[r][c];
+        store<Sum>(p.sums, Index(row) * Weights::kOut + column, sums[r][c]);
     }
 }
 
-// The epilogue of a large product, one thread a pair.
-template <class Epilogue, int kOut>
+// The epilogue of a large product. A thread takes one pair of a few rows, to have more in flight.
+template <class Epilogue, class Sum, int kOut>
 KVFUSE_DEVICE void project_finish(const ProjectParams& p) {
   start_next_kernel();
   await_inputs();
-  const Index at = global_thread(), row = at / Epilogue::kPairs;
-  if (row >= p.rows) return;
+  const Index at = global_thread(), first_row = at / Epilogue::kPairs * kFinishedRows;
+  if (first_row >= p.rows) return;
   const int pair = int(at % Epilogue::kPairs);
-  const float* sums = p.sums + row * kOut;
-  Epilogue epilogue;
-  epilogue.prepare(p, int(row), pair);
-  epilogue.finish(p, int(row), pair, sums[Epilogue::column(pair, 0)],
-                  sums[Epilogue::column(pair, 1)]);
+  Epilogue epilogues[kFinishedRows];
+  float sums[kFinishedRows][2];
+#pragma unroll
+  for (int r = 0; r < kFinishedRows; ++r) {
+    const int row = least(int(first_row) + r, p.rows - 1);
+    epilogues[r].prepare(p, row, pair);
+    for (int side = 0; side < 2; ++side)
+      sums[r][side] = load<Sum>(p.sums, Index(row) * kOut + Epilogue::column(pair, side));
+  }
+#pragma unroll
+  for (int r = 0; r < kFinishedRows; ++r)
+    if (first_row + r < p.rows)
+      epilogues[r].finish(p, int(first_row) + r, pair, sums[r][0], sums[r][1]);
 }
 
 }  // namespace kvfuse

@@ -42,7 +42,7 @@ KVFUSE_DEVICE void arrange(const ProjectParams& p) {
   Norm::template prefetch_constants<Weights::kIn>(p.in);
   await_inputs();
   Arranged<Weights>::template write_row<Input, Norm>(static_cast<Packed<4>*>(p.arranged), p.in,
-                                                     p.rows, blockIdx.x);
+                                                     p.rows, own_block().x);
 }
 
 // A wave's kInFlight adjacent segments of a tile: loaded, and multiplied a round later.
@@ -111,13 +111,17 @@ KVFUSE_DEVICE void project_batch(const ProjectParams& p) {
   constexpr int kWidth = kRows <= kRowLanes ? kRowLanes : kSide, kCount = parts_of(kRows, kWidth);
   constexpr int kPairs = Stream::kPairs;
   static_assert(kRows * kPairs <= kThreads, "each thread finishes at most one row of one pair");
-  __shared__ Packed<4> own_inputs[kRows == 1 ? Arranged<Weights>::kChunks : 1];
-  __shared__ float shares[2][kWaves][kRows][kSide + 1];  // tiles take turns: one barrier a tile
+  struct Shared {
+    Packed<4> own_inputs[kRows == 1 ? Arranged<Weights>::kChunks : 1];
+    float shares[2][kWaves][kRows][kSide + 1];  // tiles take turns: one barrier a tile
+  };
+  auto* const own_inputs = large_shared<Shared>().own_inputs;
+  auto& shares = large_shared<Shared>().shares;
 
   start_next_kernel();
   Stream stream{p};
 #pragma unroll
-  for (int n = 0; n < kInFlight; ++n) stream.fetch(blockIdx.x, 0, n);
+  for (int n = 0; n < kInFlight; ++n) stream.fetch(own_block().x, 0, n);
   if (kRows == 1) Norm::template prefetch_constants<Weights::kIn>(p.in);
   await_inputs();
 
@@ -127,7 +131,7 @@ KVFUSE_DEVICE void project_batch(const ProjectParams& p) {
     return own_row < rows && own_pair(tile) < Epilogue::kPairs;
   };
   Epilogue epilogue;
-  if (finishes(blockIdx.x)) epilogue.prepare(p, own_row, own_pair(blockIdx.x));
+  if (finishes(own_block().x)) epilogue.prepare(p, own_row, own_pair(own_block().x));
   if constexpr (kRows == 1) {
     Arranged<Weights>::template write_row<Input, Norm>(own_inputs, p.in, 1, 0);
     __syncthreads();
@@ -135,8 +139,9 @@ KVFUSE_DEVICE void project_batch(const ProjectParams& p) {
   const auto* inputs = kRows == 1 ? own_inputs : static_cast<const Packed<4>*>(p.arranged);
 
 #pragma unroll 1
-  for (int tile = blockIdx.x, turn = 0; tile < Stream::kTiles; tile += gridDim.x, turn ^= 1) {
-    const int next = tile + gridDim.x;
+  for (int tile = own_block().x, turn = 0; tile < Stream::kTiles;
+       tile += grid_size().x, turn ^= 1) {
+    const int next = tile + grid_size().x;
     Sums<> sums[kCount] = {};
 #pragma unroll 1
     for (int round = 0; round < Stream::kRounds; ++round) {

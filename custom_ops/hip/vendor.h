@@ -141,17 +141,16 @@ KVFUSE_DEVICE void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-// From Hopper on, a kernel starts while the one before it still runs. Until `await_inputs`
-// it may read only constants, and write nothing.
-constexpr bool kOverlaps = __CUDA_ARCH__ >= 900;
+// From Hopper on, a kernel can start while the one before it still runs.
+constexpr bool kKernelsOverlap = __CUDA_ARCH__ >= 900;
 
-KVFUSE_DEVICE void start_next_kernel() {
+KVFUSE_DEVICE void release_next_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
-KVFUSE_DEVICE void await_inputs() {
+KVFUSE_DEVICE void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
@@ -215,10 +214,10 @@ KVFUSE_DEVICE void store_coherent(unsigned long long* to, unsigned long long x) 
 }
 
 // Kernels of one stream do not overlap here.
-constexpr bool kOverlaps = false;
+constexpr bool kKernelsOverlap = false;
 KVFUSE_DEVICE void prefetch(const void*) {}
-KVFUSE_DEVICE void start_next_kernel() {}
-KVFUSE_DEVICE void await_inputs() {}
+KVFUSE_DEVICE void release_next_kernel() {}
+KVFUSE_DEVICE void await_previous_kernel() {}
 
 #endif
 

@@ -61,7 +61,16 @@ Provider::Provider(gpu::Device& device, const OrtSessionOptions* options, const 
   const std::string blas = config_entry(options, "ep.kvfuse.blas");
   require(blas.empty() || blas == "auto" || blas == "off", "the option blas is auto or off, not ",
           blas);
-  use_blas_ = blas != "off";
+  const std::string use = config_entry(options, "ep.kvfuse.monokernel");
+  require(use.empty() || use == "auto" || use == "on" || use == "off",
+          "the option monokernel is auto, on or off, not ", use);
+  using Use = gpu::MonokernelUse;
+  options_ = {blas != "off",
+              use == "on"    ? Use::kOn
+              : use == "off" ? Use::kOff
+                             : Use::kAuto,
+              [this](const std::string& message) { warn(message); },
+              [this](const std::string& message) { log(ORT_LOGGING_LEVEL_INFO, message); }};
 
   ort_version_supported = kApiWithKernelRegistry;
   GetName = [](const OrtEp*) noexcept { return kProviderName; };
@@ -146,15 +155,13 @@ void Provider::claim(const OrtGraph* graph, OrtEpGraphSupportInfo* support) {
 OrtNodeComputeInfo* Provider::compile(const OrtGraph* graph, const OrtNode* fused_node) {
   if (!left_on_cpu_.empty())
     warn("these nodes have no GPU kernel and run on the CPU: " + left_on_cpu_);
-  return new FusedNode(device_, read_subgraph(graph, fused_node),
-                       {use_blas_, [this](const std::string& message) { warn(message); }});
+  return new FusedNode(device_, read_subgraph(graph, fused_node), options_);
 }
 
-void Provider::warn(const std::string& message) {
-  const std::lock_guard lock(warning_);
-  if (warned_.insert(message).second)
-    check(api->Logger_LogMessage(logger_, ORT_LOGGING_LEVEL_WARNING, message.c_str(), "kvfuse", 0,
-                                 "provider"));
+void Provider::log(OrtLoggingLevel level, const std::string& message) {
+  const std::lock_guard lock(logging_);
+  if (logged_.insert(message).second)
+    check(api->Logger_LogMessage(logger_, level, message.c_str(), "kvfuse", 0, "provider"));
 }
 
 }  // namespace kvfuse::ort

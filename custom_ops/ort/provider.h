@@ -4,6 +4,7 @@
 #include <set>
 
 #include "ort/memory.h"
+#include "runtime/program.h"
 
 namespace kvfuse::ort {
 
@@ -15,15 +16,16 @@ class Provider : public OrtEp {
   void claim(const OrtGraph* graph, OrtEpGraphSupportInfo* support);
   bool can_run(const OrtNode* node);
   OrtNodeComputeInfo* compile(const OrtGraph* graph, const OrtNode* fused_node);
-  void warn(const std::string& message);
+  void log(OrtLoggingLevel level, const std::string& message);  // once
+  void warn(const std::string& message) { log(ORT_LOGGING_LEVEL_WARNING, message); }
 
   gpu::Device& device_;
   const OrtLogger* logger_;
-  bool use_blas_;
+  gpu::ProgramOptions options_;
   KernelRegistry copy_kernels_ = make_copy_kernels();
   std::string left_on_cpu_;  // by the latest claim; ORT asks again as it inlines functions
-  std::set<std::string> warned_;
-  std::mutex warning_;
+  std::set<std::string> logged_;
+  std::mutex logging_;
 };
 
 }  // namespace kvfuse::ort

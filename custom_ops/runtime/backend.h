@@ -15,11 +15,11 @@ struct Properties {
   int ordinal;
   std::string name, architecture;
   int wave_size, multiprocessors;
+  bool overlaps_kernels = false;
 };
 
 struct Grid {
   int64_t x, y = 1;
-  unsigned threads = kThreads;
 };
 
 class Backend {

@@ -49,7 +49,7 @@ class Cuda : public Backend {
       gpu.overlaps = attribute(kMajor) >= kFirstMajorWithOverlap;
       result.push_back({Vendor::kNvidia, ordinal, name,
                         architecture(attribute(kMajor), attribute(kMinor)), attribute(kWarpSize),
-                        attribute(kMultiprocessors)});
+                        attribute(kMultiprocessors), gpu.overlaps});
     }
     return result;
   }
@@ -69,7 +69,7 @@ class Cuda : public Backend {
     require(grid.x <= INT32_MAX, "the step is too large; send fewer tokens at once");
     OverlapAttribute overlap;
     const LaunchConfig config{{unsigned(grid.x), unsigned(grid.y), 1},
-                              {grid.threads, 1, 1},
+                              {kThreads, 1, 1},
                               0,
                               stream,
                               &overlap,

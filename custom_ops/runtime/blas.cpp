@@ -46,10 +46,11 @@ void Blas::multiply(const Product& product) {
   const float one = 1, zero = 0;
   const int type = type_code(product.type);
   // In the BLAS's column-major terms, the result is weights^T * x.
-  const int status = gemm_(handle_, names.transposed, names.plain, product.columns, product.rows,
-                           product.depth, &one, product.weights, type, product.depth, product.x,
-                           type, product.depth, &zero, product.result, type_code(DType::kFloat),
-                           product.result_stride, names.compute_float, names.default_algorithm);
+  const int status =
+      gemm_(handle_, names.transposed, names.plain, product.columns, product.rows, product.depth,
+            &one, product.weights, type, product.depth, product.x, type, product.depth, &zero,
+            product.result, type_code(product.result_type), product.result_stride,
+            names.compute_float, names.default_algorithm);
   require(status == 0, gemm_.name(), " failed with status ", status);
 }
 

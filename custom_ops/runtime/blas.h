@@ -9,7 +9,8 @@ struct Product {
   DType type;               // of x and the weights
   const void *x, *weights;  // [rows][depth] and [columns][depth]
   int rows, columns, depth;
-  float* result;
+  DType result_type;  // float, or the same
+  void* result;
   int result_stride;
 };
 

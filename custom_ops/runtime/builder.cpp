@@ -10,10 +10,19 @@ constexpr const char* kKernelSource =
 
 using Home = Operand::Home;
 
+std::string definition(const Kernel& kernel, const std::string& statement) {
+  return text("namespace kvfuse {\nextern \"C\" __global__ void __launch_bounds__(", kThreads, ", ",
+              kernel.resident, ") ", kernel.name, '(', kernel.parameter, " p) { ", statement,
+              " }\n}\n");
+}
+
 }  // namespace
 
 Builder::Builder(const Subgraph& graph, const Properties& properties)
-    : operands(graph.values.size()), graph_(graph), properties_(properties) {
+    : operands(graph.values.size()),
+      graph_(graph),
+      needs_float_(operands.size()),
+      properties_(properties) {
   for (size_t id = 0; id < operands.size(); ++id) {
     const Value& value = graph.values[id];
     operands[id].name = value.name;
@@ -21,13 +30,18 @@ Builder::Builder(const Subgraph& graph, const Properties& properties)
     operands[id].shape = value.tensor.shape;
     if (value.is_constant || id == kOmitted) operands[id].home = Home::kConstant;
   }
+  for (const Node& node : graph.nodes) {
+    const bool is_bare_product = node.op == "Project" && !node.input(kProjectNormWeight);
+    for (size_t index = is_bare_product; index < node.inputs.size(); ++index)
+      needs_float_[node.inputs[index]] = true;
+  }
   for (ValueId id : graph.inputs) operands[id].home = Home::kInput;
   for (ValueId id : graph.outputs) operands[id].home = Home::kOutput;
 }
 
 const Operand& Builder::read(ValueId id) {
   operands[id].is_addressed = true;
-  operands[id].last_stage = stages.size();
+  operands[id].last_stage = std::max(operands[id].last_stage, stages.size());
   return operands[id];
 }
 
@@ -49,9 +63,16 @@ Operand& Builder::write(ValueId id) {
   return operands[id];
 }
 
+Operand& Builder::deliver(ValueId id) {
+  if (!is_output(id)) return write(id);
+  operands[id].slot = slot_count++;
+  operands[id].first_stage = stages.size();
+  return operands[id];
+}
+
 Operand& Builder::write_activation(ValueId id) {
   expect_float(value(id));
-  if (!is_output(id)) operands[id].type = DType::kFloat;
+  if (!is_output(id) && needs_float_[id]) operands[id].type = DType::kFloat;
   return write(id);
 }
 
@@ -77,24 +98,31 @@ Kernel* Builder::declare(const char* function, const char* parameter, const std:
   for (Kernel& kernel : kernels) {
     if (kernel.body == body) return &kernel;
   }
-  return &kernels.emplace_back(Kernel{text(function, '_', kernels.size()), parameter, body});
+  const int number = static_cast<int>(kernels.size());
+  return &kernels.emplace_back(Kernel{text(function, '_', number), parameter, body, number});
+}
+
+std::string Builder::headers() const {
+  return text("#define KVFUSE_WAVE ", properties_.wave_size, '\n', kKernelSource);
 }
 
 std::string Builder::source() const {
-  std::string source = text("#define KVFUSE_WAVE ", properties_.wave_size, '\n', kKernelSource);
-  if (const char* defs = getenv("KVT_DEFS")) {
-    std::istringstream list(defs);
-    for (std::string one; std::getline(list, one, ',');) {
-      std::replace(one.begin(), one.end(), '=', ' ');
-      source = "#define " + one + "\n" + source;
-    }
+  std::string source = headers();
+  for (const Kernel& kernel : kernels) source += definition(kernel, kernel.body + "(p);");
+  return source;
+}
+
+std::string Builder::monokernel_source() const {
+  std::string cases;
+  for (const Kernel& kernel : kernels) {
+    if (kernel.is_in_monokernel)
+      cases += text("case ", kernel.number, ": return ", kernel.body, "(*static_cast<const ",
+                    kernel.parameter, "*>(argument));\n");
   }
-  source += "namespace kvfuse {\n";
-  for (const Kernel& kernel : kernels)
-    source += text("extern \"C\" __global__ void __launch_bounds__(", kernel.threads, ", ",
-                   kernel.resident, ") ", kernel.name, '(', kernel.parameter, " p) { ", kernel.body,
-                   "(p); }\n");
-  return source + "}\n";
+  const std::string body =
+      "monokernel(p, [](int kernel, const void* argument) { switch (kernel) {\n" + cases + "}});";
+  return "#define KVFUSE_MONOKERNEL\n" + headers() +
+         definition({"monokernel_0", "MonokernelParams", "", 0, kMonokernelBlocksEach}, body);
 }
 
 void expect_type(const Value& value, DType type) {

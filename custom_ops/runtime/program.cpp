@@ -1,38 +1,32 @@
 #include "runtime/program.h"
 
+#include <chrono>
 #include <utility>
+
+#include "runtime/arena.h"
 
 namespace kvfuse::gpu {
 namespace {
 
 constexpr size_t kMostRememberedSteps = 32;
 constexpr uintptr_t kVectorBytes = 16;
-constexpr int64_t kFlagBytes = aligned(sizeof(int));  // Verdict::failed comes first in the zeros
+constexpr int kTimedReplays = 3;
+
+// What comes first in the memory that is zero between steps. The stages share the rest.
+struct Flags {
+  int failed;
+  Progress progress;
+};
+constexpr int64_t kFlagBytes = aligned(sizeof(Flags));
 
 using Home = Operand::Home;
 
-// Hands out offsets, reusing those whose last stage has passed.
-class Arena {
- public:
-  int64_t take(int64_t bytes, size_t now, size_t until) {
-    live_.remove_if([&](const Block& block) { return block.last_stage < now; });
-    int64_t offset = 0;
-    auto next = live_.begin();
-    for (; next != live_.end() && next->begin < offset + bytes; ++next) offset = next->end;
-    live_.insert(next, {offset, offset + aligned(bytes), until});
-    size_ = std::max(size_, offset + aligned(bytes));
-    return offset;
-  }
-  int64_t size() const { return size_; }
-
- private:
-  struct Block {
-    int64_t begin, end;
-    size_t last_stage;
-  };
-  std::list<Block> live_;
-  int64_t size_ = 0;
-};
+bool wants_monokernel(const Device& device, const ProgramOptions& options) {
+  if (options.monokernel != MonokernelUse::kAuto) return options.monokernel == MonokernelUse::kOn;
+  const std::string reason = Monokernel::reason_to_skip(device.properties());
+  if (!reason.empty()) options.inform("the monokernel is not used: " + reason);
+  return reason.empty();
+}
 
 }  // namespace
 
@@ -57,16 +51,17 @@ struct Program::State {
       if (operand.needs_host_value && host.bytes()) operand.host_value = *host.as<int32_t>();
       host.data = nullptr;  // ORT frees it
     }
-    int64_t zero_bytes = 0;
-    for (const auto& stage : plan.stages) zero_bytes = std::max(zero_bytes, stage->zero_bytes());
-    zeros = device.allocate(kFlagBytes + zero_bytes);
-    device.clear(zeros.get(), kFlagBytes + zero_bytes);
-    mapped = device.allocate_mapped(sizeof(Fault) + plan.slot_count * sizeof(FeedSlot));
-    *fault() = {};
+    for (const auto& stage : plan.stages)
+      zero_bytes = std::max(zero_bytes, kFlagBytes + stage->zero_bytes());
+    zeros = device.allocate(zero_bytes);
+    device.clear(zeros.get(), zero_bytes);
+    slots = FeedSlots(device, plan.slot_count);
+    mapped = device.allocate_mapped(sizeof(Fault));
+    *verdict().fault = {};
   }
 
-  Fault* fault() const { return static_cast<Fault*>(mapped.get()); }
-  FeedSlot* slots() const { return reinterpret_cast<FeedSlot*>(fault() + 1); }
+  Flags* flags() const { return static_cast<Flags*>(zeros.get()); }
+  Verdict verdict() const { return {&flags()->failed, static_cast<Fault*>(mapped.get())}; }
 
   static void check_alignment(const Operand& operand) {
     const bool is_loaded_in_vectors = operand.type != DType::kInt64 &&
@@ -87,14 +82,15 @@ struct Program::State {
         device.download(&value, operand.data, sizeof value);
         operand.host_value = value;
       }
-      if (operand.slot >= 0) slots()[operand.slot] = Step::slot_of(operand);
+      if (operand.slot >= 0) slots.set(operand.slot, Step::slot_of(operand));
     }
-    for (const auto& stage : plan.stages) stage->infer();
+    steps = 1;
+    for (const auto& stage : plan.stages) stage->infer(), steps = std::max(steps, stage->steps());
   }
 
   // Everything that a captured step has baked in. The workspace's addresses follow from the shapes.
   void describe_step() {
-    key.clear();
+    key = {steps > 1};
     for (const Operand& operand : plan.operands) {
       if (operand.home == Home::kConstant) continue;
       const bool is_only_fed = operand.slot >= 0 && !operand.is_addressed && operand.shape.rank();
@@ -114,11 +110,16 @@ struct Program::State {
         made_by[operand.first_stage].push_back(&operand);
     }
     std::vector<std::pair<Operand*, int64_t>> offsets;
-    scratch_offsets.clear();
+    scratch_offsets.resize(plan.stages.size());
+    for (size_t stage = 0; stage < plan.stages.size(); ++stage) {
+      if (plan.stages[stage]->steps() > 1)
+        scratch_offsets[stage] = arena.take(plan.stages[stage]->scratch_bytes(), 0, SIZE_MAX);
+    }
     for (size_t stage = 0; stage < plan.stages.size(); ++stage) {
       for (Operand* operand : made_by[stage])
         offsets.emplace_back(operand, arena.take(operand->bytes(), stage, operand->last_stage));
-      scratch_offsets.push_back(arena.take(plan.stages[stage]->scratch_bytes(), stage, stage));
+      if (plan.stages[stage]->steps() == 1)
+        scratch_offsets[stage] = arena.take(plan.stages[stage]->scratch_bytes(), stage, stage);
     }
     if (arena.size() > workspace_bytes) {
       for (Remembered& step : remembered) step.graph.reset();
@@ -138,45 +139,69 @@ struct Program::State {
     return nullptr;
   }
 
-  void launch(size_t stage_count) {
-    auto* failed = static_cast<int*>(zeros.get());
-    Step step{device,
-              [this] { return blas(); },
-              slots(),
-              {failed, fault()},
-              static_cast<char*>(zeros.get()) + kFlagBytes,
-              nullptr};
+  void launch(size_t stage_count, std::vector<Recorded>* recorded = nullptr) {
+    Step step{device,    [&] { return recorded ? nullptr : blas(); },  recorded, slots, steps > 1,
+              verdict(), static_cast<char*>(zeros.get()) + kFlagBytes, nullptr};
     for (size_t stage = 0; stage < stage_count; ++stage) {
       step.scratch = static_cast<char*>(workspace.get()) + scratch_offsets[stage];
       plan.stages[stage]->launch(step);
     }
   }
 
+  // A step that is run again from its first inputs only writes the same again.
+  double seconds_of(const Owned& step) {
+    std::chrono::duration<double> shortest = std::chrono::hours(1);
+    for (int replay = 0; replay < kTimedReplays; ++replay) {
+      const auto start = std::chrono::steady_clock::now();
+      device.replay(step);
+      finish();
+      shortest = std::min<decltype(shortest)>(shortest, std::chrono::steady_clock::now() - start);
+      slots.upload(device);
+    }
+    return shortest.count();
+  }
+
+  Owned capture() {
+    place();
+    Owned separate = device.capture([&] { launch(plan.stages.size()); });
+    if (!monokernel) return separate;
+    std::vector<Recorded> launches;
+    launch(plan.stages.size(), &launches);
+    std::string reason = Monokernel::reason_to_decline(launches);
+    const bool is_forced = options.monokernel == MonokernelUse::kOn;
+    if (reason.empty()) {
+      Owned single = monokernel->capture(launches, verdict(), &flags()->progress);
+      if (is_forced || seconds_of(single) < seconds_of(separate)) return single;
+      reason = "the separate kernels are faster";
+    }
+    (is_forced ? options.warn : options.inform)("the monokernel declines a step: " + reason);
+    return separate;
+  }
+
   // A step is captured the second time that it is seen: most prompts' shapes never come again.
   void execute() {
     describe_step();
-    const auto known = std::find_if(remembered.begin(), remembered.end(),
-                                    [&](const Remembered& step) { return step.key == key; });
+    auto known = std::find_if(remembered.begin(), remembered.end(),
+                              [&](const Remembered& step) { return step.key == key; });
     if (known == remembered.end()) {
       place();
       launch(plan.stages.size());
-      remembered.push_front({key, nullptr});
+      known = remembered.insert(remembered.begin(), {key, nullptr});
       if (remembered.size() > kMostRememberedSteps) remembered.pop_back();
-      return;
+      if (steps == 1) return;
+      finish();
+      slots.upload(device);  // the replays start over
     }
     remembered.splice(remembered.begin(), remembered, known);
-    if (!known->graph) {
-      place();
-      known->graph = device.capture([&] { launch(plan.stages.size()); });
-    }
-    device.replay(known->graph);
+    if (!known->graph) known->graph = capture();
+    for (int64_t step = 0; step < steps; ++step) device.replay(known->graph);
   }
 
   void finish() {
     device.synchronise();
-    const Fault verdict = std::exchange(*fault(), {});
-    if (verdict.kind != FaultKind::kNone) device.clear(zeros.get(), sizeof(int));
-    raise_if(verdict);
+    const Fault fault = std::exchange(*verdict().fault, {});
+    if (fault.kind != FaultKind::kNone) device.clear(zeros.get(), zero_bytes);
+    raise_if(fault);
   }
 
   // Runs what comes before a refused output, so that its stage can name the row at fault.
@@ -197,7 +222,9 @@ struct Program::State {
   ProgramOptions options;
   Builder plan;
   Owned module, zeros, mapped, workspace;
-  int64_t workspace_bytes = 0;
+  FeedSlots slots;
+  std::optional<Monokernel> monokernel;
+  int64_t workspace_bytes = 0, zero_bytes = 0, steps = 1;
   std::vector<Owned> constants;
   std::vector<int64_t> scratch_offsets, key;
   std::list<Remembered> remembered;  // the latest first
@@ -205,10 +232,16 @@ struct Program::State {
 
 Program::Program(Device& device, Subgraph graph, ProgramOptions options) : device_(device) {
   auto state = std::make_unique<State>(device, std::move(graph), std::move(options));
-  const std::string binary = compile_cached(device.compiler(), state->plan.source(),
-                                            device.properties().architecture, state->options.warn);
+  const auto compile = [&](const std::string& source) {
+    return compile_cached(device.compiler(), source, device.properties().architecture,
+                          state->options.warn);
+  };
+  const std::string binary = compile(state->plan.source());
+  const std::string monokernel =
+      wants_monokernel(device, state->options) ? compile(state->plan.monokernel_source()) : "";
   const auto entered = device.enter();
   state->load(binary);
+  if (!monokernel.empty()) state->monokernel.emplace(device, monokernel);
   state_ = std::move(state);
 }
 
@@ -231,6 +264,7 @@ void Program::run(const std::vector<Tensor>& inputs, const Allocate& allocate) {
     try {
       output.data = allocate(index, output.shape);  // It may enter the device.
       State::check_alignment(output);
+      if (output.slot >= 0) state.slots.set(output.slot, Step::slot_of(output));
     } catch (const OutputRefused& error) {
       if (refused && refused->first_stage <= output.first_stage) continue;
       refused = &output;
@@ -238,6 +272,7 @@ void Program::run(const std::vector<Tensor>& inputs, const Allocate& allocate) {
     }
   }
   const auto entered = device_.enter();
+  state.slots.upload(device_);
   if (refused) {
     state.explain_refusal(*refused);
     throw Error(refusal);

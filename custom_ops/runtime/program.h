@@ -3,14 +3,14 @@
 
 #include <list>
 
-#include "runtime/kernel_cache.h"
-#include "runtime/stage.h"
+#include "runtime/monokernel.h"
 
 namespace kvfuse::gpu {
 
 struct ProgramOptions {
   bool use_blas = true;
-  Warn warn;
+  MonokernelUse monokernel = MonokernelUse::kAuto;
+  Warn warn, inform;
 };
 
 class Program {

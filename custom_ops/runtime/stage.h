@@ -4,16 +4,18 @@
 #include <deque>
 #include <memory>
 
-#include "hip/params.h"
-#include "runtime/device.h"
+#include "runtime/feed_slots.h"
 #include "runtime/subgraph.h"
 
 namespace kvfuse::gpu {
 
+constexpr int kMonokernelBlocksEach = 2;  // multiprocessor: one loads while the other waits
+
 struct Kernel {
   std::string name, parameter, body;
-  int threads = kThreads;
+  int number;
   int resident = 1;  // blocks that should fit a multiprocessor's registers together
+  bool is_in_monokernel = false;
   Handle handle = nullptr;
 };
 
@@ -28,24 +30,34 @@ struct Operand : Tensor {
   size_t first_stage = 0, last_stage = 0;
 };
 
+// A launch that has not been made.
+struct Recorded {
+  const Kernel* kernel;
+  Grid grid;
+  std::string argument;
+};
+
 // What a stage may use while it launches.
 struct Step {
   template <class Params>
   void launch(const Kernel* kernel, Grid grid, Params params) const {
-    grid.threads = kernel->threads;
-    device.launch(kernel->handle, grid, &params);
+    static_assert(sizeof params <= sizeof Launch::argument);
+    if (!recorded) return device.launch(kernel->handle, grid, &params);
+    recorded->push_back({kernel, grid, {reinterpret_cast<const char*>(&params), sizeof params}});
   }
 
   Feed feed(const Operand& operand) const {
-    return operand.slot < 0 ? Feed{nullptr, slot_of(operand)} : Feed{slots + operand.slot, {}};
+    return operand.slot < 0 ? Feed{nullptr, slot_of(operand)} : Feed{slots.live(operand.slot), {}};
   }
   static FeedSlot slot_of(const Operand& operand) {
     return {operand.data, operand.needs_host_value ? operand.host_value : operand.shape.last()};
   }
 
   Device& device;
-  std::function<Blas*()> blas;  // opens it on first use; null means our own tiles
-  const FeedSlot* slots;
+  std::function<Blas*()> blas;      // opens it on first use; null means our own tiles
+  std::vector<Recorded>* recorded;  // if not null, launches only go there
+  const FeedSlots& slots;
+  bool repeats;
   Verdict verdict;
   char* zeros;    // the stage must leave them zero
   char* scratch;  // the stage's own, until the next stage
@@ -59,6 +71,8 @@ class Stage {
   virtual void infer() = 0;
   virtual int64_t scratch_bytes() const { return 0; }
   virtual int64_t zero_bytes() const { return 0; }  // whatever the shapes
+  // How often the whole step runs. A stage that asks for more keeps its scratch throughout.
+  virtual int64_t steps() const { return 1; }
   virtual void launch(const Step& step) const = 0;
 
   // Throws a better message for an output that ORT refused, if there is one. Earlier stages have
@@ -82,12 +96,24 @@ class Builder {
   const Operand& feed(ValueId id);
   const Operand& host_scalar(ValueId id);
   Operand& write(ValueId id);
-  // Like `write`, but held in float unless it leaves the provider.
+  // For a small output, as `feed` is for an input.
+  Operand& deliver(ValueId id);
+  // Like `write`, but held in float unless it leaves the provider or its readers would round it.
   Operand& write_activation(ValueId id);
+  // For a value that another may stand for.
+  void keep_to_end(ValueId id) { operands[id].last_stage = SIZE_MAX; }
 
   // Declares `function<arguments...>`, a kernel that takes a `parameter`.
   template <class... Arguments>
   Kernel* kernel(const char* function, const char* parameter, const Arguments&... arguments) {
+    Kernel* declared = bulk_kernel(function, parameter, arguments...);
+    declared->is_in_monokernel = true;
+    return declared;
+  }
+
+  // The same, for one that a step of a single token does not launch.
+  template <class... Arguments>
+  Kernel* bulk_kernel(const char* function, const char* parameter, const Arguments&... arguments) {
     return declare(function, parameter,
                    sizeof...(arguments) ? instance(function, arguments...) : function);
   }
@@ -101,6 +127,7 @@ class Builder {
   }
 
   std::string source() const;
+  std::string monokernel_source() const;
 
   std::vector<Operand> operands;  // by ValueId; stages keep references into it
   std::deque<Kernel> kernels;
@@ -115,7 +142,10 @@ class Builder {
   static std::string spell(const std::vector<std::string>& several);
   Kernel* declare(const char* function, const char* parameter, const std::string& body);
 
+  std::string headers() const;
+
   const Subgraph& graph_;
+  std::vector<bool> needs_float_;  // by ValueId
   Properties properties_;
 };
 
@@ -133,6 +163,8 @@ inline int TUNE(const char* name, int fallback) {
   const char* v = getenv(name);
   return v ? atoi(v) : fallback;
 }
+constexpr int kProjectBias = 4, kProjectNormWeight = 5;  // among the inputs
+
 void expect_type(const Value& value, DType type);
 void expect_float(const Value& value);
 
@@ -152,6 +184,8 @@ std::unique_ptr<Stage> make_rotary(Builder& builder, const Node& node);
 std::unique_ptr<Stage> make_append(Builder& builder, const Node& node);
 std::unique_ptr<Stage> make_attention(Builder& builder, const Node& node);
 std::unique_ptr<Stage> make_pointwise(Builder& builder, const Node& node);
+std::unique_ptr<Stage> make_last_token(Builder& builder, const Node& node);
+std::unique_ptr<Stage> make_sample(Builder& builder, const Node& node);
 std::unique_ptr<Stage> make_embed(Builder& builder, const Fusion& fusion);
 std::unique_ptr<Stage> make_norm(Builder& builder, const Fusion& fusion);
 std::unique_ptr<Stage> make_project(Builder& builder, const Fusion& fusion);

@@ -26,7 +26,7 @@ CacheStore::CacheStore(Builder& builder, const Node& append)
                                 settings.heads.kv, settings.heads.size, settings.rotary_size,
                                 settings.interleaved, append.input(In::kPages) != kOmitted)),
       word_bytes_(settings.heads.size * size_of(keys_.type) % 16 ? 8 : 16),
-      grow_(builder.kernel("grow", "GrowParams", word_bytes_)) {
+      grow_(builder.bulk_kernel("grow", "GrowParams", word_bytes_)) {
   for (int index = 0; index < In::kCount; ++index) {
     const ValueId id = append.input(index);
     const bool only_shape = index <= In::kValue || index == In::kOccupied;
@@ -57,6 +57,7 @@ CacheParams CacheStore::prepare(const Step& step) const {
   for (const auto& [past, present] :
        {std::pair(&input(In::kPastKey), &keys_), {&input(In::kPastValue), &values_}}) {
     if (past->data == present->data) continue;
+    require(!step.repeats, "several steps in one run need each past and its present in one buffer");
     const GrowParams params{past->data, present->data, heads, past->shape[2] * slot_words,
                             present->shape[2] * slot_words};
     step.launch(grow_, grid_for(heads * params.present_words), params);

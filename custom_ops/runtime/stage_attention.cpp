@@ -34,19 +34,23 @@ class Attention : public Stage {
         input(In::kSinks).type, heads.queries, heads.kv, heads.size, bool(input(In::kPages)),
         bool(input(In::kOccupied)), settings_.softcap > 0);
     const Properties& gpu = builder.properties();
-    const int tiles = TUNE("KVT_TILES", 1);
-    if (gpu.vendor == Vendor::kNvidia && heads.group() <= kNarrowTileRows) {
-      Kernel* narrow = builder.kernel("decode", "AttentionParams", form, kNarrowTileRows,
-                                      TUNE("KVT_WAVES", 8), tiles);
-      narrow->threads = 32 * TUNE("KVT_WAVES", 8);
-      narrow->resident = TUNE("KVT_RESIDENT", 1);
-      decoders_.push_back({narrow, kNarrowTileRows});
-    }
-    decoders_.push_back(
-        {builder.kernel("decode", "AttentionParams", form, kTileRows, kThreads / gpu.wave_size, 1),
-         kTileRows});
-    prefill_ = {builder.kernel("prefill", "AttentionParams", form),
-                kTileRows * kThreads / gpu.wave_size};
+    const auto variant = [&](int rows, Kernel* kernel) { return Variant{kernel, kernel, rows}; };
+    const auto add_decoder = [&](int rows) {
+      Variant& added = decoders_.emplace_back(
+          variant(rows, builder.bulk_kernel("decode", "AttentionParams", form, rows, false)));
+      if (input(In::kPages) && !settings_.window)  // a window's tiles start anywhere
+        added.for_whole_tiles =
+            builder.bulk_kernel("decode", "AttentionParams", form, rows, TUNE("KVT_WHOLE", 1) != 0);
+    };
+    if (gpu.vendor == Vendor::kNvidia && heads.group() <= kNarrowTileRows)
+      add_decoder(kNarrowTileRows);
+    add_decoder(kTileRows);
+    decoders_.front().kernel->is_in_monokernel = true;
+    decoders_.front().for_whole_tiles->is_in_monokernel = true;
+    prefill_ = variant(kTileRows * kThreads / gpu.wave_size,
+                       builder.bulk_kernel("prefill", "AttentionParams", form));
+    // Where two blocks fit, one's softmax overlaps the other's products.
+    if (heads.size <= 64 && cache != DType::kFloat) prefill_.kernel->resident = TUNE("KVT_FRES", 2);
   }
 
   void infer() override {
@@ -63,37 +67,27 @@ class Attention : public Stage {
     const Slots slots = slots_of(input(In::kQuery), input(In::kKeys), input(In::kSpans),
                                  input(In::kPages), input(In::kOffsets));
     const auto [kernel, grid] = choose(slots);
-    step.launch(kernel, grid,
-                AttentionParams{input(In::kQuery).data,
-                                input(In::kKeys).data,
-                                input(In::kValues).data,
-                                slots,
-                                input(In::kOccupied).as<bool>(),
-                                scale_of(input(In::kKeyScale)),
-                                scale_of(input(In::kValueScale)),
-                                step.feed(bias),
-                                bias.shape[0] == 1 ? 0 : bias.shape[1] * bias.shape[2],
-                                bias.shape[1] == 1 ? 0 : bias.shape[2],
-                                input(In::kSinks).data,
-                                settings_.scale,
-                                settings_.softcap,
-                                settings_.window,
-                                settings_.causal,
-                                TUNE("KVT_shortest", 128),
-                                reinterpret_cast<unsigned*>(step.zeros),
-                                reinterpret_cast<unsigned long long*>(step.zeros + starts_bytes()),
-                                output_.data,
-                                step.verdict});
+    step.launch(
+        kernel, grid,
+        AttentionParams{input(In::kQuery).data, input(In::kKeys).data, input(In::kValues).data,
+                        slots, input(In::kOccupied).as<bool>(), scale_of(input(In::kKeyScale)),
+                        scale_of(input(In::kValueScale)), step.feed(bias),
+                        bias.shape[0] == 1 ? 0 : bias.shape[1] * bias.shape[2],
+                        bias.shape[1] == 1 ? 0 : bias.shape[2], input(In::kSinks).data,
+                        settings_.scale, settings_.softcap, settings_.window, settings_.causal,
+                        reinterpret_cast<unsigned*>(step.zeros),
+                        reinterpret_cast<unsigned long long*>(step.zeros + starts_bytes()),
+                        output_.data, step.verdict});
   }
 
  private:
   struct Variant {
-    const Kernel* kernel;
+    Kernel *kernel, *for_whole_tiles;  // the second, if no tile of slots spans two pages
     int rows;
   };
 
   const Operand& input(int index) const { return *inputs_[index]; }
-  int64_t most_split_blocks() const { return 2 * multiprocessors_; }
+  int64_t most_split_blocks() const { return multiprocessors_; }
   int64_t starts_bytes() const { return aligned(most_split_blocks() * sizeof(unsigned)); }
 
   int64_t jobs(const Slots& slots, const Variant& variant) const {
@@ -114,9 +108,8 @@ class Attention : public Stage {
     const int64_t count = jobs(slots, decode);
     if (tokens > kMostDecodedTokens && count > multiprocessors_)
       return {prefill_.kernel, {jobs(slots, prefill_)}};
-    return {decode.kernel,
-            {count, std::max<int64_t>(
-                        TUNE("KVT_blocks", multiprocessors_) / std::max<int64_t>(count, 1), 1)}};
+    return {slots.sizes.page_size % kTileRows ? decode.kernel : decode.for_whole_tiles,
+            {count, std::max<int64_t>(multiprocessors_ / std::max<int64_t>(count, 1), 1)}};
   }
 
   AttentionSettings settings_;

@@ -1,111 +1,45 @@
 // Project: one kernel for a few rows; for more, a matrix product between a norm and an epilogue.
 #include "runtime/blas.h"
 #include "runtime/cache_store.h"
+#include "runtime/project_shapes.h"
 #include "runtime/sink.h"
-#include "runtime/weights.h"
 
 namespace kvfuse::gpu {
 namespace {
 
-enum Input { kBias = 4, kNormWeight };
-
-constexpr int kTileColumns = 16;
-constexpr int64_t kMostSharedInputBytes = 40 << 10;
+constexpr int64_t kMostSharedInputBytes = kMostLargeSharedBytes - (2 << 10);
 constexpr int64_t kMostUnpackedBytes = int64_t{64} << 20;
-
-// How project_rows divides its work; the kernel explains the names.
-struct RowsShape {
-  int pairs, split, depth;
-};
-
-// Memory is fastest with short blocks that have all of a few adjacent columns in flight at once.
-RowsShape choose_shape(const Weights& weights, int rows, const Properties& gpu) {
-  const int64_t chunks = weights.in_features / kChunk;
-  const int most_split = std::min(kThreads / gpu.wave_size, TUNE("KVT_SPLIT", 8));
-  int split = 1;
-  while (split < most_split && 2 * split * gpu.wave_size <= chunks * TUNE("KVT_SLACK", 4) / 4)
-    split *= 2;
-  const int steps = static_cast<int>(ceil_div(chunks, split * gpu.wave_size));
-  const int loads = weights.bits == 32 ? 4 : TUNE("KVT_LOADS", 8);
-  int pairs = std::min(loads / 2, gpu.wave_size / rows);
-  while (pairs > 1 && 2 * pairs * steps > loads) pairs /= 2;
-  // More columns a wave reuse each loaded input more.
-  pairs = std::max(pairs, rows == 1 ? TUNE("KVT_PAIRS", 1) : 2);
-  return {pairs, split, std::clamp(TUNE("KVT_DEEP", loads) / (2 * pairs), 1, steps)};
-}
-
-// How project_batch divides its work.
-struct BatchShape {
-  int in_flight;
-  int64_t blocks, arranged_row_bytes;
-};
-
-BatchShape choose_batch_shape(const Weights& weights, const Properties& gpu) {
-  const int lanes_of_row = gpu.wave_size / (gpu.vendor == Vendor::kNvidia ? 8 : kTileColumns);
-  const int64_t segment = int64_t{weights.run_chunks} * kChunk * lanes_of_row;
-  const int64_t segments = ceil_div(weights.in_features, segment);
-  const int64_t steps = ceil_div(segments, kThreads / gpu.wave_size);
-  const int64_t tiles = ceil_div(weights.out_features, kTileColumns);
-  const int64_t most_blocks = TUNE("KVT_pblocks", 2) * gpu.multiprocessors;
-  const int64_t blocks = ceil_div(tiles, ceil_div(tiles, most_blocks));
-  const int most_in_flight = TUNE(tiles > gpu.multiprocessors ? "KVT_FLIGHT" : "KVT_LONE", 4);
-  return {static_cast<int>(ceil_div(steps, ceil_div(steps, most_in_flight))), blocks,
-          segments * segment * 2};
-}
 
 class Project : public Stage {
  public:
   Project(Builder& builder, const Fusion& fusion)
       : weights_(builder, *fusion.producer),
-        input_(builder, *fusion.producer, kNormWeight, weights_.in_features),
-        bias_(read_constant(builder, fusion.producer->input(kBias), {weights_.out_features})),
+        input_(builder, *fusion.producer, kProjectNormWeight, weights_.in_features),
+        bias_(
+            read_constant(builder, fusion.producer->input(kProjectBias), {weights_.out_features})),
         widths_(fusion.producer->integers("widths")),
-        batch_(choose_batch_shape(weights_, builder.properties())) {
-    const int out = weights_.out_features;
+        sum_type_(builder.value(fusion.producer->outputs[0]).tensor.type == weights_.type()
+                      ? weights_.type()
+                      : DType::kFloat) {
     const std::string epilogue = make_sinks(builder, fusion);
-    const Properties& gpu = builder.properties();
     const DType type = weights_.type();
-    const auto add_rows_kernel = [&](int rows) {
-      const RowsShape shape = choose_shape(weights_, rows, gpu);
-      const int columns_per_block = 2 * shape.pairs * kThreads / gpu.wave_size / shape.split;
-      few_rows_.push_back(
-          {rows,
-           {ceil_div(out, columns_per_block)},
-           builder.kernel("project_rows", "ProjectParams", weights_.format(), input_.x.type,
-                          input_.form(), epilogue, rows, shape.pairs, shape.split, shape.depth),
-           nullptr});
-    };
-    const auto add_batch_kernel = [&](int rows) {
-      Kernel* kernel =
-          builder.kernel("project_batch", "ProjectParams", weights_.format(), input_.x.type,
-                         input_.form(), epilogue, rows, batch_.in_flight);
-      kernel->resident = TUNE("KVT_PRES", 2);
-      few_rows_.push_back({rows,
-                           {batch_.blocks},
-                           kernel,
-                           rows == 1 ? nullptr
-                                     : builder.kernel("arrange", "ProjectParams", weights_.format(),
-                                                      input_.x.type, input_.form())});
-    };
     if (type == DType::kFloat) {  // matrix units would round it
-      for (int rows : {1, 2, 4, 8}) add_rows_kernel(rows);
+      for (int rows : {1, 2, 4, 8}) add_rows_kernel(builder, epilogue, rows);
     } else {
-      if (!weights_.is_quantised() && !TUNE("KVT_MMA", 0)) {
-        add_rows_kernel(1);
-        const_cast<Kernel*>(few_rows_.back().kernel)->resident = TUNE("KVT_RRES", 4);
-      } else if (batch_.arranged_row_bytes <= kMostSharedInputBytes) {
-        add_batch_kernel(1);
-      }
-      if (!TUNE("KVT_ONE", 0))
-        for (int rows : {8, 16, 32}) add_batch_kernel(rows);
+      weights_.is_quantised() ? add_batch_kernel(builder, epilogue, 1)
+                              : add_rows_kernel(builder, epilogue, 1);
+      for (int rows : {8, 16, 32}) add_batch_kernel(builder, epilogue, rows);
     }
-    normalise_ = builder.kernel("normalise", "NormParams", input_.x.type, input_.form(),
-                                Sink::converting_to(type), weights_.in_features);
-    tiles_ = builder.kernel("project_tiles", "ProjectParams", weights_.format(), type);
-    finish_ = builder.kernel("project_finish", "ProjectParams", epilogue, out);
+    if (input_.is_normed() || input_.x.type != type)
+      normalise_ = builder.bulk_kernel("normalise", "NormParams", input_.x.type, input_.form(),
+                                       Sink::converting_to(type), weights_.in_features);
+    tiles_ =
+        builder.bulk_kernel("project_tiles", "ProjectParams", weights_.format(), type, sum_type_);
+    finish_ = builder.bulk_kernel("project_finish", "ProjectParams", epilogue, sum_type_,
+                                  weights_.out_features);
     if (weights_.is_quantised())
       unpack_ =
-          builder.kernel("embed", "EmbedParams", weights_.format(), Sink::converting_to(type));
+          builder.bulk_kernel("embed", "EmbedParams", weights_.format(), Sink::converting_to(type));
   }
 
   void infer() override {
@@ -118,8 +52,7 @@ class Project : public Stage {
   }
 
   int64_t scratch_bytes() const override {
-    if (const FewRows* few = few_rows())
-      return few->arrange ? rows() * batch_.arranged_row_bytes : 0;
+    if (const FewRows* few = few_rows()) return rows() * few->arranged_row_bytes;
     return input_bytes() + sums_bytes() + unpacked_rows() * row_bytes();
   }
 
@@ -139,10 +72,11 @@ class Project : public Stage {
       return step.launch(few->kernel, few->grid, params);
     }
 
-    step.launch(normalise_, {rows()}, NormParams{params.in, {step.scratch, {}}});
-    params.in.x = step.scratch;
-    params.sums = reinterpret_cast<float*>(sums_bytes() ? step.scratch + input_bytes()
-                                                        : params.sinks[0].output);
+    if (normalise_) {
+      step.launch(normalise_, {rows()}, NormParams{params.in, {step.scratch, {}}});
+      params.in.x = step.scratch;
+    }
+    params.sums = sums_bytes() ? step.scratch + input_bytes() : params.sinks[0].output;
     if (Blas* blas = step.blas()) {
       multiply(step, *blas, params);
     } else {
@@ -151,7 +85,9 @@ class Project : public Stage {
                   params);
     }
     if (sums_bytes())
-      step.launch(finish_, grid_for(rows() * ceil_div(weights_.out_features, 2)), params);
+      step.launch(finish_,
+                  grid_for(ceil_div(rows(), kFinishedRows) * ceil_div(weights_.out_features, 2)),
+                  params);
   }
 
   void explain_refusal(Device& device, const Operand& output) const override {
@@ -162,8 +98,34 @@ class Project : public Stage {
   struct FewRows {
     int most;
     Grid grid;
-    const Kernel *kernel, *arrange;
+    const Kernel *kernel, *arrange = nullptr;
+    int64_t arranged_row_bytes = 0;
   };
+
+  void add_rows_kernel(Builder& builder, const std::string& epilogue, int rows) {
+    const RowsShape shape(weights_, rows, builder.properties());
+    Kernel* kernel =
+        builder.bulk_kernel("project_rows", "ProjectParams", weights_.format(), input_.x.type,
+                            input_.form(), epilogue, rows, shape.pairs, shape.split, shape.depth);
+    kernel->is_in_monokernel = rows == 1;
+    kernel->resident = rows == 1 ? 4 : 1;
+    few_rows_.push_back({rows, {shape.blocks}, kernel});
+  }
+
+  void add_batch_kernel(Builder& builder, const std::string& epilogue, int rows) {
+    const BatchShape shape(weights_, rows, builder.properties());
+    if (rows == 1 && shape.arranged_row_bytes > kMostSharedInputBytes) return;
+    Kernel* kernel =
+        builder.bulk_kernel("project_batch", "ProjectParams", weights_.format(), input_.x.type,
+                            input_.form(), epilogue, rows, shape.in_flight);
+    kernel->is_in_monokernel = rows == 1;
+    kernel->resident = BatchShape::kResidentBlocks;
+    FewRows& few = few_rows_.emplace_back(FewRows{rows, {shape.blocks}, kernel});
+    if (rows == 1) return;
+    few.arrange = builder.bulk_kernel("arrange", "ProjectParams", weights_.format(), input_.x.type,
+                                      input_.form());
+    few.arranged_row_bytes = shape.arranged_row_bytes;
+  }
 
   // Returns the kernels' epilogue.
   std::string make_sinks(Builder& builder, const Fusion& fusion) {
@@ -190,13 +152,13 @@ class Project : public Stage {
 
   int64_t rows() const { return input_.rows(); }
   int64_t row_bytes() const { return weights_.in_features * size_of(weights_.type()); }
-  int64_t input_bytes() const { return aligned(rows() * row_bytes()); }
+  int64_t input_bytes() const { return normalise_ ? aligned(rows() * row_bytes()) : 0; }
 
   // Zero if the sums are the output as they are.
   int64_t sums_bytes() const {
     const bool has_epilogue = store_ || bias_ || widths_.size() > 1 || sinks_[0].has_formula() ||
-                              sinks_[0].output().type != DType::kFloat;
-    return has_epilogue ? aligned(rows() * weights_.out_features * size_of(DType::kFloat)) : 0;
+                              sinks_[0].output().type != sum_type_;
+    return has_epilogue ? aligned(rows() * weights_.out_features * size_of(sum_type_)) : 0;
   }
 
   // The BLAS takes quantised weights a slab at a time, unpacked.
@@ -222,7 +184,8 @@ class Project : public Stage {
         step.launch(unpack_, grid_for(int64_t{count} * weights_.in_features / kChunk),
                     EmbedParams{{}, params.weights, first, count, {unpacked, {}}, step.verdict});
       blas.multiply({weights_.type(), params.in.x, unpack_ ? unpacked : params.weights.data,
-                     params.rows, count, weights_.in_features, params.sums + first, out});
+                     params.rows, count, weights_.in_features, sum_type_,
+                     static_cast<char*>(params.sums) + first * size_of(sum_type_), out});
     }
   }
 
@@ -230,11 +193,11 @@ class Project : public Stage {
   NormedInput input_;
   const Operand& bias_;
   std::vector<int64_t> widths_;
-  BatchShape batch_;
+  DType sum_type_;  // of a large product: as narrow as the model has it
   std::vector<Sink> sinks_;
   std::optional<CacheStore> store_;
   std::vector<FewRows> few_rows_;
-  const Kernel *normalise_, *tiles_, *finish_, *unpack_ = nullptr;
+  const Kernel *normalise_ = nullptr, *tiles_, *finish_, *unpack_ = nullptr;
 };
 
 }  // namespace

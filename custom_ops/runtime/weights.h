@@ -36,6 +36,7 @@ class NormedInput {
     return Builder::instance("Norm", weight_.type, bias_.type, is_centred_);
   }
   NormInputs params() const { return {x.data, weight_.data, bias_.data, epsilon_}; }
+  bool is_normed() const { return bool(weight_); }
   void check() const;
   int64_t rows() const { return x.shape.elements() / width_; }
 

@@ -21,6 +21,7 @@ enum class FaultKind : int {
   kOffsets,
   kPastLength,
   kPageOutside,
+  kStalled,
 };
 
 struct Fault {

@@ -1,6 +1,7 @@
 """The ops of the `ai.kvfuse` domain, and the model-local functions that specify them."""
 
 import hashlib
+from collections.abc import Sequence
 from functools import lru_cache
 
 import onnx_ir as ir
@@ -15,6 +16,7 @@ from .pages import LOCATE_PAGES
 from .pointwise import POINTWISE
 from .project import EMBED, NORM, PROJECT
 from .rotary import ROTARY_ANGLES, ROTARY_LOOKUP
+from .sample import LAST_TOKEN, SAMPLE
 
 __all__ = [
     "APPEND",
@@ -22,6 +24,7 @@ __all__ = [
     "CONTRIB",
     "DOMAIN",
     "EMBED",
+    "LAST_TOKEN",
     "LOCATE",
     "LOCATE_PAGES",
     "NORM",
@@ -31,6 +34,7 @@ __all__ = [
     "PROJECT",
     "ROTARY_ANGLES",
     "ROTARY_LOOKUP",
+    "SAMPLE",
     "VERSION",
     "Op",
     "Setting",
@@ -51,21 +55,26 @@ OPS = {
         NORM,
         PROJECT,
         POINTWISE,
+        LAST_TOKEN,
+        SAMPLE,
     )
 }
 _IR_VERSION_WITH_OVERLOADS = 10
 _OPSET_IF_NONE = 21
 
 
-def attach_functions(model: ir.Model) -> None:
-    """Gives every kvfuse node the function for its variant. Its inputs must have types."""
+def attach_functions(model: ir.Model, only: Sequence[Op] = ()) -> None:
+    """Gives each kvfuse node, or those of `only`, its variant's function. Inputs need types."""
     onnx_opset = model.opset_imports.setdefault("", _OPSET_IF_NONE)
     model.ir_version = max(model.ir_version, _IR_VERSION_WITH_OVERLOADS)
-    detach_functions(model)
+    if not only:
+        detach_functions(model)
     for node in model.graph:
         if node.domain != DOMAIN:
             continue
         op = OPS[node.op_type]
+        if only and op not in only:
+            continue
         assert all(value is None or value.dtype for value in node.inputs), node
         types = [None if value is None else value.dtype for value in node.inputs]
         types += [None] * (len(op.inputs) - len(types))

@@ -6,6 +6,7 @@ from .graph_passes import Error, Refusal, Report
 from .inspection import Inspection, inspect
 from .libraries import library_path, provider_path
 from .rewriting import rewrite
+from .sampling import Sampler
 from .sessions import cpu_nodes, session
 from .version import __version__
 
@@ -15,6 +16,7 @@ __all__ = [
     "KVCache",
     "Refusal",
     "Report",
+    "Sampler",
     "Verification",
     "__version__",
     "cpu_nodes",

@@ -2,6 +2,8 @@
 
 import copy
 import sys
+from collections.abc import Callable
+from functools import partial
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, overload
 
@@ -9,17 +11,21 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike, NDArray
 
-from . import buffers, runtime
+from . import buffers, runtime, sessions
 from .buffers import Buffers, Run
 from .graph_passes import Error
+from .graph_passes.sampling import SEEDS, SETTINGS, TOKENS
+from .sampling import GREEDY, Sampler
 from .signature import Signature, read_layout
-from .slots import Flags, Integers, SharedSlots, Step, empty_slots
+from .slots import Flags, Integers, PackedSlots, SharedSlots, Step, empty_slots
 
 if TYPE_CHECKING:
     import torch
     from onnxruntime import InferenceSession
 
 Logits = NDArray[np.floating[Any]]
+Slots = SharedSlots | PackedSlots
+_Run = Callable[[Step, Any], tuple[NDArray[Any], Slots]]
 
 
 class KVCache:
@@ -50,6 +56,13 @@ class KVCache:
         }
         self._adopt(self._allocate(batch, capacity))
         self._slots = empty_slots(layout.padding, batch, layout.takes_row_ends and layout.causal)
+        # Whether `sample` runs its steps back to back on the GPU, with no host between them.
+        self.runs_ahead = (
+            signature.samples
+            and signature.can_advance
+            and type(self._slots) is not SharedSlots
+            and sessions.is_all_on_gpu(session)
+        )
         # [batch, batch]: the leading slots that two rows have alike. None until a reorder.
         self._alike: Integers | None = None
 
@@ -88,15 +101,36 @@ class KVCache:
         `attention_mask` [batch, tokens] is 1 at this step's real tokens and 0 at its padding, whose
         logits mean nothing. Given `rows`, only those rows step, and they are the step's batch.
         """
-        if rows is None:
-            step = self._slots.plan(*self._checked(input_ids, attention_mask, self.batch))
-            logits = self._run(step, self._binding)
-            self._slots = step.after
-        else:
-            logits = self._step_rows(input_ids, attention_mask, self._rows(rows))
-        if _is_torch(input_ids):
-            return sys.modules["torch"].from_numpy(logits).to(input_ids.device)
-        return logits
+        if self._signature.samples:
+            raise Error("a session that samples has no logits; call `sample`")
+        return _like(input_ids, self._advance(self._logits, input_ids, attention_mask, rows))
+
+    def sample(
+        self,
+        input_ids: Any,
+        count: int = 1,
+        sampler: Sampler = GREEDY,
+        rows: ArrayLike | None = None,
+    ) -> Any:
+        """Appends `input_ids` [batch, tokens] and returns the next `count` tokens [batch, count].
+
+        All but the last of them are appended too. The session must be opened with `samples=True`.
+        """
+        if not self._signature.samples:
+            raise Error("`sample` needs a session from kvfuse.session(..., samples=True)")
+        left, before = _positive("count", count), self._slots
+        chosen, ids = [], input_ids
+        try:
+            while left:
+                run = partial(
+                    self._tokens, sampler, left if self.runs_ahead and rows is None else 1
+                )
+                chosen.append(self._advance(run, ids, None, rows))
+                left, ids = left - chosen[-1].shape[1], chosen[-1][:, -1:]
+        except BaseException:
+            self._slots = before
+            raise
+        return _like(input_ids, np.concatenate(chosen, axis=1))
 
     def reset(self, row: int | None = None) -> None:
         """Empties one row, or all."""
@@ -145,24 +179,56 @@ class KVCache:
         twin._adopt(self._copy_of(np.arange(self.batch), self.capacity))
         return twin
 
-    def _run(self, step: Step, binding: Any) -> Logits:
+    def _advance(self, run: _Run, input_ids: Any, attention_mask: Any, rows: Any) -> NDArray[Any]:
+        if rows is not None:
+            return self._advance_rows(run, input_ids, attention_mask, self._rows(rows))
+        step = self._slots.plan(*self._checked(input_ids, attention_mask, self.batch))
+        result, self._slots = run(step, self._binding)
+        return result
+
+    def _logits(self, step: Step, binding: Any) -> tuple[Logits, Slots]:
+        logits = np.empty((*step.input_ids.shape, self.vocabulary), self._logit_dtype)
+        self._run(step, binding, {}, self._signature.logits.name, self._logit_type, logits)
+        logits = step.as_given(logits)
+        return logits.astype(np.float32) if self._widens_logits else logits, step.after
+
+    def _tokens(
+        self, sampler: Sampler, most: int, step: Step, binding: Any
+    ) -> tuple[Integers, Slots]:
+        """One run, of as many steps as can go together. The first that cannot fit fails alone."""
+        limit = min(self.capacity, self.layout.positions or self.capacity)
+        steps = max(min(most, limit - step.total + 1), 1) if step.input_ids.shape[1] == 1 else 1
+        seeds = sampler.seeds(step.after.lengths + np.arange(steps))
+        tokens = np.empty_like(seeds)
+        inputs = {SEEDS: seeds, SETTINGS: sampler.settings}
+        self._run(step, binding, inputs, TOKENS, int(ir.DataType.INT64), tokens)
+        if tokens.min() < 0:
+            raise Error("the logits are not finite; if the model overflows fp16, use --dtype bf16")
+        return tokens, step.after._replace(lengths=step.after.lengths + steps - 1)
+
+    def _run(
+        self,
+        step: Step,
+        binding: Any,
+        inputs: dict[str, Any],
+        output: str,
+        element_type: int,
+        result: NDArray[Any],
+    ) -> None:
         if type(step.after) is SharedSlots:
             _refuse_gaps(step)
-        logits = np.empty((*step.input_ids.shape, self.vocabulary), self._logit_dtype)
-        output = self._signature.logits.name
         try:
-            feed = self._signature.feed(step)  # kept: on the CPU, a binding borrows the array
-            for name, value in feed.items():
+            inputs |= self._signature.feed(step)  # kept: on the CPU, a binding borrows the array
+            for name, value in inputs.items():
                 binding.bind_cpu_input(name, value)
-            address = logits.ctypes.data
-            binding.bind_output(output, "cpu", 0, self._logit_type, logits.shape, address)
+            binding.bind_output(output, "cpu", 0, element_type, result.shape, result.ctypes.data)
             self.session.run_with_iobinding(binding, self._run_options)
         except Exception as error:  # ORT's exceptions share no narrower base
             raise Error(self._explain(step, runtime.cause(error))) from error
-        logits = step.as_given(logits)
-        return logits.astype(np.float32) if self._widens_logits else logits
 
-    def _step_rows(self, input_ids: Any, attention_mask: Any, rows: Integers) -> Logits:
+    def _advance_rows(
+        self, run: _Run, input_ids: Any, attention_mask: Any, rows: Integers
+    ) -> NDArray[Any]:
         """Runs on a copy of the rows: ORT cannot bind a part of a GPU's tensor."""
         if len(set(rows.tolist())) < len(rows):
             raise Error(f"rows names a row twice: {rows.tolist()}")
@@ -171,14 +237,14 @@ class KVCache:
         before = self._slots.of_rows(rows)
         step = before.plan(*self._checked(input_ids, attention_mask, len(rows)))
         part = self._copy_of(rows, min(step.total, self.capacity))
-        logits = self._run(step, self._bound(part))
+        result, _ = run(step, self._bound(part))
         starts, sizes = before.extents, step.after.extents - before.extents
         added = [list(map(Run, named, starts, sizes)) for named in (rows, range(len(rows)))]
         self._buffers.copy(added[0], part, added[1])
         lengths = self._slots.lengths.copy()
         lengths[rows] = step.after.lengths
         self._slots = self._slots._replace(lengths=lengths)
-        return logits
+        return result
 
     def _allocate(self, batch: int, capacity: int) -> Buffers:
         if (fixed := self._signature.fixed_batch) not in (None, batch):
@@ -229,7 +295,7 @@ class KVCache:
                 "the model does not take its length from attention_mask or seqlens_k, so its cache "
                 "cannot be written in place; call the session's `run` as for the original"
             )
-        fed = {tensor.name for tensor in signature.step_inputs.values()}
+        fed = {tensor.name for tensor in signature.step_inputs.values()} | {SEEDS, SETTINGS}
         fed |= {cache.past for cache in self.layout.caches} | {*self.layout.idle_inputs}
         if others := [name for name in signature.inputs if name not in fed]:
             raise Error(f"KVCache cannot feed the model's inputs {', '.join(others)}")
@@ -299,6 +365,10 @@ def _integers(name: str, value: ArrayLike) -> Integers:
 def _is_torch(value: object) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
+
+
+def _like(given: Any, result: NDArray[Any]) -> Any:
+    return sys.modules["torch"].from_numpy(result).to(given.device) if _is_torch(given) else result
 
 
 def _array(name: str, value: Any) -> NDArray[Any]:

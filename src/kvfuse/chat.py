@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING
 
 from .generation import Generation
+from .sampling import GREEDY, Sampler
 from .text import Tokenizer
 
 if TYPE_CHECKING:
@@ -20,9 +21,10 @@ class Chat:
         end_tokens: Collection[int],
         max_tokens: int,
         raw: bool,
+        sampler: Sampler = GREEDY,
     ) -> None:
         self._session, self._text, self._raw = session, text, raw
-        self._end_tokens, self._max_tokens = end_tokens, max_tokens
+        self._end_tokens, self._max_tokens, self._sampler = end_tokens, max_tokens, sampler
         self._turns: list[str] = []  # the user's and the model's, alternately
         self.generation: Generation | None = None  # of the latest turn
 
@@ -31,7 +33,12 @@ class Chat:
         # All is encoded again, because a template may change how it shows earlier turns.
         tokens = self._text.encode(prompt, chat=not self._raw, earlier=self._turns)
         self.generation = Generation(
-            self._session, tokens, self._max_tokens, self._end_tokens, self.generation
+            self._session,
+            tokens,
+            self._max_tokens,
+            self._end_tokens,
+            self.generation,
+            self._sampler,
         )
         self._turns += [prompt, ""]
         return self._recorded(self._text.stream(self.generation, tokens))

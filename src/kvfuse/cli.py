@@ -17,6 +17,7 @@ from .doctor import diagnose
 from .generation import Generation
 from .graph_passes import Error, files
 from .plot import Plot
+from .sampling import Sampler
 from .terminal import note, progress, show, track
 from .text import Tokenizer, companions_folder, configured_end_tokens
 
@@ -62,8 +63,15 @@ def generate(
     tokenizer: Annotated[
         Path | None, typer.Option(help="The folder of tokenizer.json, if not the model's.")
     ] = None,
+    temperature: Annotated[float, typer.Option(help="0 takes the likeliest token.")] = 0,
+    top_k: Annotated[int, typer.Option(help="Draw from this many tokens; 0 is all.")] = 0,
+    top_p: Annotated[float, typer.Option(help="Draw from this much probability.")] = 1,
+    seed: Annotated[int | None, typer.Option(help="Makes the draws repeatable.")] = None,
 ) -> None:
-    """Answer a prompt or chat, greedily."""
+    """Answer a prompt, or chat."""
+    sampler = Sampler(temperature, top_k, top_p, seed)
+    if not temperature and (top_k or top_p < 1):
+        raise Error("--top-k and --top-p need a --temperature above 0")
     chosen = devices.choose(device)
     source, dtype = _source(model, chosen, dtype)
     configs = companions_folder(source)
@@ -76,14 +84,14 @@ def generate(
 
     path = store.rewritten(source, dtype and dtype.value, progress, kv_cache and kv_cache.value)
     with progress("Loading the model"):
-        session = sessions.session(path, chosen.id)
+        session = sessions.session(path, chosen.id, samples=True)
     if chosen is devices.CPU:
         note("Device: cpu")
     else:
         summary = inspection.describe_cpu_nodes(sessions.cpu_nodes(session))
         note(f"Device: {chosen.id} ({chosen.name}), {summary}")
 
-    chat = Chat(session, text, end_tokens, max_tokens, raw)
+    chat = Chat(session, text, end_tokens, max_tokens, raw, sampler)
     if prompt is None:
         _converse(chat)
     else:

@@ -11,7 +11,6 @@ import numpy as np
 
 from . import sessions, store
 from .cache import KVCache
-from .generation import PREFILL_CHUNK
 from .graph_passes import Error, rewrite
 
 try:
@@ -30,6 +29,8 @@ _CPU_PROVIDER = "CPUExecutionProvider"
 _DTYPES = {torch.float32: None, torch.float16: "fp16", torch.bfloat16: "bf16"}
 _HUB_OPTIONS = ("subfolder", "revision", "token", "cache_dir", "force_download", "local_files_only")
 _SPARE_SLOTS = 256
+
+PREFILL_CHUNK = 256  # tokens; bounds the memory that a long prompt's logits take
 
 
 class InPlaceCache(transformers.Cache):

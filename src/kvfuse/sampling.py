@@ -1,20 +1,47 @@
-"""Choosing the next token from its logits."""
+"""How the next token is chosen."""
 
-from typing import Any
+import math
+import secrets
+from numbers import Integral, Real
 
 import numpy as np
-from numpy.typing import NDArray
 
 from .graph_passes import Error
+from .slots import Integers
+
+_MOST_TOP_K = 2**24
+_LOWEST_TEMPERATURE = 1e-30  # its inverse is still a float32
 
 
-def likeliest(logits: NDArray[Any]) -> int:
-    # NumPy compares float16 slowly. Positive floats are ordered as their bits are.
-    token = int(logits.view(f"i{logits.itemsize}").argmax())
-    if not logits[token] > 0:
-        token = int(logits.argmax())
-    unsigned = f"u{logits.itemsize}"
-    has_negative_nan = logits.view(unsigned).max() > np.array(-np.inf, logits.dtype).view(unsigned)
-    if has_negative_nan or not np.isfinite(logits[token]):
-        raise Error("the logits are not finite; if the model overflows fp16, use --dtype bf16")
-    return token
+class Sampler:
+    """Temperature 0 is greedy. Otherwise top-k (0 for all) and then top-p limit the draw.
+
+    A draw depends only on the seed, the row and the position, on every device.
+    """
+
+    def __init__(
+        self, temperature: float = 0, top_k: int = 0, top_p: float = 1, seed: int | None = None
+    ) -> None:
+        if not isinstance(temperature, Real) or not 0 <= temperature < math.inf:
+            raise Error(f"temperature must be 0 or more, not {temperature!r}")
+        if not isinstance(top_k, Integral) or top_k < 0:
+            raise Error(f"top_k must be a whole number, 0 or more, not {top_k!r}")
+        if not isinstance(top_p, Real) or not 0 < top_p <= 1:
+            raise Error(f"top_p must be above 0 and at most 1, not {top_p!r}")
+        if seed is not None and (not isinstance(seed, Integral) or seed < 0):
+            raise Error(f"seed must be a whole number, 0 or more, not {seed!r}")
+        self.seed = secrets.randbits(32) if seed is None else seed
+        self._key = np.random.SeedSequence(self.seed).generate_state(1, np.uint64)
+        temperature = temperature if temperature > _LOWEST_TEMPERATURE else 0
+        self.settings = np.array([temperature, min(top_k, _MOST_TOP_K), top_p], np.float32)
+
+    def seeds(self, positions: Integers) -> Integers:
+        """31 bits for each of `positions` [batch, steps], by the SplitMix64 hash."""
+        counters = positions + (np.arange(len(positions))[:, None] << 32)
+        x = self._key + counters.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+            x = (x ^ x >> np.uint64(shift)) * np.uint64(factor)
+        return (x >> np.uint64(33)).astype(np.int64)
+
+
+GREEDY = Sampler(seed=0)

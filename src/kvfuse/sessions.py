@@ -4,10 +4,14 @@ from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import onnx_ir as ir
+
 from . import devices, runtime
 from .graph_passes import Error, files
 from .graph_passes.ops import variants
+from .graph_passes.sampling import end_with_sample
 from .libraries import library_path
+from .signature import read_layout
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession, SessionOptions
@@ -17,11 +21,15 @@ _CPU_PROVIDER = "CPUExecutionProvider"
 
 
 def session(
-    path: files.StrPath, device: str = "auto", options: "SessionOptions | None" = None
+    path: files.StrPath,
+    device: str = "auto",
+    options: "SessionOptions | None" = None,
+    samples: bool = False,
 ) -> "InferenceSession":
     """Opens the ONNX file or folder `path` on "auto", "cpu", "gpu" or "gpu:N".
 
-    The library and the provider are added to `options`, so give each session its own.
+    The library and the provider are added to `options`, so give each session its own. With
+    `samples`, the session chooses tokens on its device, for `KVCache.sample`, and has no logits.
     """
     ort = runtime.onnxruntime()
     gpu = devices.choose(device).ep_device
@@ -30,6 +38,7 @@ def session(
     if options is None:
         options = ort.SessionOptions()
     library, variant_count = library_path(), variants.most(loaded, _CPU_OPS)
+    source = _sampling_form(loaded, model, options) if samples else model
     del loaded
     try:
         options.add_session_config_entry("kvfuse.variants", str(variant_count))
@@ -38,11 +47,22 @@ def session(
             options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
             options.add_provider_for_devices([gpu], {})
         providers = [_CPU_PROVIDER] if gpu is None else None
-        return ort.InferenceSession(model, options, providers, enable_fallback=False)
+        return ort.InferenceSession(source, options, providers, enable_fallback=False)
     except Exception as error:  # ORT's exceptions share no narrower base
         if "Domain already set" in str(error):
             raise Error("options already hold the kvfuse library; pass new ones") from error
         raise Error(f"{model}: {runtime.cause(error)}") from error
+
+
+def _sampling_form(loaded: ir.Model, path: Path, options: "SessionOptions") -> bytes:
+    read_layout(loaded.metadata_props)
+    end_with_sample(loaded)
+    folder = files.point_at_external_data(path, loaded)
+    options.add_session_config_entry(
+        "session.model_external_initializers_file_folder_path", str(folder)
+    )
+    with variants.numbered(loaded):
+        return bytes(ir.to_proto(loaded).SerializeToString())
 
 
 def stock_session(model: Path, options: "SessionOptions | None" = None) -> "InferenceSession":
@@ -66,3 +86,7 @@ def cpu_nodes(gpu_session: "InferenceSession") -> Counter[str]:
         if subgraph.ep_name == _CPU_PROVIDER
         for node in subgraph.get_nodes()
     )
+
+
+def is_all_on_gpu(opened: "InferenceSession") -> bool:
+    return devices.PROVIDER in opened.get_providers() and not cpu_nodes(opened)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from .graph_passes import Error
 from .graph_passes.layout import METADATA_KEY, Layout
+from .graph_passes.sampling import TOKENS, VOCABULARY_KEY
 from .slots import Step
 
 if TYPE_CHECKING:
@@ -63,7 +64,11 @@ class Signature:
         for role in self.step_inputs.keys() & {"input_ids", "position_ids"}:
             if len((tensor := self.step_inputs[role]).shape) != 2:
                 raise Error(f"the model's {tensor.name} must have two axes, [batch, tokens]")
+        self.samples = TOKENS in self.outputs
         logits = [tensor for tensor in self.outputs.values() if _role(tensor.name) == "logits"]
+        if self.samples:  # they stay inside the model
+            shape = None, None, int(session.get_modelmeta().custom_metadata_map[VOCABULARY_KEY])
+            logits = [Tensor("logits", ir.DataType.FLOAT, shape, shape)]
         if not logits:
             raise Error("the model has no output named logits")
         self.logits = logits[0]
@@ -82,6 +87,15 @@ class Signature:
         """Whether attention_mask is [batch, 1, tokens, slots], causality being the caller's."""
         mask = self.step_inputs.get("attention_mask")
         return mask is not None and len(mask.shape) == 4
+
+    @property
+    def can_advance(self) -> bool:
+        """Whether Sample can work out all of a step's inputs from those of the step before."""
+        return "attention_mask" in self.step_inputs and all(
+            tensor.name.rpartition(".")[2] in ("input_ids", "attention_mask", "position_ids")
+            and tensor.type == ir.DataType.INT64
+            for tensor in self.step_inputs.values()
+        )
 
     def feed(self, step: Step) -> dict[str, NDArray[Any]]:
         """The inputs that describe `step`, in the model's own types and ranks."""

@@ -39,8 +39,8 @@ def rewritten(tmp_path_factory):
 @pytest.fixture(scope="session")
 def opened(rewritten):
     @functools.cache
-    def open_session(exporter="optimum", device="cpu", family="tiny"):
-        return kvfuse.session(rewritten(exporter, family), device)
+    def open_session(exporter="optimum", device="cpu", family="tiny", samples=False):
+        return kvfuse.session(rewritten(exporter, family), device, samples=samples)
 
     return open_session
 

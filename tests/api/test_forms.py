@@ -31,6 +31,7 @@ PROMPT = [5, 17, 90, 33, 8]
 def test_each_row_equals_its_own_run(opened, exporter, family):
     session = opened(exporter, family=family)
     converse(kvfuse.KVCache(session, batch=3, capacity=16), FIRST_STEP_PADDED, exporter, family)
+    session = opened(exporter, family=family, samples=True)
     assert list(Generation(session, PROMPT, 6, ())) == stock.greedy(PROMPT, 6, exporter, family)
 
 
@@ -66,7 +67,7 @@ def test_generate_gives_every_key_the_rotation_of_the_whole_text(opened, monkeyp
     """Phi-3 changes its rotary table above a length."""
     monkeypatch.setattr(generation, "PREFILL_CHUNK", 8)
     model, prompt = ("genai-fp32", "phi3-longrope"), list(range(3, 3 + length))
-    tokens = list(Generation(opened(model[0], family=model[1]), prompt, 10, ()))
+    tokens = list(Generation(opened(model[0], family=model[1], samples=True), prompt, 10, ()))
     assert tokens == stock.greedy(prompt, 10, *model)
 
 
@@ -81,7 +82,7 @@ def test_a_later_turn_does_not_reuse_keys_of_the_other_rotation(opened):
         (9, 0),
     ]:
         generation = Generation(
-            opened(model[0], family=model[1]), prompt[:length], 3, (), generation
+            opened(model[0], family=model[1], samples=True), prompt[:length], 3, (), generation
         )
         assert generation.reused_tokens == reused
         assert list(generation) == stock.greedy(prompt[:length], 3, *model)

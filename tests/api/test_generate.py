@@ -12,8 +12,7 @@ import numpy as np
 import pytest
 import tokenizers
 
-import kvfuse
-from kvfuse import generation, sampling, store
+from kvfuse import generation, store
 from models.exports import checkpoint, export
 
 from . import stock
@@ -162,18 +161,22 @@ def test_an_empty_prompt(command, rewritten):
     assert err.endswith("error: the prompt is empty\n")
 
 
-def test_a_long_prompt_goes_in_chunks(opened):
-    prompt = np.random.default_rng(0).integers(256, size=generation.PREFILL_CHUNK + 1).tolist()
-    assert list(generation.Generation(opened(), prompt, 3, ())) == stock.greedy(prompt, 3)
+def test_a_long_prompt_goes_in_chunks(opened, monkeypatch):
+    monkeypatch.setattr(generation, "PREFILL_CHUNK", 16)
+    prompt = np.random.default_rng(0).integers(256, size=33).tolist()
+    tokens = generation.Generation(opened(samples=True), prompt, 3, ())
+    assert list(tokens) == stock.greedy(prompt, 3)
 
 
-@pytest.mark.parametrize("dtype", [np.float16, np.float32])
-def test_the_likeliest_token(dtype):
-    for logits in ([-3, 2, 1, 2], [-3, -1, -2], [-1, -0.0, -5], [-np.inf, 1e-7, 0]):
-        assert sampling.likeliest(np.array(logits, dtype)) == 1
-    for bad in (np.nan, -np.nan, np.inf):
-        with pytest.raises(kvfuse.Error, match="not finite"):
-            sampling.likeliest(np.array([1, bad, 2], dtype))
+def test_a_seed_repeats_the_text(command, rewritten):
+    def text(*flags):
+        return command(
+            "generate", rewritten(), "a", "--raw", "--device=cpu", "--max-tokens=20", *flags
+        ).out
+
+    drawn = "--temperature=2", "--top-k=50", "--top-p=0.9"
+    assert text(*drawn, "--seed=1") == text(*drawn, "--seed=1") != text(*drawn, "--seed=2")
+    assert "need a --temperature" in command("generate", rewritten(), "a", "--top-k=5").err
 
 
 @pytest.mark.simulator

@@ -31,7 +31,7 @@ def test_a_page_outside_the_pool(backend, page, column):
     table = rows.table([1, 1])
     table[1, column] = page
     message = rows.refuse([1, 1], pages=table)
-    assert "page" in message
+    assert "block_table" in message
     assert backend == "bodies" or all(part in message for part in ("row 1", str(page), "8"))
     rows.step([1, 1])
 

@@ -19,8 +19,8 @@ def test_the_kernels_compile(architecture, machine, tmp_path, pytestconfig):
     if pytestconfig.getoption("--gpu"):
         pytest.skip("with --gpu, every other test uses the real compiler")
     binaries = compile_kernels([model.rewritten for model in MODELS], architecture, tmp_path)
-    assert len(binaries) == len(MODELS)
+    assert len(binaries) == len(MODELS) + 1
     for binary in binaries:
         code = binary.read_bytes()
         assert struct.unpack_from("<4s14xH", code) == (b"\x7fELF", machine)
-        assert b"attention" in code
+        assert b"decode_" in code or b"monokernel_" in code

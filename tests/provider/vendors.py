@@ -20,7 +20,14 @@ from tests.simulator.building import BUILD, ROOT, build_once, compile_cxx, diges
 HIP_VERSION = "6.3.3"
 
 _DRIVER = Path(__file__).with_name("idle_gpu.cpp")
-_OPEN_SESSIONS = "import kvfuse, sys\nfor model in sys.argv[1:]: kvfuse.session(model, 'gpu')"
+# The first model also gets the monokernel, and samples.
+_OPEN_SESSIONS = """
+import sys, kvfuse, onnxruntime
+for index, model in enumerate(sys.argv[1:]):
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("ep.kvfuse.monokernel", "off" if index else "on")
+    kvfuse.session(model, "gpu", options, samples=not index)
+"""
 
 
 def idle_driver():
@@ -99,7 +106,7 @@ def main():
     arguments = parser.parse_args()
     for architecture in arguments.architectures:
         cache = arguments.out / architecture
-        print(compile_kernels([arguments.model], architecture, cache)[-1])
+        print(*compile_kernels([arguments.model], architecture, cache)[-2:])
 
 
 if __name__ == "__main__":

@@ -45,6 +45,14 @@ struct Matrix {
   }
 };
 
+void store(void* data, int type, size_t index, float x) {
+  const auto bits = __builtin_bit_cast(uint32_t, x);
+  if (type == kFloat) static_cast<float*>(data)[index] = x;
+  if (type == kHalf) static_cast<_Float16*>(data)[index] = _Float16(x);
+  if (type == kBFloat)
+    static_cast<uint16_t*>(data)[index] = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
 }  // namespace
 
 EXPORT int hipblasCreate(Handle** handle) {
@@ -64,14 +72,14 @@ EXPORT int hipblasSetStream(Handle* handle, Stream* stream) {
 
 EXPORT int hipblasGemmEx_v2(Handle* handle, int a_op, int b_op, int m, int n, int k,
                             const float* alpha, const void* a, int a_type, int a_stride,
-                            const void* b, int b_type, int b_stride, const float* beta, float* c,
+                            const void* b, int b_type, int b_stride, const float* beta, void* c,
                             int c_type, int c_stride, int compute, int algorithm) {
   return guarded([&] {
     for (int op : {a_op, b_op}) require(op == kPlain || op == kTransposed, "a bad operation");
     require(a_type == b_type && (a_type == kFloat || a_type == kHalf || a_type == kBFloat),
             "A and B must have one floating-point type");
-    require(c_type == kFloat && compute == kComputeFloat && algorithm == kDefaultAlgorithm &&
-                m > 0 && n > 0 && k > 0,
+    require((c_type == kFloat || c_type == a_type) && compute == kComputeFloat &&
+                algorithm == kDefaultAlgorithm && m > 0 && n > 0 && k > 0,
             "a kind of product that is not simulated");
     const auto run = [=, alpha = *alpha, beta = *beta] {
       const auto left = Matrix{a, a_type, a_stride}.vectors(m, k, a_op == kTransposed);
@@ -80,9 +88,10 @@ EXPORT int hipblasGemmEx_v2(Handle* handle, int a_op, int b_op, int m, int n, in
       for (size_t column = 0; column < size_t(n); ++column) {
         for (size_t row = 0; row < size_t(m); ++row) {
           const float* x = &left[row * k];
-          float& result = c[column * c_stride + row];
+          const size_t index = column * c_stride + row;
           const float sum = std::inner_product(x, x + k, &right[column * k], 0.0f);
-          result = alpha * sum + (beta ? beta * result : 0);
+          store(c, c_type, index,
+                alpha * sum + (beta ? beta * Matrix{c, c_type, c_stride}.at(index) : 0));
         }
       }
     };

@@ -1,0 +1,52 @@
+// How the kernels for a few rows divide a projection among blocks, waves and registers.
+#pragma once
+
+#include "runtime/weights.h"
+
+namespace kvfuse::gpu {
+
+// Of project_rows, which explains the names.
+struct RowsShape {
+  // Memory is fastest with short blocks that have all of a few adjacent columns in flight at once.
+  RowsShape(const Weights& weights, int rows, const Properties& gpu) {
+    const int64_t chunks = weights.in_features / kChunk;
+    while (split * gpu.wave_size < std::min<int64_t>(chunks, kThreads)) split *= 2;
+    const int steps = static_cast<int>(ceil_div(chunks, split * gpu.wave_size));
+    const int loads = weights.bits == 32 ? 4 : 8;
+    pairs = std::min(loads / 2, gpu.wave_size / rows);
+    while (pairs > 2 && 2 * pairs * steps > loads) pairs /= 2;
+    depth = std::clamp(loads / (2 * pairs), 1, steps);
+    blocks = ceil_div(weights.out_features, 2 * pairs * kThreads / (split * gpu.wave_size));
+  }
+
+  int split = 1, pairs, depth;
+  int64_t blocks;
+};
+
+// Of project_batch.
+struct BatchShape {
+  static constexpr int kResidentBlocks = 2;
+
+  BatchShape(const Weights& weights, int rows, const Properties& gpu) {
+    constexpr int kTileColumns = 16;
+    const int lanes_of_row = gpu.wave_size / (gpu.vendor == Vendor::kNvidia ? 8 : kTileColumns);
+    const int64_t segment = int64_t{weights.run_chunks} * kChunk * lanes_of_row;
+    const int64_t segments = ceil_div(weights.in_features, segment);
+    const int64_t steps = ceil_div(segments, kThreads / gpu.wave_size);
+    const int64_t tiles = ceil_div(weights.out_features, kTileColumns);
+    // A tile of quantised weights is too little work for a block, so there a block takes several.
+    const int64_t resident = kResidentBlocks * gpu.multiprocessors;
+    const int64_t most_blocks = weights.is_quantised() || rows > 16 ? resident : tiles;
+    // Registers allow the deeper stream only if they hold little else.
+    const bool is_deep = weights.is_quantised() ? rows == 1 && tiles <= resident : rows <= 16;
+    const int most_in_flight = !is_deep ? 4 : weights.is_quantised() ? 7 : 8;
+    in_flight = static_cast<int>(ceil_div(steps, ceil_div(steps, most_in_flight)));
+    blocks = ceil_div(tiles, ceil_div(tiles, most_blocks));
+    arranged_row_bytes = segments * segment * 2;
+  }
+
+  int in_flight;
+  int64_t blocks, arranged_row_bytes;
+};
+
+}  // namespace kvfuse::gpu

@@ -1,0 +1,72 @@
+"""LastToken and Sample, which end a session's step with a token. No saved model holds them."""
+
+from typing import Any
+
+import onnx_ir as ir
+from onnxscript import OpBuilder
+
+from .checks import after, mismatch
+from .definition import Op, dim, reduce, to_float
+
+_PRIME = 2**31 - 1
+_FLOAT, _LONG = ir.DataType.FLOAT, ir.DataType.INT64
+
+
+def _last_token(op: OpBuilder, x: ir.Value) -> Any:
+    """x[:, -1:]"""
+    return op.Slice(x, [-1], [_PRIME], [1])
+
+
+def _sample(
+    op: OpBuilder,
+    logits: ir.Value,
+    seeds: ir.Value,
+    settings: ir.Value,
+    input_ids: ir.Value | None,
+    attention_mask: ir.Value | None,
+    position_ids: ir.Value | None,
+    cache: ir.Value | None,
+) -> Any:
+    """Each row's next token, from logits [batch, 1, vocabulary]; -1 if they are not finite.
+
+    `settings` holds the temperature (0 is greedy), top-k (0 is all) and top-p, applied in that
+    order. Of the tokens kept, the one wins whose scaled logit plus Gumbel noise is highest; the
+    noise is a hash of the token and the row's seed, which is below 2^31.
+
+    `seeds` and the result are [batch, steps]. Only the GPU provider takes more than one step: it
+    runs the model again with the token as `input_ids`, a 1 put before `attention_mask` and 1 added
+    to `position_ids`, up to the capacity of `cache`.
+    """
+    temperature, top_k, top_p = (op.Gather(settings, [index]) for index in range(3))
+    x, vocabulary = op.Squeeze(to_float(op, logits), [1]), dim(op, logits, 2)
+    is_greedy = op.Not(op.Greater(temperature, 0.0))
+    count = op.Where(op.Less(top_k, 1.0), vocabulary, op.Min(op.Cast(top_k, to=_LONG), vocabulary))
+    likeliest, tokens = op.TopK(x, op.Where(is_greedy, 1, count), _outputs=2)
+    highest = reduce(op, "ReduceMax", likeliest, 1)
+    scaled = op.Div(op.Sub(likeliest, highest), op.Where(is_greedy, 1.0, temperature))
+    likelier = op.CumSum(op.Softmax(scaled), op.Constant(value_int=1), exclusive=1)
+    is_kept = op.Or(op.Less(likelier, top_p), op.GreaterOrEqual(top_p, 1.0))
+    scores = op.Where(is_kept, op.Add(scaled, _gumbel_noise(op, seeds, tokens)), float("-inf"))
+    token = op.GatherElements(tokens, op.ArgMax(scores, axis=1), axis=1)
+    has_nan = op.Greater(op.ReduceSum(op.Cast(op.IsNaN(x), to=_FLOAT), [1]), 0.0)
+    token = op.Where(op.Or(has_nan, op.IsInf(highest)), -1, token)
+    token = op.Add(token, op.Mul(seeds, 0))  # so that ORT infers their shape
+    return after(op, [mismatch(op, "several_steps_need_the_gpu", dim(op, seeds, 1), 1)], token)
+
+
+def _gumbel_noise(op: OpBuilder, seeds: ir.Value, tokens: ir.Value) -> Any:
+    x = op.Mod(op.Add(tokens, seeds), _PRIME)
+    for _ in range(3):
+        x = op.Mod(op.Add(op.Mul(x, x), seeds), _PRIME)
+    uniform = op.Mul(op.Add(op.Cast(op.Div(x, 256), to=_FLOAT), 0.5), 2.0**-23)
+    return op.Neg(op.Log(op.Neg(op.Log(uniform))))
+
+
+LAST_TOKEN = Op("LastToken", ("x",), ("y",), {}, _last_token)
+SAMPLE = Op(
+    "Sample",
+    inputs=("logits", "seeds", "settings", "input_ids", "attention_mask", "position_ids", "cache"),
+    outputs=("tokens",),
+    attributes={},
+    body=_sample,
+)
