@@ -1,4 +1,4 @@
-"""Decode time of a seeded fp16 Llama: kvfuse by the wall clock, beside torch.compile's."""
+"""Seeded Llamas on the GPU: kvfuse by the wall clock, beside torch.compile in a CUDA graph."""
 
 import argparse
 import json
@@ -9,121 +9,150 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import onnxruntime as ort
+import torch  # before any session, so that it loads the GPU libraries that it was built with
 
 import kvfuse
 from models.seeded import SHAPES, write_llama
 
-_WARM_UP = 10
-_TRACE_ROOM = 8  # cache slots
-_FP16_BYTES = 2
+from . import trace
+from .torch_peer import read_bandwidth
+
+CONTEXT = 1024
+_RUN = 32  # steps in one call of KVCache.sample, as in `kvfuse generate`
+_REPEATS = 7
 
 
-def prepare(shape: str, folder: Path) -> Path:
+class Case(NamedTuple):
+    shape: str
+    weights: str = "fp16"
+    batch: int = 1
+    prompt: int = 0  # if not 0, the time is that of a prompt so long
+
+    def __str__(self) -> str:
+        work = f"a prompt of {self.prompt}" if self.prompt else f"batch {self.batch}"
+        return f"{self.shape} {self.weights}, {work}"
+
+
+CASES = {
+    "135m": Case("smollm2-135m"),
+    "1b": Case("llama-3.2-1b"),
+    "1b-8": Case("llama-3.2-1b", batch=8),
+    "1b-32": Case("llama-3.2-1b", batch=32),
+    "1b-prompt": Case("llama-3.2-1b", prompt=2048),
+    "8b": Case("llama-3.1-8b"),
+    "8b-int4": Case("llama-3.1-8b", "int4"),
+}
+
+
+def prepare(case: Case, folder: Path) -> Path:
     """The rewritten model, reused if `folder` has it."""
-    path = folder / f"{shape}-fp16" / "model.onnx"
+    path = folder / f"{case.shape}-{case.weights}" / "model.onnx"
     if not path.exists():
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as original:
-            print(kvfuse.rewrite(write_llama(original, shape, "fp16"), path), flush=True)
+            bits = 4 if case.weights == "int4" else 0
+            kvfuse.rewrite(write_llama(original, case.shape, "fp16", bits=bits), path)
     return path
 
 
-def seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
+def microseconds(work: Callable[[], object], reset: Callable[[], object]) -> float:
+    """The median, after the two runs in which a step is first seen and captured."""
+    seconds = []
+    for _ in range(2 + _REPEATS):
+        reset()
+        start = time.perf_counter()
+        work()
+        seconds.append(time.perf_counter() - start)
+    return 1e6 * statistics.median(seconds[2:])
 
 
-def measure(path: Path, args: argparse.Namespace) -> tuple[dict[str, float], Callable[[], object]]:
-    """The times, and a function that runs one more decode step."""
-    start = time.perf_counter()
-    session = kvfuse.session(path, device=args.device)
-    session_seconds = time.perf_counter() - start
+def measure(case: Case, path: Path, args: argparse.Namespace) -> dict[str, float]:
+    options = ort.SessionOptions()
+    options.add_session_config_entry("ep.kvfuse.monokernel", args.monokernel)
+    free, start = torch.cuda.mem_get_info()[0], time.perf_counter()
+    session = kvfuse.session(path, "gpu", options, samples=not args.logits)
+    figures = {"session_s": time.perf_counter() - start}
+    length = case.prompt or CONTEXT
+    ids = np.random.default_rng(0).integers(
+        SHAPES[case.shape].vocabulary, size=(case.batch, length)
+    )
+    cache = kvfuse.KVCache(session, case.batch, length + _RUN)
+    feed: Callable[[Any], Any] = cache.step if args.logits else cache.sample
+    if case.prompt:
+        figures["us"] = microseconds(lambda: feed(ids), cache.reset)
+        length = 0
+    else:
+        for part in np.array_split(ids, case.batch, axis=1):
+            feed(part)
+        token = ids[:, -1:]
 
-    rng = np.random.default_rng(0)
-    prompt = rng.integers(SHAPES[args.shape].vocabulary, size=(args.batch, args.context))
-    token = prompt[:, -1:].copy()
-    capacity = args.context + _WARM_UP + args.steps + _TRACE_ROOM
-    cache = kvfuse.KVCache(session, batch=args.batch, capacity=capacity)
-    first_prefill = seconds(lambda: cache.step(prompt))
-    cache = kvfuse.KVCache(session, batch=args.batch, capacity=capacity)
-    prefill = seconds(lambda: cache.step(prompt))
+        def run() -> object:
+            return [feed(token) for _ in range(_RUN)] if args.logits else cache.sample(token, _RUN)
 
-    def step() -> Any:
-        return cache.step(token)
-
-    for _ in range(_WARM_UP):
-        logits = step()
-    if not np.isfinite(logits).all() or not np.any(logits):
-        sys.exit("kvfuse's logits are zero or not finite")
-    steps = [1e6 * seconds(step) for _ in range(args.steps)]
-    times = {
-        "session_s": session_seconds,
-        "first_prefill_ms": 1e3 * first_prefill,
-        "prefill_ms": 1e3 * prefill,
-        "decode_us": statistics.median(steps),
-        "decode_us_min": min(steps),
-        "decode_us_max": max(steps),
+        figures["us"] = microseconds(run, lambda: cache.crop(length)) / _RUN
+        ids = token
+    if args.trace:
+        events = trace.trace_step(lambda: (cache.crop(length), feed(ids)))
+        print(case, trace.describe(events), sep="\n", file=sys.stderr)
+    weights = path.with_name("model.onnx.data").stat().st_size
+    return figures | {
+        "read_bytes": cache.layout.weight_bytes + case.batch * length * cache.bytes_per_token,
+        "held_mb": (weights + case.batch * cache.capacity * cache.bytes_per_token) / 1e6,
+        "used_mb": (free - torch.cuda.mem_get_info()[0]) / 1e6,
     }
-    return times, step
 
 
-def measure_peer(args: argparse.Namespace) -> dict[str, Any]:
+def measure_peer(case: Case) -> dict[str, Any]:
     """In a process of its own, so that neither side disturbs the other."""
-    options = [f"--{name}={getattr(args, name)}" for name in ("shape", "context", "batch")]
-    command = [sys.executable, "-m", "benchmarks.torch_peer", *options]
-    output = subprocess.check_output(command, cwd=Path(__file__).resolve().parent.parent, text=True)
-    return dict(json.loads(output.splitlines()[-1]))
+    sizes = {"context": case.prompt or CONTEXT, "tokens": case.prompt or 1, "batch": case.batch}
+    command = [sys.executable, "-m", "benchmarks.torch_peer", f"--shape={case.shape}"]
+    command += [f"--{name}={size}" for name, size in sizes.items()]
+    return dict(json.loads(subprocess.check_output(command, text=True).splitlines()[-1]))
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shape", choices=SHAPES, default="llama-3.2-1b")
-    parser.add_argument("--context", type=int, default=1024, help="tokens cached before decoding")
-    parser.add_argument("--batch", type=int, default=1)
-    parser.add_argument("--steps", type=int, default=100)
-    parser.add_argument("--device", default="gpu")
-    parser.add_argument("--folder", type=Path, help="keeps the rewritten model for later runs")
-    parser.add_argument("--json", type=Path, help="also writes the figures there")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--logits", action="store_true", help="times KVCache.step, not sample")
+    parser.add_argument("--monokernel", choices=("auto", "on", "off"), default="auto")
     parser.add_argument("--no-peer", action="store_true")
     parser.add_argument("--trace", action="store_true", help="lists one step's kernels and copies")
+    parser.add_argument("--folder", type=Path, help="keeps the rewritten models for later runs")
+    parser.add_argument("--json", type=Path, help="also writes the figures there, for plots")
     return parser.parse_args()
 
 
 def main() -> None:
-    args = parse_arguments()
-    if args.trace:  # before the session, so that torch loads the GPU libraries it was built with
-        from . import trace
-    step_bytes = _FP16_BYTES * SHAPES[args.shape].elements_per_step(args.batch, args.context)
-    result = {name: getattr(args, name) for name in ("shape", "context", "batch")}
-
-    def record(name: str, figures: dict[str, Any], note: str = "") -> None:
-        """Each figure is out at once, so that a later failure loses nothing."""
-        result[name] = figures
-        time_us = figures["decode_us"]
-        rate = step_bytes / time_us / 1e3
-        print(f"{name:14}{time_us:9.1f} µs a step{rate:7.0f} GB/s  {note}", flush=True)
+    args, results = parse_arguments(), {}
+    bandwidth = read_bandwidth()
+    torch.cuda.empty_cache()
+    print(f"{torch.cuda.get_device_name()}, reading {bandwidth / 1e12:.2f} TB/s\n")
+    print("| Case | kvfuse, µs | Peer, µs | Ratio | Bandwidth | Session, s | MB used, of held |")
+    print("| --- " * 7 + "|")
+    for case in map(CASES.__getitem__, args.cases):
+        with tempfile.TemporaryDirectory() as scratch:
+            ours = measure(case, prepare(case, args.folder or Path(scratch)), args)
+        if not args.no_peer and case.weights == "fp16":
+            ours["peer_us"] = measure_peer(case)["us"]
+        ours["floor_us"] = 1e6 * ours["read_bytes"] / bandwidth
+        peer = ours.get("peer_us")
+        cells = [
+            str(case),
+            f"{ours['us']:.0f}",
+            f"{peer:.0f}" if peer else "",
+            f"{peer / ours['us']:.2f}" if peer else "",
+            "" if case.prompt else f"{ours['floor_us'] / ours['us']:.0%}",
+            f"{ours['session_s']:.1f}",
+            f"{ours['used_mb']:.0f} of {ours['held_mb']:.0f}",
+        ]
+        print("|", " | ".join(cells), "|", flush=True)
+        results[str(case)] = ours
         if args.json:
-            args.json.write_text(json.dumps(result, indent=2) + "\n")
-
-    print(f"{args.shape}, batch {args.batch}, context {args.context}: {step_bytes / 1e6:.0f} MB")
-    with tempfile.TemporaryDirectory() as scratch:
-        ours, step = measure(prepare(args.shape, args.folder or Path(scratch)), args)
-    note = (
-        "{decode_us_min:.0f} to {decode_us_max:.0f}; session {session_s:.1f} s; "
-        "prefill {prefill_ms:.1f} ms, the first {first_prefill_ms:.1f} ms"
-    )
-    record("kvfuse", ours, note.format(**ours))
-    if args.trace:
-        print(trace.describe(trace.trace_step(step)), flush=True)
-    if not args.no_peer:
-        peer = measure_peer(args)
-        record("torch.compile", peer, f"torch {peer['torch']} on {peer['gpu']}")
-        record("floor", {"decode_us": 1e6 * step_bytes / peer["read_bytes_per_s"]})
-        print(f"kvfuse is {peer['decode_us'] / ours['decode_us']:.2f} times as fast as the peer")
+            args.json.write_text(json.dumps(results, indent=2))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """The peer for whole-model decoding: a plain Llama under torch.compile, in one CUDA graph.
 
 Prints one line of JSON. It has every advantage: its cache is exactly as long as the context, so
-attention needs no mask, its logits stay on the device, and it is timed by device events.
+attention needs no mask, its logits stay on the device unsampled, and it is timed by device events.
 """
 
 import argparse
@@ -42,9 +42,10 @@ def _norm(x: Tensor, gain: Tensor) -> Tensor:
 
 
 def _before_attention(x: Tensor, block: Block, rotary: Tensor, position: Tensor) -> Tensor:
-    """Stores this token's key and value, and returns its query."""
+    """Stores the tokens' keys and values, and returns their queries."""
     batch, kv_heads, _, head_size = block.keys.shape
-    qkv = linear(_norm(x, block.attention_gain), block.qkv).view(batch, -1, 1, head_size)
+    qkv = linear(_norm(x, block.attention_gain), block.qkv)
+    qkv = qkv.view(batch, len(position), -1, head_size).transpose(1, 2)
     query, key, value = qkv.split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
     cos, sin = rotary[:, position].unbind(0)
 
@@ -71,7 +72,13 @@ class Llama:
     """Seeded random weights, and a cache full of seeded random keys and values."""
 
     def __init__(
-        self, shape: Shape, batch: int, context: int, device: str, dtype: torch.dtype
+        self,
+        shape: Shape,
+        batch: int,
+        context: int,
+        device: str,
+        dtype: torch.dtype,
+        tokens: int = 1,
     ) -> None:
         torch.manual_seed(0)
 
@@ -101,7 +108,7 @@ class Llama:
         self.table, self.final_gain = matrix(shape.vocabulary, shape.hidden), gain()
         angles = torch.from_numpy(rotary_angles(shape, context)).repeat(1, 2)
         self.rotary = torch.stack([angles.cos(), angles.sin()]).to(device, dtype)
-        self.position = torch.tensor([context - 1], device=device)
+        self.position = torch.arange(context - tokens, context, device=device)
         self._before: Callable[..., Tensor] = _before_attention
         self._after: Callable[..., Tensor] = _after_attention
         self._logits: Callable[..., Tensor] = _logits
@@ -115,13 +122,15 @@ class Llama:
         )
 
     def step(self, tokens: Tensor) -> Tensor:
-        """Logits [batch, vocabulary] for the tokens [batch] at the context's last position."""
-        x = embedding(tokens, self.table)
+        """Logits [batch, vocabulary] after each row's `tokens`: its last one, or all of them."""
+        x, count = embedding(tokens, self.table), len(self.position)
         for block in self.blocks:
             query = self._before(x, block, self.rotary, self.position)
-            heads = scaled_dot_product_attention(query, block.keys, block.values, enable_gqa=True)
-            x = self._after(x, heads.reshape(len(x), -1), block)
-        return self._logits(x, self.final_gain, self.table)
+            heads = scaled_dot_product_attention(
+                query, block.keys, block.values, is_causal=count > 1, enable_gqa=True
+            )
+            x = self._after(x, heads.transpose(1, 2).reshape(len(x), -1), block)
+        return self._logits(x[count - 1 :: count], self.final_gain, self.table)
 
 
 def replay_microseconds(work: Callable[[], object]) -> float:
@@ -154,11 +163,12 @@ def main() -> None:
     parser.add_argument("--shape", choices=SHAPES, default="llama-3.2-1b")
     parser.add_argument("--context", type=int, default=1024)
     parser.add_argument("--batch", type=int, default=1)
+    parser.add_argument("--tokens", type=int, default=1, help="1, or the whole context")
     args = parser.parse_args()
 
     torch.set_grad_enabled(False)
-    model = Llama(SHAPES[args.shape], args.batch, args.context, "cuda", torch.float16)
-    tokens = torch.randint(len(model.table), [args.batch], device="cuda")
+    model = Llama(SHAPES[args.shape], args.batch, args.context, "cuda", torch.float16, args.tokens)
+    tokens = torch.randint(len(model.table), [args.batch * args.tokens], device="cuda")
     expected = model.step(tokens).float()
     model.compile()
     times = {}
@@ -174,14 +184,7 @@ def main() -> None:
                 print(f"{backend.name}: {failure}", file=sys.stderr)
     if not times:
         sys.exit("no attention back end ran")
-    result = {
-        "gpu": torch.cuda.get_device_name(),
-        "torch": torch.__version__,
-        "decode_us": min(times.values()),
-        "decode_us_by_attention": times,
-        "read_bytes_per_s": read_bandwidth(),
-    }
-    print(json.dumps(result))
+    print(json.dumps({"us": min(times.values()), "us_by_attention": times}))
 
 
 if __name__ == "__main__":

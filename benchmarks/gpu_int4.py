@@ -1,0 +1,79 @@
+"""One row times a 14336 by 4096 int4 matrix in blocks of 32, beside PyTorch's int4 kernel."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+
+import kvfuse
+from kvfuse.graph_passes import ops
+
+from . import torch_peer, trace
+
+_OUT, _IN, _BLOCK = 14336, 4096, 32
+_MATRICES = 12  # enough to keep L2 cold
+
+
+def time_ours() -> float:
+    random = np.random.default_rng(0)
+    x = ir.val("x", ir.DataType.FLOAT16, [1, 1, _IN])
+    graph = ir.Graph([x], [], nodes=[], opset_imports={"": 21})
+    sizes = {"in_features": _IN, "out_features": _OUT, "bits": 4, "block_size": _BLOCK}
+    settings: dict[str, Any] = {**ops.PROJECT.attributes, **sizes}
+    settings |= {"widths": [_OUT], "version": ops.VERSION}
+    for index in range(_MATRICES):
+        codes = random.integers(256, size=(_OUT, _IN // _BLOCK, _BLOCK // 2), dtype=np.uint8)
+        scales = random.uniform(0.001, 0.004, codes.shape[:2]).astype(np.float16)
+        inputs = [x]
+        for name, array in (("codes", codes), ("scales", scales)):
+            tensor = ir.tensor(array)
+            inputs.append(ir.val(f"{name}{index}", tensor.dtype, array.shape, const_value=tensor))
+            graph.register_initializer(inputs[-1])
+        graph.outputs.append(y := ir.val(f"y{index}", ir.DataType.FLOAT16))
+        graph.append(ir.node("Project", inputs, settings, domain=ops.DOMAIN, outputs=[y]))
+    model = ir.Model(graph, ir_version=10)
+    ops.attach_functions(model)
+    with tempfile.TemporaryDirectory() as folder:
+        ir.save(model, Path(folder, "model.onnx"), external_data="data")
+        session = kvfuse.session(folder, "gpu")
+
+    feed = {"x": random.standard_normal((1, 1, _IN)).astype(np.float16)}
+    weights = (np.stack([codes & 15, codes >> 4], -1).reshape(*scales.shape, -1) - 8.0) * scales[
+        ..., None
+    ]
+    expected = weights.reshape(_OUT, _IN) @ feed["x"].ravel()
+    actual = session.run(None, feed)[-1].ravel()
+    assert np.linalg.norm(actual - expected) < 2e-3 * np.linalg.norm(expected)
+    binding = session.io_binding()
+    binding.bind_cpu_input("x", feed["x"])
+    for output in session.get_outputs():
+        binding.bind_output(output.name)
+    return trace.replay_microseconds(lambda: session.run_with_iobinding(binding), 20) / _MATRICES
+
+
+def time_peer() -> float:
+    x = torch.randn(1, _IN, device="cuda", dtype=torch.bfloat16)
+    matrices = [
+        (
+            torch._convert_weight_to_int4pack(
+                torch.randint(256, (_OUT, _IN // 2), device="cuda", dtype=torch.uint8), 8
+            ),
+            torch.rand(_IN // _BLOCK, _OUT, 2, device="cuda", dtype=torch.bfloat16),
+        )
+        for _ in range(_MATRICES)
+    ]
+
+    def run() -> object:
+        return [torch._weight_int4pack_mm(x, codes, _BLOCK, scales) for codes, scales in matrices]
+
+    return torch_peer.replay_microseconds(run) / _MATRICES
+
+
+if __name__ == "__main__":
+    peer, ours = time_peer(), time_ours()
+    print(
+        f"{torch.cuda.get_device_name()}: {ours:.1f} µs, PyTorch {peer:.1f} µs, {peer / ours:.2f}x"
+    )
