@@ -332,7 +332,10 @@ class KVCache:
 def _vocabulary(signature: Signature) -> int:
     shape = signature.logits.shape
     if len(shape) != 3 or shape[2] is None or shape[1] not in (None, signature.fixed_tokens):
-        raise Error("KVCache needs logits of the shape [batch, tokens, fixed vocabulary]")
+        raise Error(
+            "KVCache needs logits of the shape [batch, tokens, fixed vocabulary], not "
+            f"{list(signature.logits.axes)}; export every token's (genai: no prune_lm_head)"
+        )
     return shape[2]
 
 

@@ -162,6 +162,9 @@ class _Script:
         # Without a fixed vocabulary, ids that any model has.
         self._vocabulary = (signature.logits.shape or [None])[-1] or 32
         self.skipped: dict[str, str] = {}
+        if signature.logits.shape[1:-1] == (1,) and not self._one_at_a_time:
+            self._one_at_a_time = True
+            self.skipped["steps of several tokens"] = "the model gives only the last one's logits"
         if signature.fixed_tokens not in (None, 1) or signature.fixed_batch not in (None, 1):
             raise Error("the model's batch and its tokens a step must each be variable, or 1")
         single = [

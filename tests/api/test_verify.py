@@ -121,3 +121,21 @@ def test_wrong_arguments(rewritten):
     ]:
         with pytest.raises(kvfuse.Error, match=message):
             kvfuse.verify(*arguments)
+
+
+def test_a_model_that_gives_only_the_last_tokens_logits(tmp_path):
+    def keep_the_last(graph):
+        every, last = graph.outputs[0], ir.val("logits", ir.DataType.FLOAT, ["batch_size", 1, 256])
+        every.name = "every"
+        index = ir.node("Constant", [], {"value_ints": [-1]})
+        graph.extend(
+            [index, ir.node("Gather", [every, *index.outputs], {"axis": 1}, outputs=[last])]
+        )
+        graph.outputs[0] = last
+
+    original = stock.edited(export("genai-fp32"), tmp_path / "in", keep_the_last)
+    kvfuse.rewrite(original, tmp_path / "out")
+    result = kvfuse.verify(original, tmp_path / "out", "cpu")
+    assert result.passed, str(result)
+    assert "steps of several tokens" in result.skipped
+    assert "prune_lm_head" in result.skipped["in place"]
