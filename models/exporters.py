@@ -16,16 +16,16 @@ def _command(module: str, *arguments: str | Path) -> None:
         runpy.run_module(module, run_name="__main__")
 
 
-def _optimum(source: Path, folder: Path) -> None:
+def _optimum(source: Path, folder: Path, dtype: str | None = None) -> None:
     from optimum.exporters.onnx import main_export
 
     hears = (source / "preprocessor_config.json").exists()
     task = "automatic-speech-recognition" if hears else "text-generation"
-    main_export(str(source), folder, task=f"{task}-with-past", do_validation=False)
+    main_export(str(source), folder, task=f"{task}-with-past", dtype=dtype, do_validation=False)
 
 
 def _genai(precision: str, provider: str, source: Path, folder: Path, evicts: bool = False) -> None:
-    """By default, genai gives Gemma's windowed layers a cache that evicts; kvfuse declines it."""
+    """With `evicts`, as by default, genai gives Gemma's windowed layers a cache that evicts."""
     options = ("-p", precision, "-e", provider, "-i", source, "-o", folder, "-c", folder / "cache")
     extra = () if evicts else ("--extra_options", "windowed_kv_cache=false")
     _command("onnxruntime_genai.models.builder", *options, *extra)
@@ -81,6 +81,7 @@ def _save_without_stack_traces(model: Any, folder: Path) -> None:
 
 RECIPES: dict[str, Callable[[Path, Path], None]] = {
     "optimum": _optimum,
+    "optimum-fp16": partial(_optimum, dtype="fp16"),
     "dynamo18": partial(_dynamo, 18),
     "dynamo23": partial(_dynamo, 23),
     "genai-fp32": partial(_genai, "fp32", "cpu"),

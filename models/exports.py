@@ -54,8 +54,8 @@ def export(exporter: str, source: str = "tiny") -> Path:
 def export_all(pairs: Iterable[tuple[str, str]]) -> dict[tuple[str, str], str]:
     """Makes the missing (exporter, source) pairs with one round of imports; says why any failed."""
     missing = [pair for pair in pairs if not is_exported(*pair)]
-    if sources := [source for exporter, source in missing if _needs_other_packages(exporter)]:
-        _export_with_optimum(sources)
+    if older := [pair for pair in missing if _needs_other_packages(pair[0])]:
+        _export_with_optimum(older)
     failures = {pair: _try_export(*pair) for pair in missing}
     return {pair: reason for pair, reason in failures.items() if reason}
 
@@ -114,7 +114,7 @@ def _log_of(exporter: str, source: str) -> Path:
 
 
 def _needs_other_packages(exporter: str) -> bool:
-    return exporter == "optimum" and str(_OPTIMUM_PACKAGES) not in sys.path
+    return exporter.startswith("optimum") and str(_OPTIMUM_PACKAGES) not in sys.path
 
 
 def packages(name: str, *requirements: str) -> Path:
@@ -128,11 +128,11 @@ def optimum_packages() -> Path:
     return packages(_OPTIMUM_PACKAGES.name, *_OPTIMUM_REQUIREMENTS)
 
 
-def _export_with_optimum(sources: list[str]) -> None:
+def _export_with_optimum(pairs: list[tuple[str, str]]) -> None:
     optimum_packages()
-    for source in sources:
+    for _, source in pairs:
         checkpoint(source)
-    _run(__spec__.name, "optimum:" + ",".join(sources), PYTHONPATH=str(_OPTIMUM_PACKAGES))
+    _run(__spec__.name, *map(":".join, pairs), PYTHONPATH=str(_OPTIMUM_PACKAGES))
 
 
 def _is_made(folder: Path) -> bool:

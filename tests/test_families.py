@@ -20,6 +20,7 @@ EXPORTS = [
     *(("optimum", family) for family in (*_CORE, *OTHERS) if family != "starcoder2"),
     *(("genai-fp32", family) for family in _GENAI),
     ("genai-int4", "qwen3"),
+    ("optimum-fp16", "qwen2"),
     ("dynamo18", "gemma2"),
     ("dynamo23", "gpt2"),
     ("dynamo23", "phi3-longrope"),
@@ -29,6 +30,7 @@ ON_GPU = [
     *(("optimum", family) for family in ("gemma3", "gpt-neox", "opt", "olmo")),
     ("genai-fp32", "phi3-longrope"),
     ("dynamo18", "gemma2"),
+    ("optimum-fp16", "qwen2"),
 ]
 WITH_OTHER_NODES = ("bloom", "gpt-oss")  # ALiBi, experts
 
@@ -51,7 +53,7 @@ def _assert_matches(exporter, family, folder, device):
     result = kvfuse.verify(exports.export(exporter, family), folder, device)
     assert result.passed, str(result)
     assert not result.skipped
-    assert result.worst() < (0.01 if exporter == "genai-int4" else 1e-4)
+    assert result.worst() < (0.01 if exporter.endswith(("int4", "fp16")) else 1e-4)
 
 
 @pytest.mark.parametrize(("exporter", "family"), EXPORTS)

@@ -55,7 +55,9 @@ def match_cached(editor: Editor, anchor: ir.Node, core: Core) -> Layer:
         editor, core.output, dtype, lambda probe: blind_queries(probe, visibility, keys.past)
     )
     rank = len(probes.short[0][output.value].shape or ())
-    if editor.dtype(output.value) != dtype or rank != (4 if output.heads_first else 3):
+    if editor.dtype(output.value) not in (dtype, ir.DataType.FLOAT) or rank != (
+        4 if output.heads_first else 3
+    ):
         raise Declined(output.value.producer(), "its output is not heads of the cache's type")
     views = _views(probes, keys) | _views(probes, values)
     for cache in (keys, values):

@@ -30,7 +30,9 @@ def match_output(
             break
         nodes.append(node)
         value = node.outputs[0]
-        is_rows = len(probes.short[0][value].shape or ()) == 3 and editor.dtype(value) == dtype
+        # optimum's 16-bit exports leave attention in float32.
+        has_type = editor.dtype(value) in (dtype, editor.dtype(start.value))
+        is_rows = len(probes.short[0][value].shape or ()) == 3 and has_type
         if is_op(node, "Where"):
             try:
                 covering += mask_probes(probes, operand(node, 0))

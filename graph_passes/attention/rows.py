@@ -36,11 +36,14 @@ def emit_operands(editor: Editor, layer: Layer) -> list[ir.Value]:
 
 
 def emit_output(editor: Editor, layer: Layer, rows: ir.Value) -> ir.Value:
+    dtype = editor.dtype(layer.output.value) or layer.dtype
+    assert dtype is not None
     if not layer.output.heads_first:
-        return rows
+        editor.probes.alias(rows, layer.output.value)
+        return editor.cast(rows, dtype)
     shape = integers(editor, [0, 0, layer.num_heads, layer.head_size])
-    heads = editor.standard("Reshape", layer.dtype, rows, shape)
-    return editor.standard("Transpose", layer.dtype, heads, perm=[0, 2, 1, 3])
+    heads = editor.standard("Reshape", dtype, editor.cast(rows, dtype), shape)
+    return editor.standard("Transpose", dtype, heads, perm=[0, 2, 1, 3])
 
 
 def emit_bias(editor: Editor, layer: Layer, tokens: ir.Value) -> ir.Value | None:
