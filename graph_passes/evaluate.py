@@ -141,6 +141,8 @@ class Evaluator:
         with warnings.catch_warnings(action="ignore"):
             if contrib.is_ort_op(node):
                 return contrib.KERNELS[node.op_type](node, *arrays)
+            if is_op(node, "GatherElements"):
+                return [_gather_elements(node, *map(np.asarray, arrays))]
             kind = self._kind(node)
             if kind not in self._kernels:
                 self._kernels[kind] = ReferenceEvaluator(_anonymous(node), opsets={"": self._opset})
@@ -186,6 +188,13 @@ def _setting(setting: ir.Attr) -> Hashable:
     if setting.type in (ir.AttributeType.INT, ir.AttributeType.FLOAT):
         return setting.name, setting.value
     return bytes(ir.serde.serialize_attribute(setting).SerializeToString())
+
+
+def _gather_elements(node: ir.Node, data: Array, indices: Array) -> Array:
+    """Older releases of onnx take no more than 64 rows."""
+    places = list(np.indices(indices.shape, sparse=True))
+    places[attribute(node, "axis", 0)] = indices
+    return np.asarray(data[tuple(places)])
 
 
 def _anonymous(node: ir.Node) -> onnx.NodeProto:
