@@ -96,7 +96,12 @@ def measure(case: Case, path: Path, args: argparse.Namespace) -> dict[str, float
         figures["us"] = microseconds(run, lambda: cache.crop(length)) / _RUN
         ids = token
     if args.trace:
-        events = trace.trace_step(lambda: (cache.crop(length), feed(ids)))
+
+        def again() -> None:
+            cache.crop(length)
+            feed(ids)
+
+        events = trace.trace_step(again)
         print(case, trace.describe(events), sep="\n", file=sys.stderr)
     weights = path.with_name("model.onnx.data").stat().st_size
     return figures | {

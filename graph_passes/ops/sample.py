@@ -37,6 +37,8 @@ def _sample(
     runs the model again with the token as `input_ids`, a 1 put before `attention_mask` and 1 added
     to `position_ids`, up to the capacity of `cache`.
     """
+    if cache is not None:
+        op.Shape(cache)  # ORT lets an input that nothing reads have only the older types: no fp8
     temperature, top_k, top_p = (op.Gather(settings, [index]) for index in range(3))
     x, vocabulary = op.Squeeze(to_float(op, logits), [1]), dim(op, logits, 2)
     is_greedy = op.Not(op.Greater(temperature, 0.0))
@@ -51,7 +53,8 @@ def _sample(
     has_nan = op.Greater(op.ReduceSum(op.Cast(op.IsNaN(x), to=_FLOAT), [1]), 0.0)
     token = op.Where(op.Or(has_nan, op.IsInf(highest)), -1, token)
     token = op.Add(token, op.Mul(seeds, 0))  # so that ORT infers their shape
-    return after(op, [mismatch(op, "several_steps_need_the_gpu", dim(op, seeds, 1), 1)], token)
+    steps, one = dim(op, seeds, 1), op.Constant(value_int=1)
+    return after(op, [mismatch(op, "several_steps_need_the_gpu", steps, one)], token)
 
 
 def _gumbel_noise(op: OpBuilder, seeds: ir.Value, tokens: ir.Value) -> Any:

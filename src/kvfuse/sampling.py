@@ -3,8 +3,10 @@
 import math
 import secrets
 from numbers import Integral, Real
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .graph_passes import Error
 from .slots import Integers
@@ -31,9 +33,11 @@ class Sampler:
         if seed is not None and (not isinstance(seed, Integral) or seed < 0):
             raise Error(f"seed must be a whole number, 0 or more, not {seed!r}")
         self.seed = secrets.randbits(32) if seed is None else seed
-        self._key = np.random.SeedSequence(self.seed).generate_state(1, np.uint64)
+        self._key: NDArray[Any] = np.random.SeedSequence(self.seed).generate_state(1, np.uint64)
         temperature = temperature if temperature > _LOWEST_TEMPERATURE else 0
-        self.settings = np.array([temperature, min(top_k, _MOST_TOP_K), top_p], np.float32)
+        self.settings: NDArray[np.float32] = np.array(
+            [temperature, min(top_k, _MOST_TOP_K), top_p], np.float32
+        )
 
     def seeds(self, positions: Integers) -> Integers:
         """31 bits for each of `positions` [batch, steps], by the SplitMix64 hash."""
@@ -41,7 +45,7 @@ class Sampler:
         x = self._key + counters.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
         for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
             x = (x ^ x >> np.uint64(shift)) * np.uint64(factor)
-        return (x >> np.uint64(33)).astype(np.int64)
+        return np.asarray(x >> np.uint64(33), np.int64)
 
 
 GREEDY = Sampler(seed=0)

@@ -33,7 +33,8 @@ from kvfuse.generation import Generation
 
 def decode(device):
     try:
-        return list(Generation(kvfuse.session(sys.argv[1], device), json.loads(sys.argv[2]), 6, ()))
+        session = kvfuse.session(sys.argv[1], device, samples=True)
+        return list(Generation(session, json.loads(sys.argv[2]), 6, ()))
     except kvfuse.Error as error:
         return str(error)
 
