@@ -142,7 +142,7 @@ class Evaluator:
             if contrib.is_ort_op(node):
                 return contrib.KERNELS[node.op_type](node, *arrays)
             if is_op(node, "GatherElements"):
-                return [_gather_elements(node, *map(np.asarray, arrays))]
+                return [_gather_elements(node, *(a for a in arrays if a is not None))]
             kind = self._kind(node)
             if kind not in self._kernels:
                 self._kernels[kind] = ReferenceEvaluator(_anonymous(node), opsets={"": self._opset})
