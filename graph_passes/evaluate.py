@@ -137,7 +137,7 @@ class Evaluator:
         return self._kinds[node]
 
     def _run(self, node: ir.Node, inputs: Sequence[Fact | None]) -> list[Array]:
-        arrays = [fact and fact.contents() for fact in inputs]
+        arrays = [None if fact is None else fact.contents() for fact in inputs]
         with warnings.catch_warnings(action="ignore"):
             if contrib.is_ort_op(node):
                 return contrib.KERNELS[node.op_type](node, *arrays)
@@ -192,7 +192,7 @@ def _setting(setting: ir.Attr) -> Hashable:
 
 def _gather_elements(node: ir.Node, data: Array, indices: Array) -> Array:
     """Older releases of onnx take no more than 64 rows."""
-    places = list(np.indices(indices.shape, sparse=True))
+    places: list[Array] = list(np.indices(indices.shape, sparse=True))
     places[attribute(node, "axis", 0)] = indices
     return np.asarray(data[tuple(places)])
 
