@@ -21,7 +21,7 @@ Times = dict[str, dict[Case, float]]
 
 OURS = {"kvfuse": ("fp16", False), "kvfuse paged": ("fp16", True)}
 OURS |= {"kvfuse fp8": ("fp8", False), "kvfuse fp8 paged": ("fp8", True)}
-_LAYERS = 16
+_LAYERS = 32
 _REPLAYS = 20
 _LARGEST_ERROR = 2e-3
 

@@ -42,6 +42,8 @@ def replay_microseconds(run: Callable[[], object], repeats: int) -> float:
     launches = defaultdict(list)
     for kernel in _of(trace_step(lambda: [run() for _ in range(repeats)], steps=1), "kernel"):
         launches[kernel["args"]["correlation"]].append(kernel)
+    if min(map(len, launches.values())) == 1:
+        raise RuntimeError("the kernels were launched one by one, not replayed")
     return statistics.median(map(_span, launches.values()))
 
 

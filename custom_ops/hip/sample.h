@@ -110,15 +110,19 @@ struct LogitRow {
 
     highest = greedy.score, temperature = settings.temperature;
     const bool has_k = settings.top_k >= 1 && settings.top_k < size, has_p = settings.top_p < 1;
-    Likelier rivals = above<true>(minus_infinity(), seed);
-    int token = rivals.winner.token;
-    const float most_mass = !has_p  ? -minus_infinity()
-                            : has_k ? settings.top_p * mass_of_likeliest(settings.top_k)
-                                    : settings.top_p * rivals.mass;
-    while (has_k || has_p) {
-      rivals = above<true>(scaled(widen(logits[token])), seed);
-      const bool is_kept = (!has_k || rivals.count < settings.top_k) && rivals.mass < most_mass;
-      if (is_kept || rivals.count == 0) break;
+    const Likelier all = above<true>(minus_infinity(), seed);
+    int token = all.winner.token;
+    float mass = all.mass;  // of top-k, or more until it is worked out
+    for (bool is_exact = !has_k; (has_k || has_p) && token != greedy.token;) {
+      const float own = scaled(widen(logits[token]));
+      const Likelier rivals = above<true>(own, seed);
+      const auto is_kept_of = [&](float whole) {
+        return (!has_k || rivals.count < settings.top_k) &&
+               (!has_p || rivals.mass < settings.top_p * whole);
+      };
+      if (!is_exact && is_kept_of(mass) && !is_kept_of(rivals.mass + power_of_two(own * kLog2E)))
+        mass = mass_of_likeliest(settings.top_k), is_exact = true;
+      if (is_kept_of(mass) || rivals.count == 0) break;
       token = rivals.winner.token;
     }
     return token;
