@@ -112,26 +112,37 @@ struct Job {
     return seen_by(span, run.first + run.count - 1, run.first);
   }
 
-  // The lane's slot in the tile from `first` on. A wrong page has been reported: any place will do.
-  KVFUSE_DEVICE int own_place(int first, int end) const {
-    if (end <= 0) return 0;
-    return most(Where::place(p.slots, run.row, least(first + own_lane() % kSide, end - 1)), 0);
+  // What says where the lane's slot of a tile lies. It is loaded a round before it is used: loads
+  // return in order, so waiting for it sooner would mean waiting for the tile in flight.
+  struct Lookup {
+    int first, end, page;
+    unsigned is_occupied;
+
+    KVFUSE_DEVICE int slot() const { return least(first + own_lane() % kSide, most(end - 1, 0)); }
+  };
+
+  KVFUSE_DEVICE Lookup look_up(int first, int end) const {
+    Lookup found{first, end, 0, 0};
+    if (end <= 0) return found;
+    found.page = Where::page(p.slots, run.row, found.slot());
+    if constexpr (Form::kMasked)
+      found.is_occupied = reinterpret_cast<const unsigned char*>(p.occupied)[run.row * p.slots.sizes.page_size + found.slot()];
+    return found;
   }
 
-  template <bool kWholeTiles = false>
-  KVFUSE_DEVICE auto places(int first, int end) const {
+  // A wrong page has been reported, so any place will do for it.
+  KVFUSE_DEVICE int own_place(const Lookup& found) const {
+    return most(Where::place_in(p.slots, found.page, found.slot()), 0);
+  }
+
+  KVFUSE_DEVICE auto places(const Lookup& found) const {
     if constexpr (Form::kMasked) {
-      const int slot = first + own_lane() % kSide;
-      const bool is_held = slot < end && p.occupied[run.row * p.slots.sizes.page_size + slot];
-      return ScatteredPlaces<true>{is_held ? Where::place(p.slots, run.row, slot) : kNowhere};
-    } else if constexpr (kWholeTiles) {
-      if (first >= end) return AdjacentPlaces{};
-      const int place = most(Where::place(p.slots, run.row, first), 0);
-      return AdjacentPlaces{place, place + least(end - first, kSide) - 1};
+      const bool is_held = found.is_occupied && found.first + own_lane() % kSide < found.end;
+      return ScatteredPlaces<true>{is_held ? own_place(found) : kNowhere};
     } else if constexpr (Where::kPaged) {
-      return ScatteredPlaces<false>{own_place(first, end)};
+      return ScatteredPlaces<false>{own_place(found)};
     } else {
-      return AdjacentPlaces{first, most(end - 1, 0)};
+      return AdjacentPlaces{found.first, most(found.end - 1, 0)};
     }
   }
 

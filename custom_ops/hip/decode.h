@@ -23,15 +23,13 @@ struct Split : SlotRange {
 };
 
 // Brings a tile of slots into L2: half of the lanes its keys, and half its values.
-template <bool kWholeTiles, class Form, int kRows>
-KVFUSE_DEVICE void prefetch_tile(const Job<Form, kRows>& job, int first, int end) {
+template <class Form, int kRows>
+KVFUSE_DEVICE void prefetch_tile(const Job<Form, kRows>& job, const typename Job<Form, kRows>::Lookup& tile) {
   constexpr int kLine = 128 / sizeof(typename Form::Stored);
-  if (!kOverlaps || first >= end) return;
+  if (!kOverlaps || tile.first >= tile.end) return;
   const bool is_key = own_lane() < kSide;
-  const int place = kWholeTiles ? job.template places<true>(first, end)[own_lane() % kSide]
-                                : job.own_place(first, end);
   const auto* slot =
-      (is_key ? job.keys : job.values) + Index(place) * (Form::Where::kStride * Form::kSize);
+      (is_key ? job.keys : job.values) + Index(job.own_place(tile)) * (Form::Where::kStride * Form::kSize);
 #pragma unroll
   for (int channel = 0; channel < Form::kSize; channel += kLine)
     if (is_key || channel < job.channels) prefetch(slot + channel);
@@ -63,8 +61,7 @@ KVFUSE_DEVICE Sums<kRows> products(const Queries<Form, kRows>& queries, const Ke
 }
 
 // A wave takes a tile of slots in each round, and loads the next as it uses this one up.
-// With kWholeTiles, no tile spans two pages.
-template <class Form, int kRows, bool kWholeTiles>
+template <class Form, int kRows>
 KVFUSE_DEVICE void decode(const AttentionParams& p) {
   using Tiles = typename Form::Tiles;
   constexpr int kRound = kWaves * kSide;
@@ -82,26 +79,24 @@ KVFUSE_DEVICE void decode(const AttentionParams& p) {
 
   typename Tiles::template Keys<> keys;
   typename Tiles::template Values<> values;
-  const auto places_at = [&](int first) {
-    return job.template places<kWholeTiles>(first, split.end);
-  };
-  decltype(places_at(0)) places, next_places;
+  typename Job<Form, kRows>::Lookup first, next;
+  decltype(job.places(first)) places;
   const auto look_up_first_tiles = [&] {
-    places = places_at(slot), next_places = places_at(slot + kRound);
+    first = job.look_up(slot, split.end), next = job.look_up(slot + kRound, split.end);
   };
   const auto load_first_tile = [&] {
-    if (slot < split.end)
-      keys.load(job.keys, places), values.load(job.values, places, job.channels);
+    places = job.places(first);
+    if (slot < split.end) keys.load(job.keys, places), values.load(job.values, places, job.channels);
   };
-  if (!Form::kMasked) look_up_first_tiles();
-  prefetch_tile<kWholeTiles>(job, slot, split.end);
-  if (Form::kSize * Tiles::kBytes <= 256) prefetch_tile<kWholeTiles>(job, slot + kRound, split.end);
+  look_up_first_tiles();
+  prefetch_tile(job, first);
+  if (Form::kSize * Tiles::kBytes <= 256) prefetch_tile(job, next);
   await_inputs();
   if (job.run.count == 0) return;
 
   const Span actual = kOverlaps || job.run.row != likely_row ? p.slots.spans[job.run.row] : span;
   const float tensor_scale = job.of_tensor(p.value_scale);
-  if (Form::kMasked) look_up_first_tiles();
+  if (Form::kMasked && kOverlaps) look_up_first_tiles();  // the mask may be new
   load_first_tile();
   Queries<Form, kRows> queries(job, 0);
   if (actual.start != span.start || actual.total != span.total) {
@@ -130,8 +125,8 @@ KVFUSE_DEVICE void decode(const AttentionParams& p) {
 #pragma unroll
       for (int j = 0; j < kRows / kRowLanes; ++j) scores[0].at[j][i] = minus_infinity();
     }
-    places = next_places;
-    if (has_next) keys.load(job.keys, places), next_places = places_at(slot + 2 * kRound);
+    places = job.places(next);
+    if (has_next) next = job.look_up(slot + 2 * kRound, split.end), keys.load(job.keys, places);
 
     Operand<typename Form::Element, kRows> weights[1];
     queries.weigh(job, scores, slot, slot < common.begin || slot + kSide > common.end, weights);

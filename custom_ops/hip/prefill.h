@@ -63,10 +63,11 @@ KVFUSE_DEVICE void prefill(const AttentionParams& p) {
   const SlotRange all = job.seen_by_any(span), common = job.seen_by_all(span);
 
   const int wave = own_wave(), own_tile = wave % kCount, share = wave / kCount;
-  const auto place_at = [&](int slot) { return job.places(slot + own_tile * kSide, all.end); };
+  const auto look_up = [&](int slot) { return job.look_up(slot + own_tile * kSide, all.end); };
   typename Tiles::template Keys<kEvery> keys;
   typename Tiles::template Values<kEvery> values;
-  auto place = place_at(all.begin), next_place = place_at(all.begin + kStep);
+  auto next = look_up(all.begin + kStep);
+  auto place = job.places(look_up(all.begin));
   const auto load_tiles = [&] {
     keys.load(job.keys, place, share);
     values.load(job.values, place, job.channels, share);
@@ -102,7 +103,7 @@ KVFUSE_DEVICE void prefill(const AttentionParams& p) {
     multiply_shared(scores, queries.operands, shared_keys, pass_values);
     __syncthreads();
     // Publishing tiles waits for every load in flight, so all of them fly during the softmax.
-    place = next_place, next_place = place_at(slot + 2 * kStep);
+    place = job.places(next), next = look_up(slot + 2 * kStep);
     if (slot + kStep < all.end) load_tiles();
     Operand<typename Form::Element> weights[kCount];
     queries.weigh(job, scores, slot, slot < common.begin || slot + kStep > common.end, weights);

@@ -67,13 +67,18 @@ struct Addressing {
     return kPaged ? kv_head : (Index(row) * kKvHeads + kv_head) * slots.sizes.page_size;
   }
 
-  static KVFUSE_DEVICE int place(const Slots& slots, int row, int slot) {
+  static KVFUSE_DEVICE int page(const Slots& slots, int row, int slot) {
+    return kPaged ? (slots.pages + row * slots.sizes.pages_per_row)[slots.page_size.divide(slot)] : 0;
+  }
+
+  static KVFUSE_DEVICE int place_in(const Slots& slots, unsigned page, int slot) {
     if constexpr (!kPaged) return slot;
-    const int column = slots.page_size.divide(slot);
-    const unsigned page = (slots.pages + row * slots.sizes.pages_per_row)[column];
-    return page < unsigned(slots.sizes.page_count)
-               ? int((page - column) * unsigned(slots.sizes.page_size) + slot)
-               : kNowhere;
+    const unsigned pages_on = page - slots.page_size.divide(slot);
+    return page < unsigned(slots.sizes.page_count) ? int(pages_on * unsigned(slots.sizes.page_size) + slot) : kNowhere;
+  }
+
+  static KVFUSE_DEVICE int place(const Slots& slots, int row, int slot) {
+    return place_in(slots, page(slots, row, slot), slot);
   }
 };
 

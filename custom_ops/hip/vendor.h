@@ -122,8 +122,14 @@ KVFUSE_DEVICE const T* settled(const T* address) {
   return address;
 }
 
-// A load that the compiler does not put off until its first use.
-KVFUSE_DEVICE Words load_here(const Words* from) { return load_streaming(from); }
+// For the cache: the compiler does not put it off until its first use, and L2 fetches whole lines.
+KVFUSE_DEVICE Words load_here(const Words* from) {
+  Words x;
+  asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x.at[0]), "=r"(x.at[1]), "=r"(x.at[2]), "=r"(x.at[3])
+               : "l"(from));
+  return x;
+}
 
 // For what another block may be writing now. They pass the multiprocessor's own cache by.
 KVFUSE_DEVICE unsigned long long load_coherent(const unsigned long long* from) {

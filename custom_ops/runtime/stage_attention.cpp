@@ -34,21 +34,13 @@ class Attention : public Stage {
         input(In::kSinks).type, heads.queries, heads.kv, heads.size, bool(input(In::kPages)),
         bool(input(In::kOccupied)), settings_.softcap > 0);
     const Properties& gpu = builder.properties();
-    const auto variant = [&](int rows, Kernel* kernel) { return Variant{kernel, kernel, rows}; };
     const auto add_decoder = [&](int rows) {
-      Variant& added = decoders_.emplace_back(
-          variant(rows, builder.bulk_kernel("decode", "AttentionParams", form, rows, false)));
-      if (input(In::kPages) && !settings_.window)  // a window's tiles start anywhere
-        added.for_whole_tiles =
-            builder.bulk_kernel("decode", "AttentionParams", form, rows, TUNE("KVT_WHOLE", 1) != 0);
+      decoders_.push_back({builder.bulk_kernel("decode", "AttentionParams", form, rows), rows});
     };
-    if (gpu.vendor == Vendor::kNvidia && heads.group() <= kNarrowTileRows)
-      add_decoder(kNarrowTileRows);
+    if (gpu.vendor == Vendor::kNvidia && heads.group() <= kNarrowTileRows) add_decoder(kNarrowTileRows);
     add_decoder(kTileRows);
     decoders_.front().kernel->is_in_monokernel = true;
-    decoders_.front().for_whole_tiles->is_in_monokernel = true;
-    prefill_ = variant(kTileRows * kThreads / gpu.wave_size,
-                       builder.bulk_kernel("prefill", "AttentionParams", form));
+    prefill_ = {builder.bulk_kernel("prefill", "AttentionParams", form), kTileRows * kThreads / gpu.wave_size};
     // Where two blocks fit, one's softmax overlaps the other's products.
     if (heads.size <= 64 && cache != DType::kFloat) prefill_.kernel->resident = TUNE("KVT_FRES", 2);
   }
@@ -82,7 +74,7 @@ class Attention : public Stage {
 
  private:
   struct Variant {
-    Kernel *kernel, *for_whole_tiles;  // the second, if no tile of slots spans two pages
+    Kernel* kernel;
     int rows;
   };
 
@@ -108,7 +100,7 @@ class Attention : public Stage {
     const int64_t count = jobs(slots, decode);
     if (tokens > kMostDecodedTokens && count > multiprocessors_)
       return {prefill_.kernel, {jobs(slots, prefill_)}};
-    return {slots.sizes.page_size % kTileRows ? decode.kernel : decode.for_whole_tiles,
+    return {decode.kernel,
             {count, std::max<int64_t>(multiprocessors_ / std::max<int64_t>(count, 1), 1)}};
   }
 
