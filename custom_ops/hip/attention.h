@@ -126,7 +126,8 @@ struct Job {
     if (end <= 0) return found;
     found.page = Where::page(p.slots, run.row, found.slot());
     if constexpr (Form::kMasked)
-      found.is_occupied = reinterpret_cast<const unsigned char*>(p.occupied)[run.row * p.slots.sizes.page_size + found.slot()];
+      found.is_occupied = reinterpret_cast<const unsigned char*>(
+          p.occupied)[run.row * p.slots.sizes.page_size + found.slot()];
     return found;
   }
 

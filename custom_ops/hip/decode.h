@@ -24,12 +24,13 @@ struct Split : SlotRange {
 
 // Brings a tile of slots into L2: half of the lanes its keys, and half its values.
 template <class Form, int kRows>
-KVFUSE_DEVICE void prefetch_tile(const Job<Form, kRows>& job, const typename Job<Form, kRows>::Lookup& tile) {
+KVFUSE_DEVICE void prefetch_tile(const Job<Form, kRows>& job,
+                                 const typename Job<Form, kRows>::Lookup& tile) {
   constexpr int kLine = 128 / sizeof(typename Form::Stored);
   if (!kOverlaps || tile.first >= tile.end) return;
   const bool is_key = own_lane() < kSide;
-  const auto* slot =
-      (is_key ? job.keys : job.values) + Index(job.own_place(tile)) * (Form::Where::kStride * Form::kSize);
+  const auto* slot = (is_key ? job.keys : job.values) +
+                     Index(job.own_place(tile)) * (Form::Where::kStride * Form::kSize);
 #pragma unroll
   for (int channel = 0; channel < Form::kSize; channel += kLine)
     if (is_key || channel < job.channels) prefetch(slot + channel);
@@ -86,7 +87,8 @@ KVFUSE_DEVICE void decode(const AttentionParams& p) {
   };
   const auto load_first_tile = [&] {
     places = job.places(first);
-    if (slot < split.end) keys.load(job.keys, places), values.load(job.values, places, job.channels);
+    if (slot < split.end)
+      keys.load(job.keys, places), values.load(job.values, places, job.channels);
   };
   look_up_first_tiles();
   prefetch_tile(job, first);

@@ -68,13 +68,16 @@ struct Addressing {
   }
 
   static KVFUSE_DEVICE int page(const Slots& slots, int row, int slot) {
-    return kPaged ? (slots.pages + row * slots.sizes.pages_per_row)[slots.page_size.divide(slot)] : 0;
+    return kPaged ? (slots.pages + row * slots.sizes.pages_per_row)[slots.page_size.divide(slot)]
+                  : 0;
   }
 
   static KVFUSE_DEVICE int place_in(const Slots& slots, unsigned page, int slot) {
     if constexpr (!kPaged) return slot;
     const unsigned pages_on = page - slots.page_size.divide(slot);
-    return page < unsigned(slots.sizes.page_count) ? int(pages_on * unsigned(slots.sizes.page_size) + slot) : kNowhere;
+    return page < unsigned(slots.sizes.page_count)
+               ? int(pages_on * unsigned(slots.sizes.page_size) + slot)
+               : kNowhere;
   }
 
   static KVFUSE_DEVICE int place(const Slots& slots, int row, int slot) {

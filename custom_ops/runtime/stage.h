@@ -159,10 +159,6 @@ inline std::vector<Tensor> tensors(const std::vector<const Operand*>& operands) 
 inline Grid grid_for(int64_t threads) { return {ceil_div(threads, kThreads)}; }
 constexpr int64_t aligned(int64_t bytes) { return ceil_div(bytes, 256) * 256; }
 
-inline int TUNE(const char* name, int fallback) {
-  const char* v = getenv(name);
-  return v ? atoi(v) : fallback;
-}
 constexpr int kProjectBias = 4, kProjectNormWeight = 5;  // among the inputs
 
 void expect_type(const Value& value, DType type);

@@ -37,12 +37,14 @@ class Attention : public Stage {
     const auto add_decoder = [&](int rows) {
       decoders_.push_back({builder.bulk_kernel("decode", "AttentionParams", form, rows), rows});
     };
-    if (gpu.vendor == Vendor::kNvidia && heads.group() <= kNarrowTileRows) add_decoder(kNarrowTileRows);
+    if (gpu.vendor == Vendor::kNvidia && heads.group() <= kNarrowTileRows)
+      add_decoder(kNarrowTileRows);
     add_decoder(kTileRows);
     decoders_.front().kernel->is_in_monokernel = true;
-    prefill_ = {builder.bulk_kernel("prefill", "AttentionParams", form), kTileRows * kThreads / gpu.wave_size};
+    prefill_ = {builder.bulk_kernel("prefill", "AttentionParams", form),
+                kTileRows * kThreads / gpu.wave_size};
     // Where two blocks fit, one's softmax overlaps the other's products.
-    if (heads.size <= 64 && cache != DType::kFloat) prefill_.kernel->resident = TUNE("KVT_FRES", 2);
+    if (heads.size <= 64 && cache != DType::kFloat) prefill_.kernel->resident = 2;
   }
 
   void infer() override {
