@@ -91,7 +91,7 @@ def print_prefill(times: Times) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--json", type=Path, help="also writes the times there, for plot_attention")
+    parser.add_argument("--json", type=Path, help="also writes the times there, for plots")
     path = parser.parse_args().json
 
     byte_us = 1e6 / read_bandwidth()

@@ -1,4 +1,4 @@
-"""LastToken and Sample, which end a session's step with a token. No saved model holds them."""
+"""LastToken and Sample, which end a step with a token in place of logits."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ _FLOAT, _LONG = ir.DataType.FLOAT, ir.DataType.INT64
 
 
 def _last_token(op: OpBuilder, x: ir.Value) -> Any:
-    """x[:, -1:]"""
+    """`x[:, -1:]`. Only a session that samples has it, as it has Sample; no saved model does."""
     return op.Slice(x, [-1], [_PRIME], [1])
 
 

@@ -43,6 +43,23 @@ def test_the_page_lists_each_commands_options(name):
     assert set(re.findall(r"^\| `(--[\w-]+)`", section, re.MULTILINE)) == options
 
 
+def test_the_readme_and_the_gpu_page(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "exported").symlink_to(export("optimum"))
+    (tmp_path / "smollm2-fused").symlink_to("fused")
+    for line in blocks("../README.md", "sh")[1].splitlines()[:2]:
+        assert command(*shlex.split(line, comments=True)[1:]).status == 0
+    names = {}
+    exec("\n".join([*blocks("../README.md", "python"), *blocks("gpus.md", "python")]), names)
+    assert names["logits"].shape[:2] == (1, 3)
+    assert "kvfuse" in names["session"].get_providers()
+
+
+def test_the_ops_page_is_current():
+    script = runpy.run_path(ROOT / "docs" / "write_ops.py")
+    assert script["PATH"].read_text("utf-8") == script["page"](), "run docs/write_ops.py"
+
+
 def test_the_server_example(monkeypatch, capsys):
     folder, prompts = export("genai-fp32"), ["One prompt", "Two", "A third, which waits"]
     arguments = [str(folder), *prompts, "--tokens=5", "--rows=2", "--device=cpu"]
