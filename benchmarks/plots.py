@@ -22,7 +22,9 @@ def draw_attention(source: Path, figure: Figure) -> None:
     times, axes = json.loads(source.read_text("utf-8")), figure.subplots()
     for name, (colour, style) in _LINES.items():
         rows = [(Case(*case), time) for case, time in times[name]]
-        points = [(c.context, t) for c, t in rows if (c.batch, c.head_size, c.tokens) == (1, 128, 1)]
+        points = [
+            (c.context, t) for c, t in rows if (c.batch, c.head_size, c.tokens) == (1, 128, 1)
+        ]
         contexts, microseconds = zip(*points, strict=True)
         axes.loglog(contexts, microseconds, style, color=colour, label=name)
     axes.set_xticks(contexts, list(map(str, contexts)))

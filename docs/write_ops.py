@@ -10,8 +10,9 @@ _INTRODUCTION = f"""# Ops
 
 <!-- Written by write_ops.py; edit the definitions in graph_passes/ops. -->
 
-The domain is `{ops.DOMAIN}`, version {ops.VERSION}. Each op is also a function in the model, which is its
-specification and lets stock ONNX Runtime run it. An op has one function for each combination of
+The domain is `{ops.DOMAIN}`, version {ops.VERSION}.
+Each op is also a function in the model, which is its specification and lets stock ONNX Runtime run
+it. An op has one function for each combination of
 input types and attributes; a file names them `Project`, `Project_2` and so on. Every node also has
 the attribute `version`. Optional inputs are omitted with an empty name.
 """
