@@ -57,17 +57,21 @@ def test_a_decode_step_is_one_replay_with_no_copy_and_no_host_read(gpu, batch):
     with tracing() as trace:
         talk.step(1)
 
-    # Only the ids and the mask go in, before it; only the logits come out, after it.
+    # The ids, the mask and a table of their addresses go in before it; the logits come out after.
     outside = [kind for kind in trace.kinds() if kind not in ("replayed", "host_to_device")]
     assert outside == ["graph_launch", "synchronise", "device_to_host"]
     assert "host_to_device" not in trace.kinds()[trace.kinds().index("graph_launch") :]
-    assert sum(map(int, trace.details("host_to_device"))) <= 8 * batch * (1 + 7)
+    ids, mask, table = map(int, trace.details("host_to_device"))
+    assert (ids, mask) == (8 * batch, 8 * batch * (7 if batch > 1 else 5))
+    assert table <= 256
     assert trace.details("device_to_host") == [str(2 * batch * SHAPE.vocabulary)]
 
     kernels = trace.details("replayed")
     assert not [name for name in kernels if name.startswith(("grow", "append"))]
-    if batch <= 8:  # Five a layer; Locate, the rotary lookup, the embedding and the logits.
-        assert len(kernels) <= 5 * SHAPE.layers + 4, kernels
+    # Five a layer; Locate, the rotary lookup, the embedding and the logits. With several rows, a
+    # kernel arranges each product's input.
+    arranging = 0 if batch == 1 else 4 * SHAPE.layers + 1
+    assert len(kernels) <= 5 * SHAPE.layers + 4 + arranging, kernels
 
 
 @pytest.mark.simulator
