@@ -188,7 +188,7 @@ void attend_few(const AttentionTask& task) {
   std::memset(task.sums, 0, sizeof(float) * task.rows * task.head_size);
   for (int row = 0; row < task.rows; ++row) task.maxima[row] = -FLT_MAX, task.totals[row] = 0;
   if (task.map.pages) return attend_pages<T>(task);
-  constexpr int kStreams = sizeof(T) == 4 ? 4 : 2;
+  constexpr int kStreams = sizeof(T) == 4 && kLanes < 16 ? 4 : 2;  // measured on Zen 3 and Zen 5
   for_each_block<kStreams>(task, [&](const KeyBlock& block, const KeyBlock& next) {
     attend_head<T>({task, block, 0, 0, block.places, next.places}, task.rows);
   });
