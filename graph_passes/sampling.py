@@ -23,9 +23,9 @@ def end_with_sample(model: ir.Model) -> None:
     model.metadata_props[VOCABULARY_KEY] = str(_vocabulary(logits))
     graph.outputs.remove(logits)
 
-    seeds = ir.val(SEEDS, ir.DataType.INT64, ["kvfuse.batch", "kvfuse.steps"])
+    seeds = ir.val(SEEDS, ir.DataType.INT64, ["kvfuse.draws", "kvfuse.steps"])
     settings = ir.val(SETTINGS, ir.DataType.FLOAT, [3])
-    inputs = [_of_last_token(editor, logits), seeds, settings, *_moving_inputs(graph)]
+    inputs = [_of_last_token(editor, logits, seeds), seeds, settings, *_moving_inputs(graph)]
     (tokens,) = editor.fused(ops.SAMPLE, inputs, [ir.DataType.INT64])
     tokens.name, tokens.shape = TOKENS, seeds.shape
     graph.inputs.extend([seeds, settings])
@@ -45,7 +45,7 @@ def _vocabulary(logits: ir.Value) -> int:
     return _vocabulary(operand(node, 0))
 
 
-def _of_last_token(editor: Editor, logits: ir.Value) -> ir.Value:
+def _of_last_token(editor: Editor, logits: ir.Value, seeds: ir.Value) -> ir.Value:
     """Drops the other tokens as early as it can: mostly, after the last layer's attention."""
     narrowed: dict[ir.Node, None] = {}  # a set, in order
     for node in reversed(editor.graph):
@@ -65,7 +65,7 @@ def _of_last_token(editor: Editor, logits: ir.Value) -> ir.Value:
         if value.producer() in narrowed:
             value.shape = None
             return value
-        return editor.fused(ops.LAST_TOKEN, [value], [value.dtype])[0]
+        return editor.fused(ops.LAST_TOKEN, [value, seeds], [value.dtype])[0]
 
     for node in narrowed:
         for index, value in enumerate(node.inputs):

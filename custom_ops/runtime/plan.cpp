@@ -21,7 +21,7 @@ const std::map<std::string, Signature> kOps = {
     {"Append", {AppendInputs::kSpans + 1, 3, 3, make_append, nullptr}},
     {"Attention", {AttentionInputs::kSpans + 1, 1, 1, make_attention, nullptr}},
     {"Pointwise", {1, 1, 1, make_pointwise, nullptr}},
-    {"LastToken", {1, 1, 1, make_last_token, nullptr}},
+    {"LastToken", {2, 1, 1, make_last_token, nullptr}},
     {"Sample", {3, 1, 1, make_sample, nullptr}},
     {"Embed", {2, 1, 1, nullptr, make_embed}},
     {"Norm", {2, 1, 1, nullptr, make_norm}},

@@ -10,6 +10,7 @@ class LastToken : public Stage {
  public:
   LastToken(Builder& builder, const Node& node)
       : x_(builder.read(node.input(0))),
+        seeds_(builder.shape_of(node.input(1))),
         last_(builder.write(node.outputs[0])),
         may_alias_(!builder.is_output(node.outputs[0])) {
     if (may_alias_) last_.type = x_.type;
@@ -20,20 +21,23 @@ class LastToken : public Stage {
 
   void infer() override {
     require(x_.shape.rank() == 3 && x_.shape[1] > 0, x_.name, " has shape ", x_.shape);
-    last_.shape = x_.shape.with(1, 1);
+    const int64_t rows = seeds_.shape[0];
+    require(rows == x_.shape[0] || rows == x_.shape[0] * x_.shape[1], "seeds has shape ",
+            seeds_.shape, ", and needs a row for each row or each token of ", x_.shape);
+    last_.shape = x_.shape.with(0, rows).with(1, 1);
   }
 
   void launch(const Step& step) const override {
-    if (may_alias_ && x_.shape[1] == 1) {
+    const int64_t rows = last_.shape[0], tokens = rows == x_.shape[0] ? x_.shape[1] : 1;
+    if (may_alias_ && tokens == 1) {
       last_.data = x_.data;
     } else {
-      step.launch(kernel_, {x_.shape[0]},
-                  LastTokenParams{x_.data, last_.data, x_.shape[1], x_.shape[2]});
+      step.launch(kernel_, {rows}, LastTokenParams{x_.data, last_.data, tokens, x_.shape[2]});
     }
   }
 
  private:
-  const Operand& x_;
+  const Operand &x_, &seeds_;
   Operand& last_;
   bool may_alias_;
   const Kernel* kernel_;

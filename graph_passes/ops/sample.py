@@ -12,9 +12,13 @@ _PRIME = 2**31 - 1
 _FLOAT, _LONG = ir.DataType.FLOAT, ir.DataType.INT64
 
 
-def _last_token(op: OpBuilder, x: ir.Value) -> Any:
-    """`x[:, -1:]`. Only a session that samples has it, as it has Sample; no saved model does."""
-    return op.Slice(x, [-1], [_PRIME], [1])
+def _last_token(op: OpBuilder, x: ir.Value, seeds: ir.Value) -> Any:
+    """`x[:, -1:]`; or if `seeds` has a row for every token of `x`, each token as a row of its own.
+
+    Only a session that samples has it, as it has Sample; no saved model does.
+    """
+    kept = op.Div(dim(op, seeds, 0), dim(op, x, 0))
+    return op.Reshape(op.Slice(x, op.Mul(kept, [-1]), [_PRIME], [1]), [-1, 1, 0])
 
 
 def _sample(
@@ -65,7 +69,7 @@ def _gumbel_noise(op: OpBuilder, seeds: ir.Value, tokens: ir.Value) -> Any:
     return op.Neg(op.Log(op.Neg(op.Log(uniform))))
 
 
-LAST_TOKEN = Op("LastToken", ("x",), ("y",), {}, _last_token)
+LAST_TOKEN = Op("LastToken", ("x", "seeds"), ("y",), {}, _last_token)
 SAMPLE = Op(
     "Sample",
     inputs=("logits", "seeds", "settings", "input_ids", "attention_mask", "position_ids", "cache"),

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     import torch
     from onnxruntime import InferenceSession
 
+PREFILL_CHUNK = 2048  # tokens; bounds the memory that a long prompt takes
+
 Logits = NDArray[np.floating[Any]]
 Slots = SharedSlots | PackedSlots
 _Run = Callable[[Step, Any], tuple[NDArray[Any], Slots]]
@@ -116,8 +118,7 @@ class KVCache:
 
         All but the last of them are appended too. The session must be opened with `samples=True`.
         """
-        if not self._signature.samples:
-            raise Error("`sample` needs a session from kvfuse.session(..., samples=True)")
+        self._require_sampling()
         left, before = _positive("count", count), self._slots
         chosen, ids = [], input_ids
         try:
@@ -131,6 +132,17 @@ class KVCache:
             self._slots = before
             raise
         return _like(input_ids, np.concatenate(chosen, axis=1))
+
+    def sample_each(self, input_ids: Any, sampler: Sampler = GREEDY) -> Any:
+        """Appends `input_ids` [batch, tokens] and returns the token that follows each of them.
+
+        These are the draws that `sample` would make one at a time, so one step checks a draft.
+        """
+        self._require_sampling()
+        if not self.layout.causal:
+            raise Error("this model's tokens attend to later ones, so they go one at a time")
+        run = partial(self._token_after_each, sampler)
+        return _like(input_ids, self._advance(run, input_ids, None, None))
 
     def reset(self, row: int | None = None) -> None:
         """Empties one row, or all."""
@@ -199,12 +211,27 @@ class KVCache:
         limit = min(self.capacity, self.layout.positions or self.capacity)
         steps = max(min(most, limit - step.total + 1), 1) if step.input_ids.shape[1] == 1 else 1
         seeds = sampler.seeds(step.after.lengths + np.arange(steps))
+        tokens = self._draw(sampler, seeds, step, binding)
+        return tokens, step.after._replace(lengths=step.after.lengths + steps - 1)
+
+    def _token_after_each(
+        self, sampler: Sampler, step: Step, binding: Any
+    ) -> tuple[Integers, Slots]:
+        seeds = sampler.seeds(step.position_ids + 1)
+        tokens = self._draw(sampler, seeds.reshape(-1, 1), step, binding)
+        return tokens.reshape(seeds.shape), step.after
+
+    def _draw(self, sampler: Sampler, seeds: Integers, step: Step, binding: Any) -> Integers:
         tokens = np.empty_like(seeds)
         inputs = {SEEDS: seeds, SETTINGS: sampler.settings}
         self._run(step, binding, inputs, TOKENS, int(ir.DataType.INT64), tokens)
         if tokens.min() < 0:
             raise Error("the logits are not finite; if the model overflows fp16, use --dtype bf16")
-        return tokens, step.after._replace(lengths=step.after.lengths + steps - 1)
+        return tokens
+
+    def _require_sampling(self) -> None:
+        if not self._signature.samples:
+            raise Error("sampling needs a session from kvfuse.session(..., samples=True)")
 
     def _run(
         self,

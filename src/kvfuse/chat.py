@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING
 
+from .drafts import Drafter
 from .generation import Generation
 from .sampling import GREEDY, Sampler
 from .text import Tokenizer
@@ -22,8 +23,9 @@ class Chat:
         max_tokens: int,
         raw: bool,
         sampler: Sampler = GREEDY,
+        drafter: Drafter | None = None,
     ) -> None:
-        self._session, self._text, self._raw = session, text, raw
+        self._session, self._text, self._raw, self._drafter = session, text, raw, drafter
         self._end_tokens, self._max_tokens, self._sampler = end_tokens, max_tokens, sampler
         self._turns: list[str] = []  # the user's and the model's, alternately
         self.generation: Generation | None = None  # of the latest turn
@@ -39,6 +41,7 @@ class Chat:
             self._end_tokens,
             self.generation,
             self._sampler,
+            self._drafter,
         )
         self._turns += [prompt, ""]
         return self._recorded(self._text.stream(self.generation, tokens))

@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from . import comparison, devices, inspection, rewriting, runtime, sessions, store, timing
+from . import comparison, devices, drafts, inspection, rewriting, runtime, sessions, store, timing
 from .chat import Chat
 from .doctor import diagnose
 from .generation import Generation
@@ -67,6 +67,10 @@ def generate(
     top_k: Annotated[int, typer.Option(help="Draw from this many tokens; 0 is all.")] = 0,
     top_p: Annotated[float, typer.Option(help="Draw from this much probability.")] = 1,
     seed: Annotated[int | None, typer.Option(help="Makes the draws repeatable.")] = None,
+    draft: Annotated[
+        str | None,
+        typer.Option(help="A smaller model, or lookup: guesses tokens that one step then checks."),
+    ] = None,
 ) -> None:
     """Answer a prompt, or chat."""
     sampler = Sampler(temperature, top_k, top_p, seed)
@@ -81,17 +85,19 @@ def generate(
         raw = True
     text.encode(prompt or "", chat=not raw)  # a broken template shows before a long load
     end_tokens = text.end_tokens | configured_end_tokens(configs)
+    drafter = None if draft is None else _drafter(draft, chosen, text)
+    options = timing.turn_taking_options() if isinstance(drafter, drafts.DraftModel) else None
 
     path = store.rewritten(source, dtype and dtype.value, progress, kv_cache and kv_cache.value)
     with progress("Loading the model"):
-        session = sessions.session(path, chosen.id, samples=True)
+        session = sessions.session(path, chosen.id, options, samples=True)
     if chosen is devices.CPU:
         note("Device: cpu")
     else:
         summary = inspection.describe_cpu_nodes(sessions.cpu_nodes(session))
         note(f"Device: {chosen.id} ({chosen.name}), {summary}")
 
-    chat = Chat(session, text, end_tokens, max_tokens, raw, sampler)
+    chat = Chat(session, text, end_tokens, max_tokens, raw, sampler, drafter)
     if prompt is None:
         _converse(chat)
     else:
@@ -212,6 +218,19 @@ def _source(model: str, device: devices.Device, dtype: Dtype | None) -> tuple[Pa
     return source, dtype or (None if device is devices.CPU else Dtype.fp16)
 
 
+def _drafter(draft: str, device: devices.Device, text: Tokenizer) -> drafts.Drafter:
+    if draft == "lookup":
+        return drafts.Lookup()
+    source, dtype = _source(draft, device, None)
+    folder = companions_folder(source)
+    if not (folder / "tokenizer.json").is_file() or not text.has_tokens_of(Tokenizer(folder)):
+        raise Error(f"{folder}: a draft model needs a tokenizer.json with the model's own tokens")
+    path = store.rewritten(source, dtype and dtype.value, progress, None)
+    with progress("Loading the draft model"):
+        options = timing.turn_taking_options()
+        return drafts.DraftModel(sessions.session(path, device.id, options, samples=True))
+
+
 def _converse(chat: Chat) -> None:
     """At a terminal, a turn that fails or is interrupted does not end the conversation."""
     if not sys.stdin.isatty():
@@ -258,4 +277,9 @@ def _figures(generation: Generation) -> str:
     if generation.decode_steps:
         figures += f", {generation.decode_steps / generation.decode_seconds:.1f} tokens/s"
         figures += f", {generation.decode_bytes / generation.decode_seconds / 1e9:.1f} GB/s"
+    if drafted := generation.drafted_tokens:
+        accepted = generation.accepted_tokens
+        figures += f". Draft: {accepted} of {drafted} tokens accepted ({accepted / drafted:.0%})"
+    elif generation.drafter:
+        figures += ". Draft: no tokens proposed"
     return figures + "."

@@ -1,13 +1,13 @@
 """Decoding one sequence, on a session that samples."""
 
 import math
-import operator
 import time
 from collections.abc import Collection, Iterator
 from itertools import takewhile
 from typing import TYPE_CHECKING
 
-from .cache import KVCache
+from .cache import PREFILL_CHUNK, KVCache
+from .drafts import Drafter, shared_length
 from .graph_passes import Error
 from .sampling import GREEDY, Sampler
 from .signature import read_layout
@@ -15,7 +15,6 @@ from .signature import read_layout
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession
 
-PREFILL_CHUNK = 2048  # tokens; bounds the memory that a long prompt takes
 _MOST_STEPS = 32  # of one run
 _LONGEST_RUN = 0.05  # seconds, so that text still flows
 
@@ -23,7 +22,8 @@ _LONGEST_RUN = 0.05  # seconds, so that text still flows
 class Generation:
     """Iterates over the tokens that follow `prompt`, and keeps count of what they cost.
 
-    It takes over the cache of an `earlier` one, and feeds only what the two do not share.
+    It takes over the cache of an `earlier` one, and feeds only what the two do not share. A
+    `drafter` changes the time that the tokens take, not the tokens.
     """
 
     def __init__(
@@ -34,6 +34,7 @@ class Generation:
         end_tokens: Collection[int],
         earlier: "Generation | None" = None,
         sampler: Sampler = GREEDY,
+        drafter: Drafter | None = None,
     ) -> None:
         if not prompt:
             raise Error("the prompt is empty")
@@ -46,10 +47,12 @@ class Generation:
         self._slots = min(slots, positions)
         self._cache: KVCache = earlier._cache if earlier else KVCache(session, capacity=self._slots)
         self._cache.grow(self._slots)
+        if drafter and (self._cache.fixed_tokens or not layout.causal):
+            raise Error("this model takes one token a step, so it cannot check a draft")
         self.prompt_tokens = len(prompt)
         self.reused_tokens = earlier._reusable(prompt) if earlier else 0
         self._sequence = list(prompt)
-        self._end_tokens, self._sampler = end_tokens, sampler
+        self._end_tokens, self._sampler, self.drafter = end_tokens, sampler, drafter
         self._step_seconds = math.inf
         self.tokens = 0
         self.reached_end = False
@@ -57,6 +60,8 @@ class Generation:
         self.decode_steps = 0
         self.decode_seconds = 0.0
         self.decode_bytes = 0
+        self.drafted_tokens = 0
+        self.accepted_tokens = 0
 
     def __iter__(self) -> Iterator[int]:
         chosen = self._prefill(self.reused_tokens)
@@ -78,7 +83,7 @@ class Generation:
         switch = self._cache.layout.rotary_switch
         if switch and (len(held) > switch) != (len(prompt) > switch):
             return 0
-        return sum(1 for _ in takewhile(bool, map(operator.eq, held, prompt[:-1])))
+        return shared_length(held, prompt[:-1])
 
     def _prefill(self, kept: int) -> list[int]:
         cache, sequence = self._cache, self._sequence
@@ -89,6 +94,8 @@ class Generation:
         cache.crop(kept)
         for first in range(kept, len(sequence), chunk):
             chosen = cache.sample([sequence[first : first + chunk]], 1, self._sampler)
+        if self.drafter:
+            self.drafter.read(sequence)
         self.prefill_seconds += time.perf_counter() - start
         return list(chosen[0].tolist())
 
@@ -99,14 +106,30 @@ class Generation:
         if length == switch:
             return self._prefill(0)  # the cached keys have the other rotation
         room = (min(switch, self._slots) if switch and length < switch else self._slots) - length
-        most = min(room, _MOST_STEPS, int(_LONGEST_RUN / self._step_seconds))
-        steps = max(most, 1) if cache.runs_ahead else 1
         start = time.perf_counter()
-        chosen = cache.sample([self._sequence[-1:]], steps, self._sampler)
+        chosen = self._check_draft(self.drafter, room) if self.drafter else self._run_ahead(room)
         seconds = time.perf_counter() - start
-        self._step_seconds = seconds / steps
+        self._step_seconds = seconds / len(chosen)
         self.decode_seconds += seconds
-        self.decode_steps += steps
-        live_bytes = (length + (steps + 1) // 2) * cache.bytes_per_token
-        self.decode_bytes += steps * (cache.layout.weight_bytes + live_bytes)
-        return list(chosen[0].tolist())
+        self.decode_steps += len(chosen)
+        passes = 1 if self.drafter else len(chosen)
+        live_bytes = (length + (len(chosen) + 1) // 2) * cache.bytes_per_token
+        self.decode_bytes += passes * (cache.layout.weight_bytes + live_bytes)
+        return chosen
+
+    def _run_ahead(self, room: int) -> list[int]:
+        most = min(room, _MOST_STEPS, int(_LONGEST_RUN / self._step_seconds))
+        steps = max(most, 1) if self._cache.runs_ahead else 1
+        return list(self._cache.sample([self._sequence[-1:]], steps, self._sampler)[0].tolist())
+
+    def _check_draft(self, drafter: Drafter, room: int) -> list[int]:
+        """The model's own draws, as far as the draft foresaw them, and one more."""
+        cache, sequence = self._cache, self._sequence
+        draft = drafter.propose(sequence, room - 1, self._sampler)
+        draft = list(takewhile(lambda token: token < cache.vocabulary, draft))
+        drawn: list[int] = cache.sample_each([sequence[-1:] + draft], self._sampler)[0].tolist()
+        accepted = shared_length(draft, drawn)
+        cache.crop(len(sequence) + accepted)
+        self.drafted_tokens += len(draft)
+        self.accepted_tokens += accepted
+        return drawn[: accepted + 1]

@@ -50,6 +50,14 @@ class Tokenizer:
     def has_chat_template(self) -> bool:
         return self._template is not None
 
+    def has_tokens_of(self, other: "Tokenizer") -> bool:
+        """Whether each id that both have stands for the same text."""
+        ours, theirs = (
+            {index: token for token, index in each._tokenizer.get_vocab().items()}
+            for each in (self, other)
+        )
+        return all(ours[index] == theirs[index] for index in ours.keys() & theirs.keys())
+
     def encode(self, prompt: str, chat: bool, earlier: Sequence[str] = ()) -> list[int]:
         """The tokens of `prompt`, as a user's turn if `chat` and otherwise as it is.
 

@@ -1,0 +1,63 @@
+"""Tokens a second with and without a draft, as a Markdown table. The contenders take turns."""
+
+import argparse
+import statistics
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import kvfuse
+from kvfuse import timing
+from kvfuse.drafts import Drafter, DraftModel, Lookup
+from kvfuse.generation import Generation
+from kvfuse.text import Tokenizer
+from models.exports import EXPORTERS, SMOLLM2, export
+
+if TYPE_CHECKING:
+    from onnxruntime import InferenceSession
+
+_PASSAGE = (Path(__file__).parent / "texts" / "alice.txt").read_text("utf-8").split("\n\n")[1]
+PROMPTS = {
+    "repeat a passage": f"Repeat this passage word for word:\n\n{_PASSAGE}",
+    "open question": "Explain why the sky is blue.",
+}
+
+
+def _opened(source: str, args: argparse.Namespace) -> "InferenceSession":
+    with tempfile.TemporaryDirectory() as folder:
+        kvfuse.rewrite(export(args.exporter, source), folder)
+        return kvfuse.session(folder, args.device, timing.turn_taking_options(), samples=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--source", default=SMOLLM2, help="a Hugging Face id or a tiny family")
+    parser.add_argument("--draft-source", help="the same, for a draft model")
+    parser.add_argument("--exporter", choices=EXPORTERS, default="genai-fp32")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--tokens", type=int, default=96)
+    parser.add_argument("--turns", type=int, default=3)
+    args = parser.parse_args()
+
+    session, text = _opened(args.source, args), Tokenizer(export(args.exporter, args.source))
+    drafters: dict[str, Drafter | None] = {"none": None, "lookup": Lookup()}
+    if args.draft_source:
+        drafters[args.draft_source] = DraftModel(_opened(args.draft_source, args))
+    print("| Prompt | Draft | Tokens/s | Speed-up | Accepted | Same text |")
+    print("|---" * 6 + "|")
+    for title, prompt in PROMPTS.items():
+        ids = text.encode(prompt, chat=True)
+        rates: dict[str, list[float]] = {name: [] for name in drafters}
+        outcomes = {}
+        for name, drafter in [*drafters.items()] * args.turns:
+            run = Generation(session, ids, args.tokens, text.end_tokens, drafter=drafter)
+            outcomes[name] = list(run), f"{run.accepted_tokens} of {run.drafted_tokens}"
+            rates[name].append((run.tokens - 1) / run.decode_seconds)
+        for name, (tokens, accepted) in outcomes.items():
+            rate, plain = statistics.median(rates[name]), statistics.median(rates["none"])
+            same = "yes" if tokens == outcomes["none"][0] else "no"
+            print(f"| {title} | {name} | {rate:.1f} | {rate / plain:.2f}x | {accepted} | {same} |")
+
+
+if __name__ == "__main__":
+    main()
