@@ -56,7 +56,8 @@ struct Boxes {
     for (int distance = kInFlight / 2; distance > 0; distance /= 2)
       merged.maximum = fmaxf(merged.maximum, exchange(merged.maximum, distance));
     const float own_weight = power_of_two(summary[1] - merged.maximum);
-    merged.total = sum_lanes<kInFlight>(own_weight * summary[0]);
+    // Without its mark: the total of a query that sees nothing must be exactly zero.
+    merged.total = sum_lanes<kInFlight>(own_weight * Message{summary.bits & ~1ull}[0]);
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
       const float weight = __uint_as_float(read_lane(__float_as_uint(own_weight), i));

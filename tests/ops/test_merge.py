@@ -1,0 +1,13 @@
+"""The GPU's merge of a query's slots, once they are split among blocks."""
+
+import numpy as np
+
+from .catalogue import CONCAT
+from .sequences import start
+
+
+def test_a_query_that_sees_nothing_of_a_long_row_gives_zeros(backend):
+    rows = start(CONCAT, backend, [150], 160)
+    rows.held[:] = False
+    for output in rows.step(1, real=[[0]]):
+        np.testing.assert_array_equal(output, 0)
