@@ -36,7 +36,7 @@ struct Winner {
   }
 };
 
-// The tokens whose scaled logit is above some floor.
+// The tokens whose scaled logit is above some floor. Of equal ones, the earlier is the likelier.
 struct Likelier {
   float count = 0, mass = 0;
   Winner winner;
@@ -70,12 +70,12 @@ struct LogitRow {
   }
 
   template <bool kRaces>
-  KVFUSE_DEVICE Likelier above(float floor, unsigned seed = 0) const {
+  KVFUSE_DEVICE Likelier above(float floor, unsigned seed = 0, int floor_token = 0) const {
     constexpr float kMostNoise = 17;
     Likelier found;
     each<kRaces ? 2 : 4>([&](float logit, int token) {
       const float x = scaled(logit);
-      if (!(x > floor)) return;
+      if (!(token < floor_token ? x >= floor : x > floor)) return;
       found.count += 1, found.mass += power_of_two(x * kLog2E);
       if (kRaces && x > -2 * kMostNoise) found.winner.enter(x + gumbel_noise(seed, token), token);
     });
@@ -115,7 +115,7 @@ struct LogitRow {
     float mass = all.mass;  // of top-k, or more until it is worked out
     for (bool is_exact = !has_k; (has_k || has_p) && token != greedy.token;) {
       const float own = scaled(widen(logits[token]));
-      const Likelier rivals = above<true>(own, seed);
+      const Likelier rivals = above<true>(own, seed, token);
       const auto is_kept_of = [&](float whole) {
         return (!has_k || rivals.count < settings.top_k) &&
                (!has_p || rivals.mass < settings.top_p * whole);

@@ -121,6 +121,8 @@ class KVCache:
         self._require_sampling()
         left, before = _positive("count", count), self._slots
         chosen, ids = [], input_ids
+        if rows is not None:
+            sampler = sampler.of_rows(self._rows(rows))
         try:
             while left:
                 run = partial(

@@ -1,5 +1,6 @@
 """How the next token is chosen."""
 
+import copy
 import math
 import secrets
 from numbers import Integral, Real
@@ -12,7 +13,7 @@ from .graph_passes import Error
 from .slots import Integers
 
 _MOST_TOP_K = 2**24
-_LOWEST_TEMPERATURE = 1e-30  # its inverse is still a float32
+_LOWEST_TEMPERATURE, _HIGHEST_TEMPERATURE = 1e-30, 1e30  # both, and their inverses, are float32s
 
 
 class Sampler:
@@ -36,12 +37,20 @@ class Sampler:
         self._key: NDArray[Any] = np.random.SeedSequence(self.seed).generate_state(1, np.uint64)
         temperature = temperature if temperature > _LOWEST_TEMPERATURE else 0
         self.settings: NDArray[np.float32] = np.array(
-            [temperature, min(top_k, _MOST_TOP_K), top_p], np.float32
+            [min(temperature, _HIGHEST_TEMPERATURE), min(top_k, _MOST_TOP_K), top_p], np.float32
         )
+        self._rows: Integers | None = None
+
+    def of_rows(self, rows: Integers) -> "Sampler":
+        """For a step of only these rows: each still draws as it would in the whole batch."""
+        part = copy.copy(self)
+        part._rows = rows
+        return part
 
     def seeds(self, positions: Integers) -> Integers:
         """31 bits for each of `positions` [batch, steps], by the SplitMix64 hash."""
-        counters = positions + (np.arange(len(positions))[:, None] << 32)
+        rows = np.arange(len(positions)) if self._rows is None else self._rows
+        counters = positions + (rows[:, None] << 32)
         x = self._key + counters.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
         for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
             x = (x ^ x >> np.uint64(shift)) * np.uint64(factor)

@@ -70,6 +70,18 @@ def test_a_gpu_draws_what_the_body_does(gpu, settings, vocabulary):
     np.testing.assert_array_equal(draw(gpu, logits, settings), draw("cpu", logits, settings))
 
 
+@pytest.mark.parametrize("settings", [(1, 2, 1), (1, 0, 1e-9), (1, 0, 0.43), (2, 9, 0.6)], ids=str)
+def test_of_equal_logits_the_earlier_are_kept(gpu, settings):
+    logits = np.random.default_rng(0).integers(4, size=(12, 24))
+    np.testing.assert_array_equal(draw(gpu, logits, settings), draw("cpu", logits, settings))
+
+
+def test_a_temperature_beyond_float32_draws_evenly_from_the_top_k(device):
+    logits = [[-np.inf, 1, 5, 2, 4]] * 16
+    assert set(draw(device, logits, (1e300, 2))) == {2, 4}
+    assert set(draw(device, logits, (1e300,))) == {1, 2, 3, 4}
+
+
 def test_greedy_takes_the_first_of_the_highest(device):
     logits = [[-3, 2, 1, 2], [-3, -1, -2, -9], [-np.inf, 1e-7, 0, 0]]
     assert draw(device, logits, (0,)).tolist() == [1, 1, 1]
