@@ -277,7 +277,12 @@ void Program::run(const std::vector<Tensor>& inputs, const Allocate& allocate) {
     state.explain_refusal(*refused);
     throw Error(refusal);
   }
-  state.execute();
+  try {
+    state.execute();
+  } catch (...) {
+    state.finish();  // what was launched must not outlive its buffers, nor fail the next run
+    throw;
+  }
   state.finish();
 }
 

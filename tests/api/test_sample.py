@@ -37,6 +37,27 @@ def test_draws_depend_on_neither_the_device_nor_the_runs(opened, gpu):
     assert on_cpu[0].tolist() != on_cpu[1].tolist()
 
 
+def test_a_row_that_steps_alone_draws_as_in_the_batch(opened):
+    sampler = kvfuse.Sampler(temperature=1.5, seed=3)
+    together, apart = (kvfuse.KVCache(opened(samples=True), 2, 16) for _ in range(2))
+    alone = [apart.sample([PROMPTS[0]], 6, sampler, rows=[row]) for row in range(2)]
+    np.testing.assert_array_equal(np.vstack(alone), together.sample([PROMPTS[0]] * 2, 6, sampler))
+
+
+def test_a_run_that_is_refused_half_way_leaves_no_fault_behind(opened, gpu):
+    session = opened(device=gpu, samples=True)
+    cache = kvfuse.KVCache(session)
+    feed = {
+        each.past: np.zeros((1, each.heads, 4, each.head_size), np.float32)
+        for each in cache.layout.caches
+    }
+    feed |= {"input_ids": [[cache.vocabulary]], "attention_mask": [[1]], "position_ids": [[0]]}
+    feed |= {"kvfuse.seeds": [[1, 2]], "kvfuse.settings": kvfuse.Sampler().settings}
+    with pytest.raises(Exception, match=r"outside the vocabulary|in one buffer"):
+        session.run(None, feed)
+    assert cache.sample([PROMPTS[0]], 2).tolist() == [stock.greedy(PROMPTS[0], 2)]
+
+
 def test_a_full_cache_is_left_as_it_was(opened, device):
     cache, first = with_prompts(opened(device=device, samples=True), capacity=9)
     with pytest.raises(kvfuse.Error, match="the cache is full"):
