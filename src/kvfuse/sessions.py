@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 _CPU_OPS = ("Locate", "LocatePages", "Append", "Attention")
 _CPU_PROVIDER = "CPUExecutionProvider"
+_RECORDS_NODES = "session.record_ep_graph_assignment_info"
 
 
 def session(
@@ -44,7 +45,7 @@ def session(
         options.add_session_config_entry("kvfuse.variants", str(variant_count))
         options.register_custom_ops_library(library)
         if gpu is not None:
-            options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+            options.add_session_config_entry(_RECORDS_NODES, "1")
             options.add_provider_for_devices([gpu], {})
         providers = [_CPU_PROVIDER] if gpu is None else None
         return ort.InferenceSession(source, options, providers, enable_fallback=False)
@@ -80,9 +81,15 @@ def cpu_nodes(gpu_session: "InferenceSession") -> Counter[str]:
     """The nodes of a GPU session that the provider left to the CPU, counted by op type."""
     if devices.PROVIDER not in gpu_session.get_providers():
         raise Error("this session does not run on a GPU")
+    try:
+        subgraphs = gpu_session.get_provider_graph_assignment_info()
+    except Exception as error:  # ORT's exceptions share no narrower base
+        raise Error(
+            f"open the session with kvfuse.session, or with the config entry {_RECORDS_NODES}=1"
+        ) from error
     return Counter(
         node.op_type
-        for subgraph in gpu_session.get_provider_graph_assignment_info()
+        for subgraph in subgraphs
         if subgraph.ep_name == _CPU_PROVIDER
         for node in subgraph.get_nodes()
     )

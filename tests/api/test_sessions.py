@@ -43,6 +43,14 @@ def test_cpu_nodes_needs_a_gpu_session(opened):
         kvfuse.cpu_nodes(opened())
 
 
+def test_cpu_nodes_of_a_session_that_kept_no_record(rewritten, gpu):
+    options = ort.SessionOptions()
+    options.register_custom_ops_library(kvfuse.library_path())
+    options.add_provider_for_devices([kvfuse.devices.choose(gpu).ep_device], {})
+    with pytest.raises(kvfuse.Error, match=r"open the session with kvfuse\.session"):
+        kvfuse.cpu_nodes(ort.InferenceSession(rewritten() / "model.onnx", options))
+
+
 @pytest.mark.parametrize(
     ("name", "message"),
     [("model.onnx", "is empty|cut off"), ("model.onnx.data", "is cut off")],
