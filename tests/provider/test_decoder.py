@@ -52,7 +52,7 @@ def test_the_whole_decoder_is_one_fused_node(gpu, decoder):
 def test_a_decode_step_is_one_replay_with_no_copy_and_no_host_read(gpu, batch):
     talk = converse(FP16, gpu, batch)
     talk.step(3, real=1 + np.arange(batch) % 3)
-    for _ in range(3):
+    for _ in range(4):  # until the pool holds two blocks of the mask's size
         talk.step(1)
     with tracing() as trace:
         talk.step(1)
@@ -62,7 +62,7 @@ def test_a_decode_step_is_one_replay_with_no_copy_and_no_host_read(gpu, batch):
     assert outside == ["graph_launch", "synchronise", "device_to_host"]
     assert "host_to_device" not in trace.kinds()[trace.kinds().index("graph_launch") :]
     ids, mask, table = map(int, trace.details("host_to_device"))
-    assert (ids, mask) == (8 * batch, 8 * batch * (7 if batch > 1 else 5))
+    assert (ids, mask) == (8 * batch, 8 * batch * (8 if batch > 1 else 6))
     assert table <= 256
     assert trace.details("device_to_host") == [str(2 * batch * SHAPE.vocabulary)]
 
