@@ -1,13 +1,14 @@
 """What kvfuse finds on this machine, and the one thing to do about whatever is missing."""
 
 import platform
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from importlib import metadata
 
 from . import devices, runtime, store
 from .graph_passes import Error
 from .libraries import library_path
+from .self_test import GpuReport, check_gpu
 from .version import __version__
 
 _EXTRAS = {
@@ -39,6 +40,32 @@ class Diagnosis:
             return f"{state:7}{finding.subject:17}{finding.detail}"
 
         return "\n".join(map(line, self.findings))
+
+
+@dataclass(frozen=True)
+class SelfTest(Diagnosis):
+    gpus: list[GpuReport]
+
+    @property
+    def passed(self) -> bool:
+        return all(result.passed for gpu in self.gpus for result in gpu.results)
+
+    def __str__(self) -> str:
+        verdicts = [result.passed for gpu in self.gpus for result in gpu.results]
+        summary = f"{sum(verdicts)} of {len(verdicts)} cases passed."
+        return "\n\n".join([super().__str__(), *map(str, self.gpus), summary])
+
+
+def self_test(announce: Callable[[str], None]) -> SelfTest:
+    """Checks the first GPU of each kind."""
+    try:
+        gpus = devices.gpus()
+    except Error as error:
+        raise Error(f"the self-test needs a usable GPU: {error}") from error
+    kinds: dict[tuple[str, str], devices.Device] = {}
+    for gpu in gpus:
+        kinds.setdefault((gpu.name, gpu.ep_device.ep_metadata["architecture"]), gpu)
+    return SelfTest(diagnose().findings, [check_gpu(gpu, announce) for gpu in kinds.values()])
 
 
 def diagnose() -> Diagnosis:
