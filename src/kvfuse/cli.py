@@ -13,7 +13,7 @@ import typer
 
 from . import comparison, devices, drafts, inspection, rewriting, runtime, sessions, store, timing
 from .chat import Chat
-from .doctor import diagnose
+from .doctor import diagnose, self_test
 from .generation import Generation
 from .graph_passes import Error, files
 from .plot import Plot
@@ -191,8 +191,17 @@ def bench(
 
 
 @app.command()
-def doctor(as_json: JsonOption = False) -> None:
+def doctor(
+    tests_kernels: Annotated[
+        bool, typer.Option("--self-test", help="Also check and time every GPU kernel.")
+    ] = False,
+    as_json: JsonOption = False,
+) -> None:
     """Show what kvfuse finds here, and what to do about what is missing."""
+    if tests_kernels:
+        tested = self_test(note)
+        show(tested, as_json, "can_run", "passed")
+        raise typer.Exit(not (tested.can_run and tested.passed))
     result = diagnose()
     show(result, as_json, "can_run")
     if not result.can_run:
