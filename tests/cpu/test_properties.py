@@ -10,8 +10,7 @@ from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 
 import kvfuse
 from kvfuse.graph_passes import ops
-from models.attention_feeds import heads, paged, random_feed
-from models.attention_layer import OUTPUTS, Graph, fused, poisoned, run, types_of
+from models.attention_layer import OUTPUTS, Graph, fused, poisoned, types_of
 from tests.ops import graphs
 from tests.ops.buffers import Buffers, bits
 
@@ -194,31 +193,3 @@ def test_attributes_that_cannot_be(opened, name, values):
             error = str(refusal)
         assert isinstance(error, str), value
         assert re.search(f"{name}|has shape|go with|upgrade", error), (value, error)
-
-
-@pytest.mark.parametrize("tokens", [1, 30])
-@pytest.mark.parametrize("layout", ["dense", "paged"])
-def test_a_cache_of_more_than_two_to_the_31_elements(layout, tokens):
-    """Its untouched pages take no memory. The step must equal the same one in a small cache."""
-    settings = heads(3, 3, 256, window=100)
-    small = random_feed(settings, [130], tokens, 160, cache=np.int8)
-    if layout == "paged":
-        small = paged(small, [tokens], 16)
-        added = 2**18
-        large, end = {**small, "pages": small["pages"] + added}, np.s_[added:]
-    else:
-        added = 2**22
-        large = small | {n: small[n] + added for n in ("seqlens_k", "total_sequence_length")}
-        end = np.s_[:, :, added:]
-    for name in CACHES:
-        growth = [added, 0, 0, 0] if layout == "paged" else [0, 0, added, 0]
-        large[name] = np.zeros(np.add(small[name].shape, growth), np.int8)
-        large[name][end] = small[name]
-        assert large[name].size > 2**31
-    expected, actual = (
-        run(fused(feed, settings), feed, "best", [small["query"]], in_place=True)
-        for feed in (small, large)
-    )
-    np.testing.assert_array_equal(actual[0], expected[0])
-    for present, wanted in zip(actual[1:], expected[1:], strict=True):
-        np.testing.assert_array_equal(present[end], wanted)

@@ -20,7 +20,7 @@ def bits(array):
     return array.view(f"u{array.itemsize}")
 
 
-def _gpu_of(session):
+def gpu_of(session):
     if "kvfuse" not in session.get_providers():
         return None
     memories = (info for info in session.get_input_memory_infos() if info.name != "Cpu")
@@ -54,7 +54,7 @@ class Buffers:
     """A session's inputs and outputs. Each name and shape keeps its buffer."""
 
     def __init__(self, session):
-        self._session, self._gpu = session, _gpu_of(session)
+        self._session, self._gpu = session, gpu_of(session)
         self._binding = session.io_binding()
         self._pool, self._bound = {}, {}
 
