@@ -15,6 +15,8 @@ from .slots import Integers
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession
 
+_MOST_ROWS, _MOST_SLOTS = 2**16, 2**24
+
 
 class Kind(NamedTuple):
     """What a buffer is, whatever its batch and capacity."""
@@ -48,6 +50,11 @@ class Buffers:
     """One [batch, heads, capacity, head size] tensor of each kind."""
 
     def __init__(self, kinds: list[Kind], batch: int, capacity: int) -> None:
+        if batch > _MOST_ROWS or capacity > _MOST_SLOTS:
+            raise Error(
+                f"cannot allocate a cache with batch {batch} and capacity {capacity}; "
+                f"the limits are {_MOST_ROWS} and {_MOST_SLOTS}"
+            )
         self.kinds, self.batch, self.capacity = kinds, batch, capacity
         allocate = runtime.onnxruntime().OrtValue.ortvalue_from_shape_and_type
         try:

@@ -127,6 +127,12 @@ def test_bad_sizes(opened, name, size):
         kvfuse.KVCache(opened(), **{name: size})
 
 
+@pytest.mark.parametrize(("batch", "capacity"), [(2**16 + 1, 1), (1, 2**24 + 1), (2**70, 2**70)])
+def test_sizes_past_the_limits(opened, batch, capacity):
+    with pytest.raises(kvfuse.Error, match="the limits are 65536 and 16777216"):
+        kvfuse.KVCache(opened(), batch, capacity)
+
+
 @pytest.mark.parametrize("capacity", [2**45, 2**70])
 def test_a_cache_larger_than_memory(opened, device, capacity):
     with pytest.raises(kvfuse.Error, match="cannot allocate a cache of"):
