@@ -13,13 +13,17 @@ ORT_INCLUDE = $(or $(KVFUSE_ORT_INCLUDE),$(abspath $(VENV))/native/ort/include/o
 SOURCES := pyproject.toml CMakeLists.txt \
 	$(shell find src graph_passes custom_ops -name __pycache__ -prune -o -print)
 
-.PHONY: demo test test-installs sanitize lint install clean
+.PHONY: demo test test-exhaustive test-installs sanitize lint install clean
 
 demo: $(VENV)/.demo
 	$(BIN)/kvfuse generate HuggingFaceTB/SmolLM2-135M-Instruct "$(PROMPT)"
 
 test: install
 	$(BIN)/python -m pytest $(TESTS)
+
+# Every kernel for every AMD chip, and the leak checks at full length.
+test-exhaustive: install
+	$(BIN)/python -m pytest --exhaustive -rP tests/amd tests/provider/test_leaks.py
 
 test-installs: install
 	PYTHON=$(PYTHON) tests/installs.sh \

@@ -14,6 +14,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # before anything loads ONNX Runtime
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="use the real GPU, not the simulator")
+    parser.addoption("--exhaustive", action="store_true", help="run long checks at full size")
     parser.addoption("--libraries", metavar="FOLDER", help="look here first for native libraries")
 
 
@@ -49,6 +50,11 @@ def _is_parametrised(metafunc, name):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("simulator") and item.config.getoption("--gpu"):
         pytest.skip("needs the simulator, and --gpu chose the real GPU")
+
+
+@pytest.fixture(scope="session")
+def exhaustive(pytestconfig):
+    return pytestconfig.getoption("--exhaustive")
 
 
 @pytest.fixture(autouse=True)

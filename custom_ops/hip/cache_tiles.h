@@ -173,7 +173,7 @@ struct CacheTiles {
       const Words words = load_here(reinterpret_cast<const Words*>(from));
       to = {{words.at[0], words.at[1], words.at[2], words.at[3]}};
     } else {
-      to = *reinterpret_cast<const Run*>(from);
+      to = load_global(reinterpret_cast<const Run*>(from));
     }
   }
 

@@ -49,8 +49,8 @@ KVFUSE_DEVICE Sums<kRows> products(const Queries<Form, kRows>& queries, const Ke
     for (int j = 0; j < kHeldRows; ++j)
       stacked.rows[j] = kRows == kSide ? queries.operands[step].rows[j % (kRows / kRowLanes)]
                                        : queries.operands[step / 2 * 2 + j].rows[0];
-    multiply(chains[step % 2], stacked,
-             keys.operand(step / Tiles::kStepsEach, step % Tiles::kStepsEach));
+    multiply_now(chains[step % 2], stacked,
+                 keys.operand(step / Tiles::kStepsEach, step % Tiles::kStepsEach));
   }
   Sums<kRows> sums;
 #pragma unroll
@@ -134,8 +134,8 @@ KVFUSE_DEVICE void decode(const AttentionParams& p) {
     queries.weigh(job, scores, slot, slot < common.begin || slot + kSide > common.end, weights);
 #pragma unroll
     for (int tile = 0; tile < Tiles::kValueTiles; ++tile)
-      multiply(queries.mixed[tile], weights[0],
-               values.operand(tile / Tiles::kTilesEach, tile % Tiles::kTilesEach));
+      multiply_now(queries.mixed[tile], weights[0],
+                   values.operand(tile / Tiles::kTilesEach, tile % Tiles::kTilesEach));
     if (has_next) values.load(job.values, places, job.channels);
   }
 

@@ -22,7 +22,7 @@ KVFUSE_DEVICE void monokernel(const MonokernelParams& p, Run run) {
           reinterpret_cast<const Words*>(p.launches + index)[threadIdx.x];
     loaded = index;
     __syncthreads();
-    run(piece.launch.kernel, piece.launch.argument);
+    KVFUSE_INLINED run(piece.launch.kernel, piece.launch.argument);
     __syncthreads();
     if (threadIdx.x == 0) draw();
     if (threadIdx.x == kWave) __threadfence(), atomicAdd(&p.progress->ended, 1ull);

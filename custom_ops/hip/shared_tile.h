@@ -108,10 +108,20 @@ KVFUSE_DEVICE void multiply_shared(Sums<> (&sums)[kCount], const Operand<T> (&ow
     multiply_while(sums, own, others, meanwhile);
   } else {
     meanwhile();
+#ifdef KVFUSE_FEW_REGISTERS
+    Operand<T> next = others[0][0].read();  // one ahead, as nothing moves past a product
+#pragma unroll
+    for (int n = 0; n < kSteps * kCount; ++n) {
+      const Operand<T> other = next;
+      if (n + 1 < kSteps * kCount) next = others[(n + 1) / kCount][(n + 1) % kCount].read();
+      multiply_now(sums[n % kCount], own[n / kCount], other);
+    }
+#else
 #pragma unroll
     for (int step = 0; step < kSteps; ++step)
 #pragma unroll
       for (int i = 0; i < kCount; ++i) multiply(sums[i], own[step], others[step][i].read());
+#endif
   }
 }
 

@@ -200,6 +200,30 @@ KVFUSE_DEVICE void multiply(Sums<kRows>& sums, const Operand<T, kRows>& own,
   }
 }
 
+#if defined(__GFX11__) || defined(__GFX12__)
+#define KVFUSE_FEW_REGISTERS
+#endif
+
+#if defined(KVFUSE_FEW_REGISTERS) && defined(__AMDGCN__)
+// Attention needs nearly all of RDNA's 256 registers. Left alone, the compiler puts products off,
+// widens gfx11's `own` outside the loop, and spills.
+template <class T>
+KVFUSE_DEVICE void multiply_now(Sums<>& sums, Operand<T> own, const Operand<T>& other) {
+  typedef float Floats __attribute__((vector_size(sizeof(Sums<>))));
+#ifdef __GFX11__
+#pragma unroll
+  for (unsigned& word : own.rows[0].words) asm("" : "+v"(word) : "v"(other.rows[0].words[0]));
+#endif
+  multiply(sums, own, other);
+  Floats made = __builtin_bit_cast(Floats, sums);
+  asm volatile("" : "+v"(made));
+  sums = __builtin_bit_cast(Sums<>, made);
+  __builtin_amdgcn_sched_barrier(0);
+}
+#else
+#define multiply_now multiply
+#endif
+
 // Combines a value over the lanes that hold one row, in all of them.
 template <class Combine>
 KVFUSE_DEVICE float reduce_row(float x, Combine combine) {

@@ -27,6 +27,7 @@ struct alignas(16) Words {
 
 #if defined(__CUDACC_RTC__) && !defined(__HIP__)
 #define KVFUSE_NVIDIA
+#define KVFUSE_INLINED
 
 KVFUSE_DEVICE float exchange(float x, int lane_mask) { return __shfl_xor_sync(~0u, x, lane_mask); }
 KVFUSE_DEVICE int read_lane(int x, int lane) { return __shfl_sync(~0u, x, lane); }
@@ -122,6 +123,11 @@ KVFUSE_DEVICE const T* settled(const T* address) {
   return address;
 }
 
+template <class T>
+KVFUSE_DEVICE const T& load_global(const T* from) {
+  return *from;
+}
+
 // For the cache: the compiler does not put it off until its first use, and L2 fetches whole lines.
 KVFUSE_DEVICE Words load_here(const Words* from) {
   Words x;
@@ -194,14 +200,24 @@ KVFUSE_DEVICE unsigned multiply_add_halves(unsigned pair, unsigned factors, unsi
 KVFUSE_DEVICE float widen(Half x) { return __builtin_bit_cast(_Float16, x.bits); }
 KVFUSE_DEVICE Half to_half(float x) { return {__builtin_bit_cast(unsigned short, _Float16(x))}; }
 
+#ifdef __AMDGCN__
+// A load from an address that might be in shared memory is "flat": each wait for shared memory or
+// for a scalar then waits for it too.
+#define KVFUSE_GLOBAL __attribute__((address_space(1)))
+// Of a call. A real one saves registers to memory.
+#define KVFUSE_INLINED [[clang::always_inline]]
+#else  // the simulator
+#define KVFUSE_GLOBAL
+#define KVFUSE_INLINED
+#endif
+
 KVFUSE_DEVICE Words load_streaming(const Words* from) {
   typedef unsigned Vector __attribute__((vector_size(16), may_alias));
-  return __builtin_bit_cast(Words,
-                            __builtin_nontemporal_load(reinterpret_cast<const Vector*>(from)));
+  return __builtin_bit_cast(Words, __builtin_nontemporal_load((const KVFUSE_GLOBAL Vector*)from));
 }
 
 KVFUSE_DEVICE unsigned load_streaming(const unsigned* from) {
-  return __builtin_nontemporal_load(from);
+  return __builtin_nontemporal_load((const KVFUSE_GLOBAL unsigned*)from);
 }
 
 template <class T>
@@ -209,7 +225,14 @@ KVFUSE_DEVICE const T* settled(const T* address) {
   return address;
 }
 
-KVFUSE_DEVICE Words load_here(const Words* from) { return *from; }
+template <class T>
+KVFUSE_DEVICE T load_global(const T* from) {
+  typedef unsigned Vector __attribute__((vector_size(sizeof(T)), aligned(alignof(T)), may_alias));
+  const Vector x = *(const KVFUSE_GLOBAL Vector*)from;
+  return __builtin_bit_cast(T, x);
+}
+
+KVFUSE_DEVICE Words load_here(const Words* from) { return load_global(from); }
 
 KVFUSE_DEVICE unsigned long long load_coherent(const unsigned long long* from) {
   return __atomic_load_n(from, __ATOMIC_RELAXED);

@@ -1,5 +1,6 @@
-// A driver that reports one GPU of the architecture in IDLE_GPU, so that the provider compiles for
-// it. vendors.py adds every other function of the driver, doing nothing.
+// A driver that reports GPUs of the architectures in IDLE_GPU, so that the provider compiles for
+// them: "sm_90", or "gfx942/304 gfx1100" with or without their multiprocessors. vendors.py adds
+// every other function of the driver, doing nothing.
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -13,10 +14,15 @@ constexpr size_t kWaveAt = 308, kMultiprocessorsAt = 388, kArchitectureAt = 1160
 
 enum CudaAttribute { kWarpSize = 10, kMultiprocessorCount = 16, kMajor = 75, kMinor = 76 };
 
-const char* architecture() { return std::getenv("IDLE_GPU"); }
+// Null past the last.
+const char* architecture(const char* prefix, int index) {
+  const char* found = std::strstr(std::getenv("IDLE_GPU"), prefix);
+  while (found && index--) found = std::strstr(found + 1, prefix);
+  return found;
+}
 
 int count_if_named(const char* prefix, int* count) {
-  *count = std::strncmp(architecture(), prefix, std::strlen(prefix)) == 0;
+  for (*count = 0; architecture(prefix, *count);) ++*count;
   return 0;
 }
 
@@ -27,12 +33,14 @@ extern "C" {
 int hipGetDeviceCount(int* count) { return count_if_named("gfx", count); }
 int cuDeviceGetCount(int* count) { return count_if_named("sm_", count); }
 
-int hipGetDevicePropertiesR0600(char* properties, int) {
-  const int wave = architecture()[3] == '9' ? 64 : 32;
+int hipGetDevicePropertiesR0600(char* properties, int index) {
+  char* name = properties + kArchitectureAt;
+  int multiprocessors = kMultiprocessors;
+  std::sscanf(architecture("gfx", index), "%15[^/ ]/%d", name, &multiprocessors);
+  const int wave = name[3] == '9' ? 64 : 32;
   std::strcpy(properties, "idle GPU");
-  std::strcpy(properties + kArchitectureAt, architecture());
   std::memcpy(properties + kWaveAt, &wave, sizeof wave);
-  std::memcpy(properties + kMultiprocessorsAt, &kMultiprocessors, sizeof kMultiprocessors);
+  std::memcpy(properties + kMultiprocessorsAt, &multiprocessors, sizeof multiprocessors);
   return 0;
 }
 
@@ -42,7 +50,7 @@ int cuDeviceGetName(char* name, int bytes, int) {
 }
 
 int cuDeviceGetAttribute(int* value, int attribute, int) {
-  const int version = std::atoi(architecture() + 3);
+  const int version = std::atoi(architecture("sm_", 0) + 3);
   switch (attribute) {
     case kWarpSize: *value = 32; return 0;
     case kMultiprocessorCount: *value = kMultiprocessors; return 0;

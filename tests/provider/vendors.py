@@ -20,6 +20,7 @@ from tests.simulator.building import BUILD, ROOT, build_once, compile_cxx, diges
 HIP_VERSION = "6.3.3"
 
 _DRIVER = Path(__file__).with_name("idle_gpu.cpp")
+_HIPRTC = ("Version", "CreateProgram", "CompileProgram", "GetCodeSize", "DestroyProgram")
 # The first model also gets the monokernel, and samples.
 _OPEN_SESSIONS = """
 import sys, kvfuse, onnxruntime
@@ -53,23 +54,36 @@ def idle_driver():
     return build_once(f"idle-gpu/{digest([_DRIVER], *sorted(names))}", make)
 
 
+def idle_compiler():
+    """A folder with a hipRTC that makes empty code objects."""
+    source = "".join(f'extern "C" int hiprtc{name}() {{ return 0; }}\n' for name in _HIPRTC)
+
+    def make(folder):
+        (folder / "idle.cpp").write_text(source)
+        compile_cxx("-fPIC", "-shared", folder / "idle.cpp", "-o", folder / "libhiprtc.so")
+
+    return build_once(f"idle-compiler/{digest([], source)}", make)
+
+
 def idle_gpu_environment(architecture):
     driver = str(idle_driver())
     return os.environ | {"IDLE_GPU": architecture, "ROCM_PATH": driver, "CUDA_PATH": driver}
 
 
-def _hiprtc_libraries():
+def conda_packages(name, *specifications):
     async def install(folder):
         import rattler
 
         records = await rattler.solve(
-            ["conda-forge"],
-            [f"hip-runtime-amd ={HIP_VERSION}"],
-            virtual_packages=rattler.VirtualPackage.detect(),
+            ["conda-forge"], specifications, virtual_packages=rattler.VirtualPackage.detect()
         )
         await rattler.install(records, folder, show_progress=False)
 
-    folder = build_once(f"hip-{HIP_VERSION}", lambda folder: asyncio.run(install(folder))) / "lib"
+    return build_once(name, lambda folder: asyncio.run(install(folder)))
+
+
+def hiprtc_libraries():
+    folder = conda_packages(f"hip-{HIP_VERSION}", f"hip-runtime-amd ={HIP_VERSION}") / "lib"
     return [folder / "libstdc++.so.6", folder / "libhiprtc.so.6"]
 
 
@@ -83,7 +97,7 @@ def _nvrtc_libraries():
 
 def compile_kernels(models, architecture, cache):
     """Returns the code objects in `cache`. A failure's text holds the compiler's log."""
-    libraries = _hiprtc_libraries() if architecture.startswith("gfx") else _nvrtc_libraries()
+    libraries = hiprtc_libraries() if architecture.startswith("gfx") else _nvrtc_libraries()
     variables = {"KVFUSE_CACHE": str(cache), "LD_PRELOAD": ":".join(map(str, libraries))}
     result = subprocess.run(
         [sys.executable, "-c", _OPEN_SESSIONS, *map(str, models)],
