@@ -15,6 +15,7 @@ KERNELS = {
     "sum": "sum_block<true>(p);",
     "sum_without_barrier": "sum_block<false>(p);",
     "increment": "p.data[threadIdx.x] += 1;",
+    "queue": "p.data[int(atomicAdd(p.data, 1.0f)) + 1] = blockIdx.x * kThreads + threadIdx.x;",
     "overrun": "p.data[threadIdx.x + 1] = 0;",
     "underrun": "p.data[int(threadIdx.x) - 1] = 0;",
     "lane_exits": "if (threadIdx.x != 5) __shfl_xor(1.0f, 1, kWave);",
@@ -91,6 +92,17 @@ def test_a_block_sum_is_right_only_with_its_barrier(launch):
     launch("sum_without_barrier", without, (3, 2))
     assert (download(with_barrier, 6, THREADS) == values.sum(1, keepdims=True)).all()
     assert np.isnan(download(without, 6, THREADS)).any(1).all()
+
+
+def test_blocks_waves_and_lanes_run_once_each_and_out_of_order(launch):
+    queue = upload(np.zeros(1 + 8 * THREADS, np.float32))
+    launch("queue", queue, (8, 1))
+    arrivals = download(queue, 1 + 8 * THREADS)[1:].astype(int)
+    assert sorted(arrivals) == list(range(8 * THREADS))
+    blocks = arrivals[::THREADS] // THREADS
+    assert (np.diff(blocks) < 0).any()
+    assert len(set(arrivals[::THREADS] % THREADS // 64)) > 2
+    assert len(set(arrivals[::64] % 32)) > 8
 
 
 @pytest.mark.parametrize(

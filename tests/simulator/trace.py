@@ -1,8 +1,9 @@
-"""What the simulator was asked to do."""
+"""What the simulator was asked to do, and what it holds."""
 
 import ctypes
 import functools
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from .rocm import LIBRARIES, rocm_path
 
@@ -16,6 +17,7 @@ def library():
         loaded.hipGetErrorString,
     ):
         function.restype = ctypes.c_char_p
+    loaded.simulator_usage.restype = ctypes.POINTER(ctypes.c_long)
     return loaded
 
 
@@ -44,6 +46,17 @@ def tracing():
     finally:
         lines = library().simulator_trace(0).decode().splitlines()
         trace.extend(line.partition(" ")[::2] for line in lines)
+
+
+class Usage(NamedTuple):
+    bytes: int
+    allocations: int
+    modules: int
+    graphs: int
+
+
+def usage():
+    return Usage(*library().simulator_usage()[: len(Usage._fields)])
 
 
 def take_errors():

@@ -14,6 +14,7 @@ struct alignas(16) Offer {
 // The running thread's view of the device.
 struct Machine {
   Dim thread, block, threads, blocks;
+  unsigned first_lane;  // the one of its wave that ran first after the last exchange
   void (*barrier)(int line);
   // Waits for the whole wave, and returns what each of its lanes has offered.
   const Offer* (*share)(const void* bytes, unsigned size, int line);

@@ -30,6 +30,7 @@ void record_error(const std::string& message) {
 
 EXPORT const char* hipGetErrorString(int code) {
   const std::lock_guard lock(immortal<std::mutex>());
+  if (code == kOutOfMemory) return "out of memory";
   return code ? hand_out(records.last_error) : "no error";
 }
 
@@ -39,6 +40,8 @@ EXPORT const char* simulator_trace(int on) {
   records.tracing = on;
   return hand_out(std::exchange(records.events, {}));
 }
+
+EXPORT const Usage* simulator_usage() { return &usage; }
 
 // Every error since the last call, including those that a destructor had to ignore.
 EXPORT const char* simulator_take_errors() {

@@ -9,7 +9,7 @@
 
 namespace simulator {
 
-constexpr int kFailure = 719;  // hipErrorLaunchFailure
+constexpr int kOutOfMemory = 2, kFailure = 719;  // hipErrorOutOfMemory, hipErrorLaunchFailure
 
 // Never destroyed: ORT frees device memory while the process exits.
 template <class T>
@@ -21,6 +21,12 @@ T& immortal() {
 inline void require(bool condition, const char* message) {
   if (!condition) throw std::runtime_error(message);
 }
+
+// What is held now. trace.py reads it.
+struct Usage {
+  long bytes, allocations, modules, graphs;
+};
+inline Usage usage{};
 
 void trace(const std::string& event);
 void record_error(const std::string& message);

@@ -13,7 +13,7 @@ namespace simulator {
 struct CodeHeader {
   static constexpr unsigned kMagic = 0x4d49534b;
   unsigned magic;
-  int wave_size;
+  char chip[12];  // what follows "gfx"
   size_t library_bytes;
 };
 

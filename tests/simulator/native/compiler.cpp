@@ -11,6 +11,8 @@ namespace {
 
 constexpr int kCompilationError = 6;
 
+bool refuses = false;
+
 struct Program {
   std::string source, log, code;
 };
@@ -62,12 +64,15 @@ bool compile(Program& program, const std::string& chip) {
   program.log = read_file(folder / "log");
   if (!compiled) return false;
   const std::string library = read_file(folder / "kernels.so");
-  const CodeHeader header{CodeHeader::kMagic, wave, library.size()};
+  CodeHeader header{CodeHeader::kMagic, {}, library.size()};
+  chip.copy(header.chip, sizeof header.chip - 1);
   program.code = std::string(reinterpret_cast<const char*>(&header), sizeof header) + library;
   return true;
 }
 
 }  // namespace
+
+EXPORT void simulator_refuse_compiles(int on) { refuses = on; }
 
 EXPORT int hiprtcVersion(int* major, int* minor) {
   *major = 9, *minor = 0;
@@ -83,6 +88,7 @@ EXPORT int hiprtcCreateProgram(Program** program, const char* source, const char
 EXPORT int hiprtcCompileProgram(Program* program, int count, const char** options) {
   guarded([] { trace("compile"); });
   try {
+    require(!refuses, "error: the simulator was told to refuse");
     return compile(*program, chip(count, options)) ? 0 : kCompilationError;
   } catch (const std::exception& error) {
     program->log = error.what();

@@ -9,7 +9,8 @@ namespace simulator {
 namespace {
 
 constexpr Device kDevices[] = {{"kvfuse simulator (wave 32)", "gfx1100", 32},
-                               {"kvfuse simulator (wave 64)", "gfx942:sramecc+:xnack-", 64}};
+                               {"kvfuse simulator (wave 64)", "gfx942:sramecc+:xnack-", 64},
+                               {"kvfuse simulator (gfx12)", "gfx1201", 32}};
 constexpr int kMultiprocessors = 8;
 
 // The layout of hipDeviceProp_tR0600.

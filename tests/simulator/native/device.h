@@ -1,4 +1,4 @@
-// The two simulated devices.
+// The simulated devices: one for each of AMD's matrix layouts.
 #pragma once
 
 namespace simulator {

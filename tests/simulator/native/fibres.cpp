@@ -1,10 +1,13 @@
-// Each wave runs alone up to the next barrier, so a missing barrier gives a wrong result.
+// Each wave runs alone up to the next barrier, so a missing barrier gives a wrong result. Waves and
+// lanes take their turns in a new order each time.
 #include "fibres.h"
 
 #include <setjmp.h>
 #include <ucontext.h>
 
+#include <algorithm>
 #include <cstring>
+#include <numeric>
 
 #include "api.h"
 
@@ -33,6 +36,7 @@ jmp_buf scheduler;
 const Entry* kernel;
 const void* kernel_argument;
 unsigned wave_begin, wave_end;
+unsigned scramble;  // a lane's turn is its number xor this
 
 // Two sets, as a lane offers its next value before later lanes have read its last.
 Offer offered[2][kMostThreads];
@@ -48,7 +52,8 @@ unsigned parity;
 
 [[noreturn]] void pass_on(Stop stop) {
   fibres[machine.thread.x].stop = stop;
-  if (machine.thread.x + 1 < wave_end) resume(machine.thread.x + 1);
+  const unsigned turn = (machine.thread.x ^ scramble) + 1;
+  if (turn < wave_end) resume(turn ^ scramble);
   _longjmp(scheduler, 1);
 }
 
@@ -88,10 +93,12 @@ void run_lanes(unsigned first) {
   if (!_setjmp(scheduler)) resume(first);
 }
 
-Stop run_wave(unsigned first, unsigned wave_size) {
+Stop run_wave(unsigned first, unsigned wave_size, Random& random) {
   wave_begin = first, wave_end = first + wave_size;
   for (;; parity ^= 1) {
-    run_lanes(first);
+    scramble = random() % wave_size;
+    machine.first_lane = scramble;
+    run_lanes(first ^ scramble);
     const Stop stop = fibres[first].stop;
     for (unsigned lane = first; lane < wave_end; ++lane) {
       const Stop other = fibres[lane].stop;
@@ -104,19 +111,20 @@ Stop run_wave(unsigned first, unsigned wave_size) {
 
 }  // namespace
 
-Machine machine{{}, {}, {}, {}, barrier, share};
+Machine machine{{}, {}, {}, {}, 0, barrier, share};
 
-void run_block(const Entry& entry, const void* argument, unsigned wave_size) {
+void run_block(const Entry& entry, const void* argument, unsigned wave_size, Random& random) {
   create_fibres();
   kernel = &entry, kernel_argument = argument;
   for (Fibre& fibre : fibres) fibre.running = false;
   const unsigned waves = machine.threads.x / wave_size;
+  unsigned order[kMostThreads];
+  std::iota(order, order + waves, 0);
   Stop stop{};
   do {
+    std::shuffle(order, order + waves, random);
     for (unsigned i = 0; i < waves; ++i) {
-      // Odd blocks go backwards, to show races in either direction.
-      const unsigned wave = machine.block.x % 2 ? waves - 1 - i : i;
-      const Stop reached = run_wave(wave * wave_size, wave_size);
+      const Stop reached = run_wave(order[i] * wave_size, wave_size, random);
       require(i == 0 || reached == stop, "a divergent barrier");
       stop = reached;
     }

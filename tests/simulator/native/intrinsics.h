@@ -33,8 +33,8 @@ __attribute__((noinline, optimize("O3"))) Sums multiply(const Operand& a, const 
   } own{a, b};
   const Offer* offers = machine->share(&own, sizeof own, -2);
 
-  static float a_columns[16][16], b_rows[16][16];  // lane 0 runs first, and fills them
-  for (unsigned l = 0; lane() == 0 && l < kLanes; ++l) {
+  static float a_columns[16][16], b_rows[16][16];  // the lane that runs first fills them
+  for (unsigned l = 0; lane() == machine->first_lane && l < kLanes; ++l) {
     __builtin_memcpy(&own, offers + l, sizeof own);
     const bool disagrees = kRun == 16 && __builtin_memcmp(offers + l, offers + l % 16, sizeof own);
     for (int i = 0; i < kRun; ++i) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <climits>
 #include <cstdlib>
 #include <cstring>
 #include <map>
@@ -14,7 +15,9 @@ namespace {
 
 constexpr size_t kAlignment = 256, kGuardBytes = 1024;
 constexpr size_t kLargestAllocation = size_t(8) << 30;
-constexpr int kPoison = 0xFF, kOutOfMemory = 2;
+constexpr int kPoison = 0xFF;
+
+long most_bytes = LONG_MAX;
 
 // NaN in every float type, so that a stray read shows too; but not the poison, which gets copied.
 constexpr auto kGuard = [] {
@@ -44,20 +47,23 @@ void check_guards(char* data, size_t bytes) {
 }
 
 int allocate(void** result, size_t bytes, bool on_host) {
-  if (bytes > kLargestAllocation) return kOutOfMemory;
-  return guarded([&] {
+  bool fits = true;
+  const int status = guarded([&] {
     forbid_in_capture("an allocation");
     trace("allocate " + std::to_string(bytes));
     *result = nullptr;
-    if (bytes == 0) return;
+    fits = bytes <= kLargestAllocation && usage.bytes + long(bytes) <= most_bytes;
+    if (bytes == 0 || !fits) return;
     void* block;
     require(!posix_memalign(&block, kAlignment, bytes + 2 * kGuardBytes), "out of memory");
     char* data = static_cast<char*>(block) + kGuardBytes;
     std::memset(data, kPoison, bytes);
     write_guards(data, bytes);
     allocations[data] = {bytes, on_host};
+    usage.bytes += bytes, ++usage.allocations;
     *result = data;
   });
+  return fits ? status : kOutOfMemory;
 }
 
 int release(char* data, bool on_host) {
@@ -70,6 +76,7 @@ int release(char* data, bool on_host) {
     require(found != allocations.end() && found->second.on_host == on_host, "a bad free");
     const size_t bytes = found->second.bytes;
     allocations.erase(found);
+    usage.bytes -= bytes, --usage.allocations;
     check_guards(data, bytes);
     std::fill_n(static_cast<volatile char*>(data), std::min<size_t>(bytes, 1 << 20), kPoison);
     std::free(data - kGuardBytes);
@@ -101,6 +108,8 @@ void check_range(const void* address, size_t bytes) {
   --found;
   require(begin + bytes <= found->first + found->second.bytes, "a range outside device memory");
 }
+
+EXPORT void simulator_limit_memory(long bytes) { most_bytes = bytes ? bytes : LONG_MAX; }
 
 EXPORT int hipMalloc(void** result, size_t bytes) { return allocate(result, bytes, false); }
 EXPORT int hipFree(char* data) { return release(data, false); }

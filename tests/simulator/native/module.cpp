@@ -2,9 +2,11 @@
 #include <dlfcn.h>
 #include <link.h>
 
+#include <algorithm>
 #include <cstring>
 #include <fstream>
 #include <list>
+#include <numeric>
 #include <vector>
 
 #include "code_object.h"
@@ -60,12 +62,15 @@ SharedMemory attach(const Module& module) {
 void run_grid(const Function& function, Dim blocks, Dim threads, const void* argument) {
   const SharedMemory shared = attach(*function.module);
   machine.blocks = blocks, machine.threads = threads;
-  for (unsigned y = 0; y < blocks.y; ++y) {
-    for (unsigned x = 0; x < blocks.x; ++x) {
-      machine.block = {x, y, 0};
-      std::memset(shared.data, 0xFF, shared.bytes);
-      run_block(*function.entry, argument, function.module->device->wave_size);
-    }
+  std::vector<size_t> order(size_t(blocks.x) * blocks.y);
+  // Seeded by the launch alone, so that a failure does not depend on the tests before it.
+  Random random(std::hash<std::string>()(function.name) + order.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::shuffle(order.begin(), order.end(), random);
+  for (const size_t block : order) {
+    machine.block = {unsigned(block % blocks.x), unsigned(block / blocks.x), 0};
+    std::memset(shared.data, 0xFF, shared.bytes);
+    run_block(*function.entry, argument, function.module->device->wave_size, random);
   }
 }
 
@@ -76,13 +81,15 @@ EXPORT int hipModuleLoadData(Module** module, const char* code) {
     CodeHeader header;
     std::memcpy(&header, code, sizeof header);
     require(header.magic == CodeHeader::kMagic, "not a code object");
-    require(header.wave_size == current_device().wave_size, "a code object for another device");
+    require(std::strstr(current_device().architecture, header.chip),
+            "a code object for another device");
     const ScratchFolder folder;
     const std::string path = folder / "kernels.so";
     std::ofstream(path, std::ios::binary).write(code + sizeof header, header.library_bytes);
     void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
     if (!library) throw std::runtime_error(dlerror());
     *module = new Module{library, path, &current_device(), {}};
+    ++usage.modules;
   });
 }
 
@@ -100,6 +107,7 @@ EXPORT int hipModuleUnload(Module* module) {
     drain();
     dlclose(module->library);
     delete module;
+    --usage.modules;
   });
 }
 

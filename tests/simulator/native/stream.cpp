@@ -18,6 +18,7 @@ namespace {
 
 Graph& queue = immortal<Graph>();
 thread_local Stream* capturing;
+bool skips_work = false;
 
 }  // namespace
 
@@ -39,12 +40,14 @@ void submit(Stream* stream, Work work) {
 void drain() {
   for (const Work& work : std::exchange(queue, {})) {
     try {
-      work.run();
+      if (!skips_work) work.run();
     } catch (const std::exception& error) {
       throw std::runtime_error(work.name + ": " + error.what());
     }
   }
 }
+
+EXPORT void simulator_skip_kernels(int on) { skips_work = on; }
 
 EXPORT int hipStreamCreateWithFlags(Stream** stream, unsigned) {
   return guarded([&] { *stream = new Stream; });
@@ -59,7 +62,7 @@ EXPORT int hipStreamSynchronize(Stream*) {
     forbid_in_capture("a synchronisation");
     trace("synchronise");
     drain();
-    check_guard_zones();
+    if (!skips_work) check_guard_zones();
   });
 }
 
@@ -76,11 +79,12 @@ EXPORT int hipStreamEndCapture(Stream* stream, Graph** graph) {
     require(stream && stream == capturing, "the stream is not capturing");
     capturing = nullptr;
     *graph = new Graph(std::exchange(stream->captured, {}));
+    ++usage.graphs;
   });
 }
 
 EXPORT int hipGraphInstantiateWithFlags(Graph** executable, Graph* graph, unsigned long long) {
-  return guarded([&] { *executable = new Graph(*graph); });
+  return guarded([&] { *executable = new Graph(*graph), ++usage.graphs; });
 }
 
 EXPORT int hipGraphLaunch(Graph* executable, Stream*) {
@@ -95,7 +99,7 @@ EXPORT int hipGraphLaunch(Graph* executable, Stream*) {
 }
 
 EXPORT int hipGraphDestroy(Graph* graph) {
-  return guarded([&] { delete graph; });
+  return guarded([&] { delete graph, --usage.graphs; });
 }
 
 EXPORT int hipGraphExecDestroy(Graph* executable) { return hipGraphDestroy(executable); }
