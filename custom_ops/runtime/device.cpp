@@ -1,5 +1,7 @@
 #include "runtime/device.h"
 
+#include <utility>
+
 #include "runtime/blas.h"
 
 namespace kvfuse::gpu {
@@ -79,8 +81,12 @@ Owned Device::allocate(size_t bytes) {
   try {
     backend_->call(backend_->allocate, &memory, std::max<size_t>(bytes, 1));
   } catch (const Error& error) {
-    throw Error(
-        text("cannot allocate ", bytes, " bytes on ", properties_.name, ": ", error.what()));
+    if (spare_.empty())
+      throw Error(
+          text("cannot allocate ", bytes, " bytes on ", properties_.name, ": ", error.what()));
+    for (const auto& [size, block] : std::exchange(spare_, {})) backend_->free(block);
+    spare_bytes_ = 0;
+    return allocate(bytes);
   }
   return own(memory, backend_->free);
 }

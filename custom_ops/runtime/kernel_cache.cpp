@@ -45,7 +45,10 @@ bool write(const fs::path& path, const std::string& bytes) {
 
 std::string compile_cached(const Compiler& compiler, const std::string& source,
                            const std::string& architecture, const Warn& warn) {
-  const std::string key = text(compiler.version(), '\n', architecture, '\n', source);
+  // Releases of hipRTC report one version, but their files' names differ.
+  std::error_code ignored;
+  const fs::path library = fs::canonical(compiler.library().path(), ignored).filename();
+  const std::string key = text(compiler.version(), library, '\n', architecture, '\n', source);
   const std::string stem = folder() / digest(key);
   // An entry is the binary, then a checksum of the key and the binary.
   const std::string entry = text(std::ifstream(stem + ".bin", std::ios::binary).rdbuf());
@@ -55,7 +58,12 @@ std::string compile_cached(const Compiler& compiler, const std::string& source,
   }
   // The source is kept for whoever has to read a compiler's message or a profile.
   const bool is_writable = write(stem + ".hip", source);
-  std::string binary = compiler.compile(source, architecture);
+  std::string binary;
+  try {
+    binary = compiler.compile(source, architecture);
+  } catch (const Error& error) {
+    throw Error(text(error.what(), is_writable ? "\nThe source is " + stem + ".hip" : ""));
+  }
   if (!is_writable || !write(stem + ".bin", binary + digest(key + binary)))
     warn(text("cannot write to ", folder(), ", so the kernels will be compiled again next time"));
   return binary;

@@ -1,6 +1,9 @@
 """Compiled kernels are kept on disk, and a bad cache costs only a compile."""
 
+import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -10,7 +13,14 @@ from tests.ops.layers import Layer
 from tests.ops.sequences import Sequences
 from tests.simulator.trace import tracing
 
+from .vendors import idle_compiler, idle_gpu_environment
+
 MODEL = AttentionModel([Layer("fp32", heads=1, kv_heads=1, size=8)], extras=())
+_OPEN_WHEN_TOLD = """
+import sys, kvfuse, onnxruntime
+input("ready\\n")
+kvfuse.session(sys.argv[1], "gpu:0")
+"""
 
 
 def run_with(cache, device="gpu:0"):
@@ -61,6 +71,40 @@ def test_a_damaged_binary_is_replaced(cache, damage):
     run_with(cache)
     assert entries(cache).keys() == before.keys()
     assert entries(cache)[binary.name] != before[binary.name]
+
+
+def test_two_processes_that_write_one_entry_at_once_leave_it_whole(tmp_path):
+    command = [sys.executable, "-c", _OPEN_WHEN_TOLD, MODEL.rewritten]
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    environment = os.environ | {"KVFUSE_CACHE": str(tmp_path)}
+    writers = [subprocess.Popen(command, env=environment, **pipes) for _ in range(2)]
+    for writer in writers:
+        writer.stdout.readline()
+    for writer in writers:
+        writer.stdin.write(b"\n")
+        writer.stdin.flush()
+    for writer in writers:
+        assert b"cannot write" not in writer.communicate()[1]
+        assert writer.returncode == 0
+    written = entries(tmp_path)
+    assert sorted(name.rpartition(".")[2] for name in written) == ["bin", "hip"]
+    run_with(tmp_path)
+    assert entries(tmp_path) == written
+
+
+def test_another_release_of_hiprtc_compiles_again(tmp_path):
+    counts = []
+    for release in ("6.3", "6.4"):
+        library = tmp_path / release / f"libhiprtc.so.{release}"
+        library.parent.mkdir()
+        shutil.copy(idle_compiler() / "libhiprtc.so", library)
+        library.with_name("libhiprtc.so").symlink_to(library)
+        variables = {"KVFUSE_CACHE": str(tmp_path), "LD_LIBRARY_PATH": str(library.parent)}
+        command = [sys.executable, "-c", _OPEN_WHEN_TOLD, MODEL.rewritten]
+        environment = idle_gpu_environment("gfx1100") | variables
+        subprocess.run(command, input=b"\n", env=environment, check=True)
+        counts.append(len(entries(tmp_path)))
+    assert counts[1] == 2 * counts[0] > 0
 
 
 def test_a_cache_that_cannot_be_written_is_a_warning(tmp_path, capfd):
