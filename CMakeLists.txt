@@ -25,7 +25,7 @@ include_directories(custom_ops ${PROJECT_BINARY_DIR})
 include_directories(SYSTEM ${KVFUSE_ORT_INCLUDE})
 find_package(Threads REQUIRED)
 
-add_library(contracts OBJECT custom_ops/shared/contracts.cpp)
+add_library(contracts OBJECT custom_ops/shared/contracts.cpp custom_ops/shared/sparse_contracts.cpp)
 
 file(GLOB cpu_sources CONFIGURE_DEPENDS custom_ops/cpu/*.cpp)
 list(FILTER cpu_sources EXCLUDE REGEX simd_kernels)
@@ -45,11 +45,11 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
 endif()
 
 # The kernels are compiled when a session starts, so the provider carries their source.
-set(kernel_headers shared/bounds.h hip/params.h hip/vendor.h hip/block.h hip/common.h hip/locate.h
-    hip/pointwise.h hip/norm.h hip/weights.h hip/slots.h hip/append.h hip/epilogue.h
-    hip/project.h hip/tile.h hip/shared_tile.h
+set(kernel_headers shared/bounds.h shared/selection.h hip/params.h hip/vendor.h hip/block.h
+    hip/common.h hip/locate.h hip/pointwise.h hip/norm.h hip/weights.h hip/slots.h hip/append.h
+    hip/epilogue.h hip/project.h hip/tile.h hip/shared_tile.h
     hip/cache_tiles.h hip/attention.h hip/merge.h hip/decode.h hip/prefill.h hip/project_batch.h
-    hip/sample.h hip/monokernel.h)
+    hip/sample.h hip/select.h hip/slot_lists.h hip/indexer.h hip/markov.h hip/monokernel.h)
 foreach(header ${kernel_headers})
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS custom_ops/${header})
   file(READ custom_ops/${header} contents)

@@ -11,6 +11,7 @@ constexpr int kKeysPerBlock = 64;
 constexpr int kMostRows = 128;
 constexpr int kMostLanes = 16;
 constexpr int kRowPadding = 16;
+constexpr int kLargestIndexerHead = 512;
 
 // `attend` reads an fp8 element as its value divided by this, which saves a multiplication.
 constexpr float kFloat8Unit = 256;
@@ -53,6 +54,18 @@ struct AttentionTask {
   }
 };
 
+// One row's indexer logits, of the keys in some slots.
+struct IndexerTask {
+  const float *queries, *weights;  // [head_size][heads] and [heads]
+  int heads, head_size;            // the heads are padded to a multiple of kMostLanes
+  DType key_type;
+  const void* keys;
+  const int* slots;     // [count]
+  const float* scales;  // [count]
+  int count;
+  float* logits;  // out, [count]
+};
+
 struct Isa {
   int lanes;                    // head sizes and converted counts must be multiples of this
   int few_rows;                 // up to this many for each KV head, K and V are read in place
@@ -60,6 +73,9 @@ struct Isa {
   void (*attend)(const AttentionTask&);
   void (*to_float)(DType, const void* from, float* to, int count);
   void (*from_float)(DType, const float* from, void* to, int count);
+  void (*index)(const IndexerTask&);
+  // `vector` is padded with zeros to a multiple of kMostLanes.
+  void (*multiply)(DType, const void* matrix, int rows, int size, const float* vector, float* to);
 };
 
 enum class IsaLevel { kPortable, kAvx2, kAvx512 };

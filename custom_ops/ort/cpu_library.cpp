@@ -1,10 +1,11 @@
-// The custom op library: the cache ops on the CPU. ORT inlines the other ops.
+// The custom op library: the cache ops and the sparse ones on the CPU. ORT inlines the other ops.
 #include <deque>
 #include <map>
 #include <memory>
 #include <mutex>
 
 #include "cpu/kernels.h"
+#include "cpu/sparse.h"
 #include "ort/api.h"
 
 namespace kvfuse::ort {
@@ -151,6 +152,94 @@ struct AttentionKernel : Kernel {
   const cpu::Isa& isa;
 };
 
+template <bool kOfBlocks>
+struct SelectKernel : Kernel {
+  SelectKernel(const Attributes& attributes, cpu::IsaLevel level)
+      : settings(attributes, kOfBlocks), isa(cpu::select_isa(level, cpu::kMostLanes)) {}
+
+  void compute(const Context& context) const override {
+    settings.check(context.inputs);
+    const Tensor& scores = context.inputs[SelectSettings::kScores];
+    const Shape shape = with_last(scores, settings.k);
+    if constexpr (kOfBlocks) {
+      cpu::candidate_blocks(settings, context.inputs,
+                            context.output(0, DType::kInt32, shape).as<int32_t>(), context.pool());
+    } else {
+      cpu::select_top(settings, context.inputs, context.output(0, scores.type, shape),
+                      context.output(1, DType::kInt64, shape).as<int64_t>(), isa, context.pool());
+    }
+  }
+
+  SelectSettings settings;
+  const cpu::Isa& isa;
+};
+
+cpu::SlotLists slot_lists(const Context& context, int64_t rows, int64_t width) {
+  const auto list = [&](size_t index, int64_t size) {
+    return context.output(index, DType::kInt32, {size}).as<int32_t>();
+  };
+  return {int(rows), int(width), list(0, rows * width), list(1, rows), list(2, rows + 1)};
+}
+
+struct PackKernel : Kernel {
+  PackKernel(const Attributes&, cpu::IsaLevel) {}
+
+  void compute(const Context& context) const override {
+    const PageTable table = PackSettings::check(context.inputs);
+    const Tensor& indices = context.inputs[PackSettings::kIndices];
+    cpu::pack_slots(context.inputs, table,
+                    slot_lists(context, rows_of(indices), indices.shape.last()));
+  }
+};
+
+struct WindowKernel : Kernel {
+  WindowKernel(const Attributes& attributes, cpu::IsaLevel) : settings(attributes) {}
+
+  void compute(const Context& context) const override {
+    const PageTable table = settings.check(context.inputs);
+    const int64_t rows = context.inputs[WindowSettings::kRequests].shape.elements();
+    cpu::window_slots(settings, context.inputs, table, slot_lists(context, rows, settings.width()),
+                      context.output(3, DType::kInt32, {rows, settings.width()}).as<int32_t>());
+  }
+
+  WindowSettings settings;
+};
+
+template <bool kOfCandidates>
+struct IndexerKernel : Kernel {
+  IndexerKernel(const Attributes& attributes, cpu::IsaLevel level)
+      : settings(attributes, kOfCandidates), isa(cpu::select_isa(level, cpu::kMostLanes)) {}
+
+  void compute(const Context& context) const override {
+    const PageTable table = settings.check(context.inputs);
+    const Shape shape = settings.output_shape(context.inputs, table);
+    cpu::indexer_logits(
+        settings, context.inputs, table, context.output(0, DType::kFloat, shape),
+        kOfCandidates ? context.output(1, DType::kInt32, shape).as<int32_t>() : nullptr, isa,
+        context.pool());
+  }
+
+  IndexerSettings settings;
+  const cpu::Isa& isa;
+};
+
+struct MarkovKernel : Kernel {
+  MarkovKernel(const Attributes& attributes, cpu::IsaLevel level)
+      : settings(attributes), isa(cpu::select_isa(level, cpu::kMostLanes)) {}
+
+  void compute(const Context& context) const override {
+    settings.check(context.inputs);
+    const Tensor& base = context.inputs[MarkovSettings::kBase];
+    cpu::markov_sample(
+        settings, context.inputs,
+        context.output(0, DType::kInt64, {base.shape[0], settings.steps}).as<int64_t>(),
+        context.output(1, base.type, base.shape), isa, context.pool());
+  }
+
+  MarkovSettings settings;
+  const cpu::Isa& isa;
+};
+
 struct Parameter {
   DType type;
   OrtCustomOpInputOutputCharacteristic use = INPUT_OUTPUT_REQUIRED;
@@ -239,6 +328,21 @@ struct Domain {
                       {kInt32, kInt64, kBool});
     add<LocatePagesKernel>("LocatePages", level,
                            {{kAny}, {kInt32}, {kInt32}, {kInt32}, longs, caches}, {kInt32, kInt64});
+    add<SelectKernel<true>>("CandidateBlocks", level, {{kFloat}, {kInt32}}, {kInt32});
+    add<PackKernel>("PackSlots", level, {{kInt64}, {kInt32}, {kInt32}, {kAny}, flags},
+                    {kInt32, kInt32, kInt32});
+    add<WindowKernel>("WindowSlots", level, {{kInt32}, {kInt32}, {kAny}, flags, longs, ints, ints},
+                      {kInt32, kInt32, kInt32, kInt32});
+    std::vector<Parameter> indexer{{kAny}, {kAny}, {kAny}, ints, floats, ints, ints};
+    add<IndexerKernel<false>>("IndexerLogits", level, indexer, {kFloat});
+    indexer.push_back({kInt32});
+    add<IndexerKernel<true>>("CandidateLogits", level, indexer, {kFloat, kInt32});
+    for (DType type : kFloatTypes) {
+      add<SelectKernel<false>>("SelectTop", level, {{type}, ints, ints}, {type, kInt64});
+      add<MarkovKernel>("MarkovSample", level,
+                        {{type}, {kInt64}, {kAny}, {kAny}, {kFloat}, {kInt64}, {kInt64}},
+                        {kInt64, type});
+    }
     for (DType query_type : kFloatTypes) {
       for (DType cache_type : kCacheTypes) {
         const Parameter query{query_type}, fresh = optional(query_type), cache{cache_type},

@@ -22,6 +22,10 @@ enum class FaultKind : int {
   kPastLength,
   kPageOutside,
   kStalled,
+  kEndOutside,
+  kRequestOutside,
+  kBeyondTable,
+  kDraftSpan,
 };
 
 struct Fault {

@@ -5,15 +5,6 @@
 namespace kvfuse {
 namespace {
 
-constexpr int64_t kMostHeads = 4096;
-
-int bounded(const Attributes& attributes, const char* name, int64_t lowest, int64_t highest) {
-  const int64_t value = attributes.integer(name);
-  require(value >= lowest && value <= highest, name, " is ", value, ", outside ", lowest, " to ",
-          highest);
-  return static_cast<int>(value);
-}
-
 float finite_real(const Attributes& attributes, const char* name, bool may_be_negative = false) {
   const float value = attributes.real(name);
   require(std::isfinite(value), name, " is ", value, ", not a finite number");
@@ -24,11 +15,6 @@ float finite_real(const Attributes& attributes, const char* name, bool may_be_ne
 void expect_rank(const char* name, const Tensor& tensor, size_t rank) {
   require(tensor && tensor.shape.rank() == rank, name, " has shape ", tensor.shape, ", not ", rank,
           " axes");
-}
-
-void expect_per_row(const char* name, const Tensor& tensor, int64_t batch) {
-  require(!tensor || tensor.shape.elements() == batch, name, " has shape ", tensor.shape,
-          " for a batch of ", batch);
 }
 
 void expect_floats(const char* name, const Tensor& tensor, int64_t count) {
@@ -121,6 +107,17 @@ std::string describe(const Fault& fault) {
     case FaultKind::kPageOutside:
       return text("block_table is ", fault.value, " in row ", fault.row, ", column ",
                   fault.position, ": the cache has ", fault.limit, " pages");
+    case FaultKind::kEndOutside:
+      return text("ends is ", fault.value, " in row ", fault.row, ", outside 0 to ", fault.limit);
+    case FaultKind::kRequestOutside:
+      return text("requests is ", fault.value, " in row ", fault.row, ": there are ", fault.limit,
+                  " requests");
+    case FaultKind::kBeyondTable:
+      return text("token ", fault.value, " in row ", fault.row,
+                  " is outside the block table's capacity of ", fault.limit);
+    case FaultKind::kDraftSpan:
+      return text("spans goes from ", fault.value, " to ", fault.position, " in row ", fault.row,
+                  ": it must start at 0 or later, and hold 0 to ", fault.limit, " draft tokens");
     default:
       return text(length, "the slots from ", fault.position, " on do not fit the capacity of ",
                   fault.limit);
@@ -128,6 +125,18 @@ std::string describe(const Fault& fault) {
 }
 
 }  // namespace
+
+int bounded(const Attributes& attributes, const char* name, int64_t lowest, int64_t highest) {
+  const int64_t value = attributes.integer(name);
+  require(value >= lowest && value <= highest, name, " is ", value, ", outside ", lowest, " to ",
+          highest);
+  return static_cast<int>(value);
+}
+
+void expect_per_row(const char* name, const Tensor& tensor, int64_t batch) {
+  require(!tensor || tensor.shape.elements() == batch, name, " has shape ", tensor.shape,
+          " for a batch of ", batch);
+}
 
 void check_version(int64_t version) {
   require(version <= kFormatVersion, "the model uses ", kDomain, " version ", version,

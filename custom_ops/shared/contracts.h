@@ -10,6 +10,7 @@ namespace kvfuse {
 
 constexpr int64_t kLongestCache = int64_t{1} << 24;
 constexpr int64_t kLargestHeadSize = 512;
+constexpr int64_t kMostHeads = 4096;
 
 // A node's attributes. The passes write all of them, so a missing one is an error.
 class Attributes {
@@ -19,6 +20,8 @@ class Attributes {
   virtual float real(const char* name) const = 0;
 };
 
+int bounded(const Attributes& attributes, const char* name, int64_t lowest, int64_t highest);
+void expect_per_row(const char* name, const Tensor& tensor, int64_t batch);
 void check_version(int64_t version);
 void raise_if(const Fault& fault);
 

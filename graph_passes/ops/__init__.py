@@ -11,31 +11,42 @@ from onnxscript import build_function
 from .append import APPEND
 from .attention import ATTENTION
 from .definition import CONTRIB, DOMAIN, OLDEST_ONNX_OPSET, VERSION, Op, Setting
+from .indexer import CANDIDATE_LOGITS, INDEXER_LOGITS
 from .locate import LOCATE
+from .markov import MARKOV_SAMPLE
 from .pages import LOCATE_PAGES
 from .pointwise import POINTWISE
 from .project import EMBED, NORM, PROJECT
 from .rotary import ROTARY_ANGLES, ROTARY_LOOKUP
 from .sample import LAST_TOKEN, SAMPLE
+from .select import CANDIDATE_BLOCKS, SELECT_TOP
+from .slot_lists import PACK_SLOTS, WINDOW_SLOTS
 
 __all__ = [
     "APPEND",
     "ATTENTION",
+    "CANDIDATE_BLOCKS",
+    "CANDIDATE_LOGITS",
     "CONTRIB",
     "DOMAIN",
     "EMBED",
+    "INDEXER_LOGITS",
     "LAST_TOKEN",
     "LOCATE",
     "LOCATE_PAGES",
+    "MARKOV_SAMPLE",
     "NORM",
     "OLDEST_ONNX_OPSET",
     "OPS",
+    "PACK_SLOTS",
     "POINTWISE",
     "PROJECT",
     "ROTARY_ANGLES",
     "ROTARY_LOOKUP",
     "SAMPLE",
+    "SELECT_TOP",
     "VERSION",
+    "WINDOW_SLOTS",
     "Op",
     "Setting",
     "attach_functions",
@@ -57,6 +68,13 @@ OPS = {
         POINTWISE,
         LAST_TOKEN,
         SAMPLE,
+        INDEXER_LOGITS,
+        SELECT_TOP,
+        CANDIDATE_BLOCKS,
+        CANDIDATE_LOGITS,
+        PACK_SLOTS,
+        WINDOW_SLOTS,
+        MARKOV_SAMPLE,
     )
 }
 _IR_VERSION_WITH_OVERLOADS = 10

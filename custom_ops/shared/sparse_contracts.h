@@ -1,0 +1,59 @@
+// What the sparse ops demand of their attributes and shapes, on every back end.
+#pragma once
+
+#include "shared/contracts.h"
+#include "shared/selection.h"
+
+namespace kvfuse {
+
+// All axes but the last.
+int rows_of(const Tensor& tensor);
+inline Shape with_last(const Tensor& tensor, int64_t size) {
+  return tensor.shape.with(tensor.shape.rank() - 1, size);
+}
+
+// Of SelectTop, or of CandidateBlocks.
+struct SelectSettings {
+  enum { kScores, kEnds, kLabels };
+  SelectSettings(const Attributes& attributes, bool of_blocks);
+  void check(const std::vector<Tensor>& inputs) const;
+
+  int k, block_size;
+  bool sorted;
+};
+
+struct PackSettings {
+  enum { kIndices, kRequests, kTable, kCache, kValid };
+  static PageTable check(const std::vector<Tensor>& inputs);
+};
+
+struct WindowSettings {
+  enum { kRequests, kTable, kCache, kValid, kPositions, kReplayStarts, kSpans };
+  explicit WindowSettings(const Attributes& attributes);
+  PageTable check(const std::vector<Tensor>& inputs) const;
+  int width() const { return window + draft_tokens; }
+
+  int window, draft_tokens;
+};
+
+// Of IndexerLogits, or of CandidateLogits.
+struct IndexerSettings {
+  enum { kQuery, kWeights, kKeys, kEnds, kKeyScale, kTable, kRequests, kCandidates };
+  IndexerSettings(const Attributes& attributes, bool of_candidates);
+  PageTable check(const std::vector<Tensor>& inputs) const;
+  Shape output_shape(const std::vector<Tensor>& inputs, const PageTable& table) const;
+
+  int heads, size;
+  int block_size;  // 0 without candidates
+};
+
+struct MarkovSettings {
+  enum { kBase, kAnchors, kEmbedding, kProjection, kTemperatures, kSeeds, kPositions };
+  explicit MarkovSettings(const Attributes& attributes);
+  static void check_matrices(const Tensor& embedding, const Tensor& projection);
+  void check(const std::vector<Tensor>& inputs) const;
+
+  int steps;
+};
+
+}  // namespace kvfuse
