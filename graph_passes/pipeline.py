@@ -22,6 +22,7 @@ from .precision import DTYPES, convert_precision
 from .projections import fuse_projections
 from .report import Report
 from .selections import fold_selections
+from .sparse import fuse_sparse
 from .stages import fold_biases, fold_norms, pack_siblings
 
 # Given a model that is ready to run, the scales of its caches, by each past's name.
@@ -73,6 +74,7 @@ def rewrite_model(
             _finished(editor, is_in_branch=True)
         restore_choice(model.graph, merged)
     elif report.fused_layers:
+        fuse_sparse(editor)
         fuse_dense(editor)
         if dtype is not None:
             convert_precision(editor, dtype)
@@ -82,6 +84,8 @@ def rewrite_model(
         _finished(editor)
     elif dtype or kv_cache:
         raise _cannot_convert(dtype or kv_cache, report)
+    elif fuse_sparse(editor):
+        attach_functions(model)
     report.nodes_after = _count_nodes(model)
     return report
 
