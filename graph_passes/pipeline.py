@@ -74,7 +74,7 @@ def rewrite_model(
             _finished(editor, is_in_branch=True)
         restore_choice(model.graph, merged)
     elif report.fused_layers:
-        fuse_sparse(editor)
+        report.sparse_ops = fuse_sparse(editor)
         fuse_dense(editor)
         if dtype is not None:
             convert_precision(editor, dtype)
@@ -84,7 +84,8 @@ def rewrite_model(
         _finished(editor)
     elif dtype or kv_cache:
         raise _cannot_convert(dtype or kv_cache, report)
-    elif fuse_sparse(editor):
+    elif made := fuse_sparse(editor):
+        report.sparse_ops = made
         attach_functions(model)
     report.nodes_after = _count_nodes(model)
     return report

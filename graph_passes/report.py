@@ -54,12 +54,16 @@ class Report:
     nodes_after: int = 0
     declined: list[Refusal] = field(default_factory=list)
     details: list[LayerDetail] = field(default_factory=list)  # one for each of `layers`
+    sparse_ops: int = 0  # TopK nodes and indexers that were rewritten
 
     def __str__(self) -> str:
-        if not self.layers:
+        lines = [f"Rewrote {self.sparse_ops} TopK or indexer nodes."] if self.sparse_ops else []
+        if self.layers:
+            lines.insert(
+                0,
+                f"Fused {self.fused_layers} of {self.layers} attention layers; "
+                f"{self.nodes_before} nodes became {self.nodes_after}.",
+            )
+        if not lines:
             return "Nothing to fuse: the model has no attention layer with a KV cache."
-        summary = (
-            f"Fused {self.fused_layers} of {self.layers} attention layers; "
-            f"{self.nodes_before} nodes became {self.nodes_after}."
-        )
-        return "\n".join([summary, *(f"  left {refusal}" for refusal in self.declined)])
+        return "\n".join([*lines, *(f"  left {refusal}" for refusal in self.declined)])

@@ -123,7 +123,7 @@ def rewrite(
             source, destination, dtype and dtype.value, kv_cache and kv_cache.value, calibrate
         )
     show(report)
-    if not report.fused_layers:
+    if not (report.fused_layers or report.sparse_ops):
         raise typer.Exit(1)
 
 

@@ -16,7 +16,10 @@ from .signature import read_layout
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession, SessionOptions
 
-_CPU_OPS = ("Locate", "LocatePages", "Append", "Attention")
+_CPU_OPS = (
+    *("Locate", "LocatePages", "Append", "Attention", "IndexerLogits", "SelectTop"),
+    *("CandidateBlocks", "CandidateLogits", "PackSlots", "WindowSlots", "MarkovSample"),
+)
 _CPU_PROVIDER = "CPUExecutionProvider"
 _RECORDS_NODES = "session.record_ep_graph_assignment_info"
 

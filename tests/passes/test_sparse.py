@@ -84,6 +84,7 @@ def test_a_capped_k(backend, tmp_path):
 
 def test_a_second_rewrite_changes_nothing(tmp_path):
     once, _ = rewritten(top_k(tmp_path, [2, "columns"], capped))
+    assert str(kvfuse.rewrite(tmp_path / "model.onnx", once)).startswith("Rewrote 1 TopK")
     kvfuse.rewrite(once, twice := tmp_path / "twice.onnx")
     assert op_types(twice) == op_types(once)
     assert_same(once, twice, "bodies", [{"x": tied((2, 30)), "n": np.array([30])}])
