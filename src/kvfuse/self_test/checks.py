@@ -1,6 +1,6 @@
 """What is checked: every kernel, in each form that uses other instructions."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,7 +9,8 @@ import onnx_ir as ir
 
 from ..graph_passes import ops
 from ..sampling import Sampler
-from .graphs import Array, Case, Check, Graph, normal
+from .graphs import Array, Case, Check, Graph, Sizes, normal
+from .sparse_checks import sparse_checks
 
 _Type = ir.DataType
 _FP32, _FP16, _BF16, _FP8 = _Type.FLOAT, _Type.FLOAT16, _Type.BFLOAT16, _Type.FLOAT8E4M3FN
@@ -19,28 +20,6 @@ _TOLERANCES = {_FP32: 1e-4, _FP16: 4e-3, _BF16: 3e-2}
 _LAYER_TOLERANCE = 1e-2  # through several roundings to fp16
 _BLOCK, _PAGE = 32, 16
 _GATE = "Sigmoid x0;Mul x0 t0;Mul t1 x1"
-
-
-@dataclass(frozen=True)
-class Sizes:
-    """By default those of an 8B model's layer, in enough copies to overflow a GPU's caches."""
-
-    width: int = 4096
-    heads: int = 32
-    kv_heads: int = 8
-    head_size: int = 128
-    context: int = 8192
-    prompt: int = 1024
-    vocabulary: int = 128256
-    copies: int = 16
-
-    @property
-    def head_settings(self) -> dict[str, Any]:
-        return {"num_heads": self.heads, "kv_num_heads": self.kv_heads, "head_size": self.head_size}
-
-    @property
-    def qkv_widths(self) -> tuple[int, ...]:
-        return tuple(n * self.head_size for n in (self.heads, self.kv_heads, self.kv_heads))
 
 
 def all_checks(sizes: Sizes) -> list[Check]:
@@ -66,6 +45,7 @@ def all_checks(sizes: Sizes) -> list[Check]:
         _attention(sizes, _FP16, _FP8),
         _attention(sizes, _FP16, _INT8, paged=True),
         _sample(sizes),
+        *sparse_checks(sizes),
         layer,
         replace(layer, name=f"{layer.name}, monokernel", options={"monokernel": "on"}),
     ]

@@ -17,6 +17,28 @@ _OPSET = 21
 _PALETTE = 1 << 16
 
 
+@dataclass(frozen=True)
+class Sizes:
+    """By default those of an 8B model's layer, in enough copies to overflow a GPU's caches."""
+
+    width: int = 4096
+    heads: int = 32
+    kv_heads: int = 8
+    head_size: int = 128
+    context: int = 8192
+    prompt: int = 1024
+    vocabulary: int = 128256
+    copies: int = 16
+
+    @property
+    def head_settings(self) -> dict[str, Any]:
+        return {"num_heads": self.heads, "kv_num_heads": self.kv_heads, "head_size": self.head_size}
+
+    @property
+    def qkv_widths(self) -> tuple[int, ...]:
+        return tuple(n * self.head_size for n in (self.heads, self.kv_heads, self.kv_heads))
+
+
 class Case(NamedTuple):
     """One shape of a check's inputs."""
 

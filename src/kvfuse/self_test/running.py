@@ -15,8 +15,8 @@ import onnx_ir as ir
 
 from .. import devices, runtime, sessions
 from ..graph_passes import Error
-from .checks import Sizes, all_checks
-from .graphs import Array, Case, Check, Graph
+from .checks import all_checks
+from .graphs import Array, Case, Check, Graph, Sizes
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession
@@ -168,8 +168,9 @@ class _Trial:
 def _error(name: str, actual: Array, expected: Array) -> tuple[float, str]:
     """Each vector along the last axis is held to its own size, so that a small one counts too."""
     actual, expected = actual.astype(np.float64), expected.astype(np.float64)
-    size = np.maximum(np.abs(expected).max(axis=-1, keepdims=True), 1e-30)
-    errors = np.nan_to_num(np.abs(actual - expected) / size, nan=math.inf, posinf=math.inf)
+    size = np.abs(expected).max(axis=-1, keepdims=True, where=np.isfinite(expected), initial=1e-30)
+    difference = np.subtract(actual, expected, np.zeros_like(actual), where=actual != expected)
+    errors = np.nan_to_num(np.abs(difference) / size, nan=math.inf, posinf=math.inf)
     at = tuple(map(int, np.unravel_index(errors.argmax(), errors.shape)))
     return float(errors[at]), f"{name}{list(at)} is {actual[at]:.6g}, not {expected[at]:.6g}"
 
