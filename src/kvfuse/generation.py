@@ -51,6 +51,7 @@ class Generation:
             raise Error("this model takes one token a step, so it cannot check a draft")
         self.prompt_tokens = len(prompt)
         self.reused_tokens = earlier._reusable(prompt) if earlier else 0
+        self._cache.crop(self.reused_tokens)  # now, in case this one is never iterated
         self._sequence = list(prompt)
         self._end_tokens, self._sampler, self.drafter = end_tokens, sampler, drafter
         self._step_seconds = math.inf

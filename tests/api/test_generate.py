@@ -168,6 +168,16 @@ def test_a_long_prompt_goes_in_chunks(opened, monkeypatch):
     assert list(tokens) == stock.greedy(prompt, 3)
 
 
+def test_a_turn_that_never_ran_lends_no_keys(opened):
+    session = opened(samples=True)
+    first = generation.Generation(session, [1, 2, 3, 4], 3, ())
+    list(first)
+    unused = generation.Generation(session, [1, 7, 8, 9], 3, (), first)
+    last = generation.Generation(session, [1, 7, 8, 9], 3, (), unused)
+    assert last.reused_tokens == 1
+    assert list(last) == stock.greedy([1, 7, 8, 9], 3)
+
+
 def test_a_seed_repeats_the_text(command, rewritten):
     def text(*flags):
         return command(
