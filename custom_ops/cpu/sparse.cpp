@@ -150,6 +150,31 @@ void window_slots(const WindowSettings& settings, const Inputs& inputs, const Pa
   });
 }
 
+void slot_attention(const SlotAttentionSettings& settings, const Inputs& inputs,
+                    const SlotAttentionSettings::Lists& lists, const Tensor& output, const Isa& isa,
+                    const ParallelFor& parallel_for) {
+  std::vector<int> pages(int64_t{lists.rows} * lists.width()), offsets(lists.rows + 1);
+  std::vector<Span> spans(lists.rows);
+  for (int row = 0; row < lists.rows; ++row) {
+    const RowSlots window = lists.window.of(row), selected = lists.selected.of(row);
+    raise_if(window.fault), raise_if(selected.fault);
+    int* const first = &pages[int64_t{row} * lists.width()];
+    int* const window_end = std::copy_n(window.slots, window.count, first);
+    std::sort(first, window_end);
+    int* const end =
+        std::copy_if(selected.slots, selected.slots + selected.count, window_end,
+                     [&](int slot) { return !std::binary_search(first, window_end, slot); });
+    for (const int* slot = first; slot < end; ++slot)
+      raise_if(check_slot(row, *slot, lists.slot_count));
+    spans[row] = span_of_list(int(end - first)), offsets[row + 1] = row + 1;
+  }
+  std::vector<Tensor> paged = settings.as_paged(inputs, lists);
+  paged[AttentionInputs::kSpans].data = spans.data();
+  paged[AttentionInputs::kPages].data = pages.data();
+  paged[AttentionInputs::kOffsets].data = offsets.data();
+  attention(settings.attention, paged, output, isa, parallel_for);
+}
+
 void indexer_logits(const IndexerSettings& settings, const Inputs& inputs, const PageTable& table,
                     const Tensor& logits, int32_t* tokens, const Isa& isa,
                     const ParallelFor& parallel_for) {

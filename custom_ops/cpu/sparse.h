@@ -18,6 +18,9 @@ void candidate_blocks(const SelectSettings& settings, const Inputs& inputs, int3
 void pack_slots(const Inputs& inputs, const PageTable& table, const SlotLists& lists);
 void window_slots(const WindowSettings& settings, const Inputs& inputs, const PageTable& table,
                   const SlotLists& lists, int32_t* dense);
+void slot_attention(const SlotAttentionSettings& settings, const Inputs& inputs,
+                    const SlotAttentionSettings::Lists& lists, const Tensor& output, const Isa& isa,
+                    const ParallelFor& parallel_for);
 // `tokens` is null without candidates.
 void indexer_logits(const IndexerSettings& settings, const Inputs& inputs, const PageTable& table,
                     const Tensor& logits, int32_t* tokens, const Isa& isa,

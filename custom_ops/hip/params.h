@@ -279,6 +279,14 @@ struct WindowParams {
   Verdict verdict;
 };
 
+struct JoinParams {
+  RaggedSlots selected, window;
+  int slot_count;
+  Span* spans;  // these three are the decode kernel's
+  int *pages, *offsets;
+  Verdict verdict;
+};
+
 struct IndexerParams {
   const void *query, *weights, *keys;
   const float* scales;

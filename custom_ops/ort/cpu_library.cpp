@@ -205,6 +205,21 @@ struct WindowKernel : Kernel {
   WindowSettings settings;
 };
 
+struct SlotAttentionKernel : Kernel {
+  SlotAttentionKernel(const Attributes& attributes, cpu::IsaLevel level)
+      : settings(attributes), isa(cpu::select_isa(level, settings.attention.heads.size)) {}
+
+  void compute(const Context& context) const override {
+    const auto lists = settings.check(context.inputs);
+    const Tensor& query = context.inputs[SlotAttentionSettings::kQuery];
+    cpu::slot_attention(settings, context.inputs, lists, context.output(0, query.type, query.shape),
+                        isa, context.pool());
+  }
+
+  SlotAttentionSettings settings;
+  const cpu::Isa& isa;
+};
+
 template <bool kOfCandidates>
 struct IndexerKernel : Kernel {
   IndexerKernel(const Attributes& attributes, cpu::IsaLevel level)
@@ -339,6 +354,9 @@ struct Domain {
     add<IndexerKernel<true>>("CandidateLogits", level, indexer, {kFloat, kInt32});
     for (DType type : kFloatTypes) {
       add<SelectKernel<false>>("SelectTop", level, {{type}, ints, ints}, {type, kInt64});
+      add<SlotAttentionKernel>(
+          "SlotAttention", level,
+          {{type}, {kAny}, {kAny}, {kInt32}, {kInt32}, ints, ints, any, floats, floats}, {type});
       add<MarkovKernel>("MarkovSample", level,
                         {{type}, {kInt64}, {kAny}, {kAny}, {kFloat}, {kInt64}, {kInt64}},
                         {kInt64, type});

@@ -8,7 +8,7 @@ namespace kvfuse::gpu {
 // The kernels' arguments for tensors whose shapes have been checked.
 Slots slots_of(const Operand& query, const Operand& cache, const Operand& spans,
                const Operand& pages, const Operand& offsets);
-inline Scale scale_of(const Operand& scale) {
+inline Scale scale_of(const Tensor& scale) {
   return {scale.as<float>(), scale.shape.elements() > 1};
 }
 

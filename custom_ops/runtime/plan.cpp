@@ -20,6 +20,7 @@ const std::map<std::string, Signature> kOps = {
     {"RotaryLookup", {3, 2, 2, make_rotary, nullptr}},
     {"Append", {AppendInputs::kSpans + 1, 3, 3, make_append, nullptr}},
     {"Attention", {AttentionInputs::kSpans + 1, 1, 1, make_attention, nullptr}},
+    {"SlotAttention", {5, 1, 1, make_slot_attention, nullptr}},
     {"Pointwise", {1, 1, 1, make_pointwise, nullptr}},
     {"LastToken", {2, 1, 1, make_last_token, nullptr}},
     {"Sample", {3, 1, 1, make_sample, nullptr}},

@@ -179,6 +179,7 @@ std::unique_ptr<Stage> make_locate(Builder& builder, const Node& node);
 std::unique_ptr<Stage> make_rotary(Builder& builder, const Node& node);
 std::unique_ptr<Stage> make_append(Builder& builder, const Node& node);
 std::unique_ptr<Stage> make_attention(Builder& builder, const Node& node);
+std::unique_ptr<Stage> make_slot_attention(Builder& builder, const Node& node);
 std::unique_ptr<Stage> make_pointwise(Builder& builder, const Node& node);
 std::unique_ptr<Stage> make_last_token(Builder& builder, const Node& node);
 std::unique_ptr<Stage> make_sample(Builder& builder, const Node& node);

@@ -26,6 +26,8 @@ enum class FaultKind : int {
   kRequestOutside,
   kBeyondTable,
   kDraftSpan,
+  kListOffsets,
+  kSlotOutside,
 };
 
 struct Fault {

@@ -118,6 +118,12 @@ std::string describe(const Fault& fault) {
     case FaultKind::kDraftSpan:
       return text("spans goes from ", fault.value, " to ", fault.position, " in row ", fault.row,
                   ": it must start at 0 or later, and hold 0 to ", fault.limit, " draft tokens");
+    case FaultKind::kListOffsets:
+      return text("a slot list's offsets go from ", fault.value, " to ", fault.position, " in row ",
+                  fault.row, ": they must lie in the list, and rise by 0 to ", fault.limit);
+    case FaultKind::kSlotOutside:
+      return text("slot ", fault.value, " in row ", fault.row, " is outside the cache's ",
+                  fault.limit, " slots");
     default:
       return text(length, "the slots from ", fault.position, " on do not fit the capacity of ",
                   fault.limit);
@@ -271,12 +277,12 @@ void AppendSettings::check(const std::vector<Tensor>& inputs) const {
   check_scale("v_scale", inputs[In::kValueScale], past, heads);
 }
 
-AttentionSettings::AttentionSettings(const Attributes& attributes)
+AttentionSettings::AttentionSettings(const Attributes& attributes, bool of_lists)
     : heads(attributes),
       scale(finite_real(attributes, "scale", /*may_be_negative=*/true)),
       softcap(finite_real(attributes, "softcap")),
-      window(bounded(attributes, "window", 0, INT32_MAX)),
-      causal(attributes.integer("causal") != 0) {}
+      window(of_lists ? 0 : bounded(attributes, "window", 0, INT32_MAX)),
+      causal(!of_lists && attributes.integer("causal") != 0) {}
 
 void AttentionSettings::check(const std::vector<Tensor>& inputs) const {
   using In = AttentionInputs;

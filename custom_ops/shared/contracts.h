@@ -111,7 +111,7 @@ struct AppendSettings {
 };
 
 struct AttentionSettings {
-  explicit AttentionSettings(const Attributes& attributes);
+  explicit AttentionSettings(const Attributes& attributes, bool of_lists = false);
   void check(const std::vector<Tensor>& inputs) const;
 
   Heads heads;

@@ -97,6 +97,35 @@ struct Windows {
   }
 };
 
+// A row's part of a list: none after a fault.
+struct RowSlots {
+  const int* slots;
+  int count;
+  Fault fault;
+};
+
+// What PackSlots or WindowSlots gave, or so the caller says.
+struct RaggedSlots {
+  const int *slots, *offsets;  // null if the list is omitted
+  int size, width;             // of the list, and of a row at most
+
+  constexpr RowSlots of(int row) const {
+    if (!offsets) return {};
+    const int first = offsets[row], end = offsets[row + 1];
+    if (first >= 0 && first <= end && end <= size && end - first <= width)
+      return {slots + first, end - first, {}};
+    return {nullptr, 0, {FaultKind::kListOffsets, row, first, width, end}};
+  }
+};
+
+constexpr Fault check_slot(int row, int slot, int slot_count) {
+  if (slot >= 0 && slot < slot_count) return {};
+  return {FaultKind::kSlotOutside, row, slot, slot_count, 0};
+}
+
+// Of a row whose one token sees `count` slots.
+constexpr Span span_of_list(int count) { return {count ? count - 1 : 0, count}; }
+
 // The token that a place among a row's candidate blocks stands for, or kHole.
 constexpr int candidate_token(const int* candidates, int block_size, int place, int end) {
   const long long token =

@@ -19,6 +19,15 @@ PageTable paged_table(const Tensor& table, const Tensor& cache) {
           int(cache.shape[0])};
 }
 
+RaggedSlots ragged(const Tensor& slots, const Tensor& offsets, int rows) {
+  require(bool(slots) == bool(offsets), "a list's slots and offsets must come together");
+  if (!slots) return {};
+  expect_shape("offsets", offsets, {rows + 1});
+  require(slots.shape.rank() == 1 && slots.shape[0] >= rows && slots.shape[0] <= kMostRows,
+          "slots has shape ", slots.shape, ", not one axis of ", rows, " to ", kMostRows);
+  return {slots.as<int>(), offsets.as<int>(), int(slots.shape[0]), int(slots.shape[0] / rows)};
+}
+
 }  // namespace
 
 int rows_of(const Tensor& tensor) {
@@ -68,6 +77,45 @@ PageTable WindowSettings::check(const std::vector<Tensor>& inputs) const {
   expect_per_row("replay_starts", inputs[kReplayStarts], table.requests);
   expect_shape("spans", inputs[kSpans], {table.requests, 2});
   return table;
+}
+
+SlotAttentionSettings::Lists SlotAttentionSettings::check(const std::vector<Tensor>& inputs) const {
+  const Tensor &query = inputs[kQuery], &keys = inputs[kKeys];
+  const Heads& heads = attention.heads;
+  const int rows = rows_of(query);
+  require(rows > 0 && inputs[kSlots], "SlotAttention needs a row, and slots");
+  require((is_float(keys.type) || is_quantised(keys.type)) && inputs[kValues].type == keys.type,
+          "the caches must be of one type: a float type, fp8 or int8");
+  const bool is_dense = heads.kv == 1 && keys.shape[1] == 1;
+  expect_shape("the key cache", keys,
+               {keys.shape[0], keys.shape[1], is_dense ? keys.shape[2] : heads.kv, heads.size});
+  expect_shape("the value cache", inputs[kValues], keys.shape);
+  const int64_t slots = keys.shape.elements() / heads.kv_width();
+  require(slots > 0 && slots <= INT32_MAX, "a paged cache has ", slots, " slots, not 1 to ",
+          INT32_MAX);
+  const Lists lists{ragged(inputs[kSlots], inputs[kOffsets], rows),
+                    ragged(inputs[kWindowSlots], inputs[kWindowOffsets], rows), rows, int(slots)};
+  require(lists.selected.width <= kLongestCache - lists.window.width,
+          "the lists exceed the limit of ", kLongestCache, " slots a row");
+  attention.check(as_paged(inputs, lists));
+  return lists;
+}
+
+std::vector<Tensor> SlotAttentionSettings::as_paged(const std::vector<Tensor>& inputs,
+                                                    const Lists& lists) const {
+  using To = AttentionInputs;
+  const Tensor &query = inputs[kQuery], &keys = inputs[kKeys];
+  const Shape cache{lists.slot_count, 1, attention.heads.kv, attention.heads.size};
+  std::vector<Tensor> paged(To::kCount);
+  paged[To::kQuery] = {query.type, {lists.rows, query.shape.last()}, query.data};
+  paged[To::kKeys] = {keys.type, cache, keys.data};
+  paged[To::kValues] = {keys.type, cache, inputs[kValues].data};
+  paged[To::kSpans] = {DType::kInt32, {lists.rows, 2}, nullptr};
+  paged[To::kPages] = {DType::kInt32, {lists.rows, lists.width()}, nullptr};
+  paged[To::kOffsets] = {DType::kInt32, {lists.rows + 1}, nullptr};
+  paged[To::kSinks] = inputs[kSinks];
+  paged[To::kKeyScale] = inputs[kKeyScale], paged[To::kValueScale] = inputs[kValueScale];
+  return paged;
 }
 
 IndexerSettings::IndexerSettings(const Attributes& attributes, bool of_candidates)

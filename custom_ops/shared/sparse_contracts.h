@@ -36,6 +36,35 @@ struct WindowSettings {
   int window, draft_tokens;
 };
 
+// SlotAttention is Attention with one token a row, over pages of a single slot.
+struct SlotAttentionSettings {
+  enum {
+    kQuery,
+    kKeys,
+    kValues,
+    kSlots,
+    kOffsets,
+    kWindowSlots,
+    kWindowOffsets,
+    kSinks,
+    kKeyScale,
+    kValueScale
+  };
+  struct Lists {
+    RaggedSlots selected, window;
+    int rows, slot_count;
+
+    int width() const { return selected.width + window.width; }
+  };
+
+  explicit SlotAttentionSettings(const Attributes& attributes) : attention(attributes, true) {}
+  Lists check(const std::vector<Tensor>& inputs) const;
+  // Attention's inputs. The spans, pages and offsets have no data yet.
+  std::vector<Tensor> as_paged(const std::vector<Tensor>& inputs, const Lists& lists) const;
+
+  AttentionSettings attention;
+};
+
 // Of IndexerLogits, or of CandidateLogits.
 struct IndexerSettings {
   enum { kQuery, kWeights, kKeys, kEnds, kKeyScale, kTable, kRequests, kCandidates };

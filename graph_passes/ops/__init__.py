@@ -20,6 +20,7 @@ from .project import EMBED, NORM, PROJECT
 from .rotary import ROTARY_ANGLES, ROTARY_LOOKUP
 from .sample import LAST_TOKEN, SAMPLE
 from .select import CANDIDATE_BLOCKS, SELECT_TOP
+from .slot_attention import SLOT_ATTENTION
 from .slot_lists import PACK_SLOTS, WINDOW_SLOTS
 
 __all__ = [
@@ -45,6 +46,7 @@ __all__ = [
     "ROTARY_LOOKUP",
     "SAMPLE",
     "SELECT_TOP",
+    "SLOT_ATTENTION",
     "VERSION",
     "WINDOW_SLOTS",
     "Op",
@@ -74,6 +76,7 @@ OPS = {
         CANDIDATE_LOGITS,
         PACK_SLOTS,
         WINDOW_SLOTS,
+        SLOT_ATTENTION,
         MARKOV_SAMPLE,
     )
 }

@@ -17,7 +17,15 @@ if TYPE_CHECKING:
     from onnxruntime import InferenceSession, SessionOptions
 
 _CPU_OPS = (
-    *("Locate", "LocatePages", "Append", "Attention", "IndexerLogits", "SelectTop"),
+    *(
+        "Locate",
+        "LocatePages",
+        "Append",
+        "Attention",
+        "SlotAttention",
+        "IndexerLogits",
+        "SelectTop",
+    ),
     *("CandidateBlocks", "CandidateLogits", "PackSlots", "WindowSlots", "MarkovSample"),
 )
 _CPU_PROVIDER = "CPUExecutionProvider"

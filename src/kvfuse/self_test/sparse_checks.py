@@ -17,7 +17,13 @@ _DRAFT_TOKENS = 3
 
 
 def sparse_checks(sizes: Sizes) -> list[Check]:
-    return [_select(sizes), _indexer(sizes), _slot_lists(sizes), _markov(sizes)]
+    return [
+        _select(sizes),
+        _indexer(sizes),
+        _slot_lists(sizes),
+        _slot_attention(sizes),
+        _markov(sizes),
+    ]
 
 
 def _select(sizes: Sizes) -> Check:
@@ -87,6 +93,36 @@ def _slot_lists(sizes: Sizes) -> Check:
         return Case(f"{rows} rows", feed, feed["cache"].nbytes)
 
     return Check("PackSlots, WindowSlots", 0, build, lambda: [case(_ROWS), case(_MANY_ROWS)])
+
+
+def _slot_attention(sizes: Sizes) -> Check:
+    widths = {"": min(_SELECTED, sizes.context // 2), "window_": _WINDOW}
+
+    def build(graph: Graph) -> None:
+        (y,) = graph.node(
+            ops.SLOT_ATTENTION,
+            [_FP16],
+            graph.input("query", _FP16, 2),
+            *(graph.input(name, _FP16, 4) for name in ("keys", "values")),
+            *(graph.input(p + name, _INT32, 1) for p in widths for name in ("slots", "offsets")),
+            scale=sizes.head_size**-0.5,
+            **sizes.head_settings,
+        )
+        graph.output(y=y)
+
+    def cases() -> list[Case]:
+        random = np.random.default_rng(0)
+        cache = sizes.context // _PAGE, _PAGE, sizes.kv_heads, sizes.head_size
+        feed = {"keys": normal(_FP16, *cache), "values": normal(_FP16, *cache, seed=1)}
+        feed["query"] = normal(_FP16, _ROWS, sizes.qkv_widths[0], spread=2)
+        for prefix, width in widths.items():
+            rows = [random.permutation(sizes.context)[:width] for _ in range(_ROWS)]
+            feed[prefix + "slots"] = np.concatenate(rows, dtype=np.int32)
+            feed[prefix + "offsets"] = np.arange(_ROWS + 1, dtype=np.int32) * width
+        unlisted = sizes.context - len(np.union1d(feed["slots"], feed["window_slots"]))
+        return [Case(f"{_ROWS} rows", feed, 2 * feed["keys"].nbytes * unlisted // sizes.context)]
+
+    return Check("SlotAttention fp16", 4e-3, build, cases)
 
 
 def _markov(sizes: Sizes) -> Check:
