@@ -12,6 +12,7 @@ from .ops import APPEND, ATTENTION, DOMAIN, EMBED, LOCATE, PROJECT, ROTARY_ANGLE
 from .steps import CACHE_POSITION, MASK, POSITIONS, role
 
 METADATA_KEY = "kvfuse.layout"
+STATES = "draft_states"  # an optional output [batch, tokens, width], which a draft head reads
 
 
 @dataclass(frozen=True)

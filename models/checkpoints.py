@@ -30,10 +30,10 @@ def write_checkpoint(settings: Config, folder: Path) -> None:
     # transformers 4 would silently ignore the rotary settings as version 5 writes them.
     portable = settings | {"architectures": [type(model).__name__]}
     (folder / "config.json").write_text(json.dumps(portable))
-    _write_tokenizer(folder, config.vocab_size)
+    write_tokenizer(folder, config.vocab_size)
 
 
-def _write_tokenizer(folder: Path, vocabulary: int) -> None:
+def write_tokenizer(folder: Path, vocabulary: int) -> None:
     """One token a character, in files that transformers 4 and 5 both read."""
     characters = string.printable + "".join(map(chr, range(0xC0, 0xC0 + vocabulary)))
     tokens = [*_SPECIAL_TOKENS, *characters][:vocabulary]

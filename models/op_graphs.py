@@ -22,7 +22,7 @@ class OpGraph:
         )
 
     def constant(self, name: str, array: NDArray[Any]) -> None:
-        tensor = ir.tensor(array)
+        tensor = ir.tensor(array, name=name)
         self._values[name] = ir.val(name, tensor.dtype, array.shape, const_value=tensor)
         self._graph.register_initializer(self._values[name])
 
@@ -30,21 +30,43 @@ class OpGraph:
         self, op: ops.Op, inputs: Sequence[str], outputs: Mapping[str, DTypeLike], **settings: Any
     ) -> None:
         """An empty name omits an input. Only results named _something stay inside the model."""
-        results = {name: _typed(name, dtype) for name, dtype in outputs.items()}
-        operands = [self._values[name] if name else None for name in inputs]
         settings = {**op.attributes, **settings, "version": ops.VERSION}
-        self._graph.append(
-            ir.node(op.name, operands, settings, domain=ops.DOMAIN, outputs=list(results.values()))
-        )
-        self._graph.outputs.extend(v for name, v in results.items() if not name.startswith("_"))
-        self._values |= results
+        self._add(ops.DOMAIN, op.name, inputs, outputs, settings)
 
-    def save(self, path: Path) -> Path:
+    def standard(
+        self, op_type: str, inputs: Sequence[str], output: str, dtype: DTypeLike, **settings: Any
+    ) -> None:
+        self._add("", op_type, inputs, {output: dtype}, settings)
+
+    def declare(self, name: str, *shape: int | str) -> None:
+        self._values[name].shape = ir.Shape(shape)
+
+    def model(self) -> ir.Model:
         model = ir.Model(self._graph, ir_version=10)
         ops.attach_functions(model)
+        return model
+
+    def save(self, path: Path) -> Path:
+        model = self.model()
         with variants.numbered(model):
             ir.save(model, path)
         return path
+
+    def _add(
+        self,
+        domain: str,
+        op_type: str,
+        inputs: Sequence[str],
+        outputs: Mapping[str, DTypeLike],
+        settings: Mapping[str, Any],
+    ) -> None:
+        results = {name: _typed(name, dtype) for name, dtype in outputs.items()}
+        operands = [self._values[name] if name else None for name in inputs]
+        self._graph.append(
+            ir.node(op_type, operands, settings, domain=domain, outputs=list(results.values()))
+        )
+        self._graph.outputs.extend(v for name, v in results.items() if not name.startswith("_"))
+        self._values |= results
 
 
 def _typed(name: str, dtype: DTypeLike) -> ir.Value:

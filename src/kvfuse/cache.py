@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 from . import buffers, runtime, sessions
 from .buffers import Buffers, Run
 from .graph_passes import Error
+from .graph_passes.layout import STATES
 from .graph_passes.sampling import SEEDS, SETTINGS, TOKENS
 from .sampling import GREEDY, Sampler
 from .signature import Signature, read_layout
@@ -67,6 +68,8 @@ class KVCache:
         )
         # [batch, batch]: the leading slots that two rows have alike. None until a reorder.
         self._alike: Integers | None = None
+        # [batch, tokens, width] of the last run, if the model puts them out for a draft head.
+        self.states: NDArray[Any] | None = None
 
     @property
     def batch(self) -> int:
@@ -251,9 +254,20 @@ class KVCache:
             for name, value in inputs.items():
                 binding.bind_cpu_input(name, value)
             binding.bind_output(output, "cpu", 0, element_type, result.shape, result.ctypes.data)
+            states = self._bound_states(step, binding)
             self.session.run_with_iobinding(binding, self._run_options)
         except Exception as error:  # ORT's exceptions share no narrower base
             raise Error(self._explain(step, runtime.cause(error))) from error
+        self.states = None if states is None else step.as_given(states)
+
+    def _bound_states(self, step: Step, binding: Any) -> NDArray[Any] | None:
+        if not (tensor := self._signature.outputs.get(STATES)):
+            return None
+        if len(tensor.shape) != 3 or not (width := tensor.shape[2]):
+            raise Error(f"{STATES} must be [batch, tokens, fixed width], not {list(tensor.axes)}")
+        states = np.empty((*step.input_ids.shape, width), tensor.type.numpy())
+        binding.bind_output(STATES, "cpu", 0, int(tensor.type), states.shape, states.ctypes.data)
+        return states
 
     def _advance_rows(
         self, run: _Run, input_ids: Any, attention_mask: Any, rows: Integers

@@ -16,6 +16,7 @@ from .chat import Chat
 from .doctor import diagnose, self_test
 from .generation import Generation
 from .graph_passes import Error, files
+from .markov_head import MarkovHead
 from .plot import Plot
 from .sampling import Sampler
 from .terminal import note, progress, show, track
@@ -69,7 +70,7 @@ def generate(
     seed: Annotated[int | None, typer.Option(help="Makes the draws repeatable.")] = None,
     draft: Annotated[
         str | None,
-        typer.Option(help="A smaller model, or lookup: guesses tokens that one step then checks."),
+        typer.Option(help="A smaller model, lookup or markov: guesses tokens for a step to check."),
     ] = None,
 ) -> None:
     """Answer a prompt, or chat."""
@@ -85,8 +86,8 @@ def generate(
         raw = True
     text.encode(prompt or "", chat=not raw)  # a broken template shows before a long load
     end_tokens = text.end_tokens | configured_end_tokens(configs)
-    drafter = None if draft is None else _drafter(draft, chosen, text)
-    options = timing.turn_taking_options() if isinstance(drafter, drafts.DraftModel) else None
+    drafter = None if draft is None else _drafter(draft, source, chosen, text)
+    options = None if draft in (None, "lookup") else timing.turn_taking_options()
 
     path = store.rewritten(source, dtype and dtype.value, progress, kv_cache and kv_cache.value)
     with progress("Loading the model"):
@@ -227,9 +228,11 @@ def _source(model: str, device: devices.Device, dtype: Dtype | None) -> tuple[Pa
     return source, dtype or (None if device is devices.CPU else Dtype.fp16)
 
 
-def _drafter(draft: str, device: devices.Device, text: Tokenizer) -> drafts.Drafter:
+def _drafter(draft: str, model: Path, device: devices.Device, text: Tokenizer) -> drafts.Drafter:
     if draft == "lookup":
         return drafts.Lookup()
+    if draft == "markov":
+        return MarkovHead(model.parent, device.id, timing.turn_taking_options())
     source, dtype = _source(draft, device, None)
     folder = companions_folder(source)
     if not (folder / "tokenizer.json").is_file() or not text.has_tokens_of(Tokenizer(folder)):

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 from .cache import PREFILL_CHUNK, KVCache
 from .drafts import Drafter, shared_length
 from .graph_passes import Error
+from .graph_passes.layout import STATES
+from .markov_head import MarkovHead
 from .sampling import GREEDY, Sampler
 from .signature import read_layout
 
@@ -97,6 +99,7 @@ class Generation:
             chosen = cache.sample([sequence[first : first + chunk]], 1, self._sampler)
         if self.drafter:
             self.drafter.read(sequence)
+        self._share_state(-1)
         self.prefill_seconds += time.perf_counter() - start
         return list(chosen[0].tolist())
 
@@ -131,6 +134,14 @@ class Generation:
         drawn: list[int] = cache.sample_each([sequence[-1:] + draft], self._sampler)[0].tolist()
         accepted = shared_length(draft, drawn)
         cache.crop(len(sequence) + accepted)
+        self._share_state(accepted)
         self.drafted_tokens += len(draft)
         self.accepted_tokens += accepted
         return drawn[: accepted + 1]
+
+    def _share_state(self, token: int) -> None:
+        """`token` is the last of the step that stays in the cache."""
+        if isinstance(self.drafter, MarkovHead):
+            if (states := self._cache.states) is None:
+                raise Error(f"the model has no output {STATES}, which a Markov head reads")
+            self.drafter.state = states[:, [token]]
