@@ -26,7 +26,9 @@ PROMPTS = {
 def _opened(source: str, args: argparse.Namespace) -> "InferenceSession":
     with tempfile.TemporaryDirectory() as folder:
         kvfuse.rewrite(export(args.exporter, source), folder)
-        return kvfuse.session(folder, args.device, timing.turn_taking_options(), samples=True)
+        options = timing.turn_taking_options()
+        options.intra_op_num_threads = args.threads
+        return kvfuse.session(folder, args.device, options, samples=True)
 
 
 def main() -> None:
@@ -37,6 +39,7 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--tokens", type=int, default=96)
     parser.add_argument("--turns", type=int, default=3)
+    parser.add_argument("--threads", type=int, default=0, help="0 leaves the choice to ORT")
     args = parser.parse_args()
 
     session, text = _opened(args.source, args), Tokenizer(export(args.exporter, args.source))
