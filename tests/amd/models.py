@@ -3,6 +3,7 @@
 import dataclasses
 
 import kvfuse
+from benchmarks import sparse_cases
 from models.seeded import SHAPES, write_llama
 from tests.ops.attention_models import AttentionModel
 from tests.ops.layers import Layer
@@ -17,6 +18,14 @@ PAGED = PagedModel(
         Layer(**_HEADS_OF_8B, packed=True, rotary=128, cache="fp8", scales="tensor"),
     ]
 )
+
+
+def sparse(folder):
+    """No kernel depends on the context or on the vocabulary, so those are short."""
+    folder.mkdir()
+    cases = sparse_cases.cases(sparse_cases.Sizes(vocabulary=1024, contexts=(1 << 14,) * 3))
+    by_name = {case.name: case for case in cases}
+    return [case.save(folder / f"{number}.onnx") for number, case in enumerate(by_name.values())]
 
 
 def one_layer(folder, shape, dtype="fp16", bits=0, kv_cache=None, vocabulary=256):

@@ -25,6 +25,7 @@ WIDE_LOAD = r"global_load_(dwordx4|b128)"
 MOST_SCRATCH_BYTES = {"prefill": 128, "monokernel": 512}
 ELEMENT_BYTES = {"Fp8": 1, "Half": 2, "BFloat": 2}
 
+FUNCTIONS = "decode prefill project_rows project_batch sample indexer_logits markov_step"
 ATTENTION = r"decode|prefill"
 PROJECTIONS = r"project_rows|project_batch.*, 1, \d+>\(p\)|project_batch.*CacheEpilogue"
 
@@ -32,6 +33,7 @@ PROJECTIONS = r"project_rows|project_batch.*, 1, \d+>\(p\)|project_batch.*CacheE
 def chosen_models(folder, exhaustive):
     """Each model, a pattern for the kernels to take of it, and whether its sizes are real."""
     folders = (folder / str(number) for number in itertools.count())
+    sparse = [(path, "", True) for path in models.sparse(next(folders))]
     if not exhaustive:
         small = models.one_layer(next(folders), "llama-3.2-1b")
         large = models.one_layer(next(folders), "llama-3.1-8b", bits=4, kv_cache="fp8")
@@ -40,6 +42,7 @@ def chosen_models(folder, exhaustive):
             (large, f"{ATTENTION}|{PROJECTIONS}", True),
             (models.PLAIN.rewritten, "decode", True),
             (models.PAGED.rewritten, "decode|append", True),
+            *sparse,
         ]
     forms = [{}, {"dtype": "bf16"}, {"bits": 4, "kv_cache": "fp8"}]
     shapes = ["smollm2-135m", "llama-3.2-1b", "llama-3.1-8b"]
@@ -50,7 +53,8 @@ def chosen_models(folder, exhaustive):
     real += [model.rewritten for model in (models.PLAIN, models.MASKED, models.PAGED)]
     others = [getattr(catalogue, name) for name in dir(catalogue) if name.isupper()]
     others += DECODERS.values()
-    return [(path, "", True) for path in real] + [(m.rewritten, "", False) for m in others]
+    unreal = [(model.rewritten, "", False) for model in others]
+    return [*unreal, *((path, "", True) for path in real), *sparse]
 
 
 @pytest.fixture(scope="module")
@@ -82,7 +86,13 @@ def fewest_instructions(kernel, wave):
         return 2 * pairs * depth, 0
     if kernel.function == "project_batch":
         return numbers[-1], numbers[-1]
-    return {"sample": (8, 0), "monokernel": (8, 8)}.get(kernel.function, (0, 0))
+    others = {
+        "sample": (8, 0),
+        "monokernel": (8, 8),
+        "indexer_logits": (2, 8),
+        "markov_step": (1, 0),
+    }
+    return others.get(kernel.function, (0, 0))
 
 
 def faults(chip, kernel, code, is_real):
@@ -107,8 +117,7 @@ def faults(chip, kernel, code, is_real):
 def test_no_spills_and_the_loads_and_products_that_were_meant(kernels, tmp_path):
     found = []
     for chip, of_chip in kernels.items():
-        functions = {kernel.function for kernel in of_chip}
-        assert functions >= {"decode", "prefill", "project_rows", "project_batch", "sample"}
+        assert {kernel.function for kernel in of_chip} >= set(FUNCTIONS.split())
         for headers in {kernel.headers for kernel in of_chip}:
             named = {f"k{n}": k for n, k in enumerate(of_chip) if k.headers == headers}
             source = headers + "".join(kernel.definition(name) for name, kernel in named.items())
