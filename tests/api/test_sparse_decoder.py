@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 import kvfuse
 from kvfuse.generation import Generation
@@ -21,6 +22,15 @@ WEIGHTS = seeded_weights(SHAPE)
 TORCH = TorchDecoder(SHAPE, WEIGHTS)
 TEXT = "Top-k and candidates drop tokens."
 TOKENS = np.random.default_rng(0).integers(256, size=40).tolist()
+
+
+@pytest.fixture(autouse=True)
+def _one_torch_thread():
+    """On tensors this small, more threads only spin."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="module")
@@ -61,6 +71,15 @@ def test_rows_of_different_lengths_at_another_size(tmp_path):
     for row, first in enumerate((0, 9)):
         expected = TorchDecoder(shape, weights).logits(rows[row, first:])
         assert_close(logits[row, first:], expected, 1e-4)
+
+
+def test_float16_where_no_rounding_can_change_a_selection(tmp_path, device):
+    shape = SparseShape(("source", "consumer"), top_k=12)
+    weights = seeded_weights(shape, np.float16)
+    session = kvfuse.session(write_sparse_decoder(tmp_path, shape, weights), device)
+    cache = kvfuse.KVCache(session, capacity=12)
+    logits = np.hstack([cache.step([TOKENS[:11]]), cache.step([TOKENS[11:12]])])
+    assert_close(logits[0], TorchDecoder(shape, weights).logits(TOKENS[:12]), 4e-3)
 
 
 def test_the_head_drafts_what_pytorchs_does(folder, sampling, device):
