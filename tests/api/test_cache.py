@@ -133,10 +133,9 @@ def test_sizes_past_the_limits(opened, batch, capacity):
         kvfuse.KVCache(opened(), batch, capacity)
 
 
-@pytest.mark.parametrize("capacity", [2**45, 2**70])
-def test_a_cache_larger_than_memory(opened, device, capacity):
+def test_a_cache_larger_than_memory(opened, device):
     with pytest.raises(kvfuse.Error, match="cannot allocate a cache of"):
-        kvfuse.KVCache(opened("optimum", device), capacity=capacity)
+        kvfuse.KVCache(opened("optimum", device), batch=2**16, capacity=2**24)
 
 
 def test_an_original_or_a_path_is_refused(rewritten):
