@@ -16,9 +16,10 @@ from .ops import DOMAIN, VERSION, variants
 
 StrPath = str | os.PathLike[str]
 
+HEAD_FILE = "markov_head.onnx"  # a draft head, beside its model
 _DEFAULT_NAME = "model.onnx"
 _HUB_FOLDER = "onnx"  # where a Hugging Face repository keeps its exports
-_COMPANIONS = ("*.json", "*.jinja", "*.txt", "*.model")
+_COMPANIONS = ("*.json", "*.jinja", "*.txt", "*.model", HEAD_FILE, f"{HEAD_FILE}.data")
 _SMALLEST_EXTERNAL_TENSOR = 4096  # bytes; ORT's shape inference cannot read external ones
 _LARGEST_PROTOBUF = 2**31
 _LFS_POINTER = re.compile(rb"version \S+git-lfs")
@@ -172,7 +173,7 @@ def output_path(source: StrPath, destination: StrPath, inputs: set[Path]) -> Pat
 
 
 def companions(folder: Path) -> list[Path]:
-    """The config and tokenizer files of the model in `folder`."""
+    """The config, tokenizer and draft head of the model in `folder`."""
     homes = [folder.absolute().parent] if folder.absolute().name == _HUB_FOLDER else []
     found = (f for home in (*homes, folder) for pattern in _COMPANIONS for f in home.glob(pattern))
     return list({file.name: file for file in found if file.is_file()}.values())
@@ -191,7 +192,8 @@ def save(model: ir.Model, path: Path, copies: Iterable[Path] = ()) -> None:
             if data.exists() and not data.stat().st_size:
                 data.unlink()
             for file in copies:
-                if not file.parent.samefile(path.parent):
+                is_replaced = file.name in (staged.name, data.name)  # a draft head is the model
+                if not is_replaced and not file.parent.samefile(path.parent):
                     shutil.copyfile(file, staged.with_name(file.name))
             _swap_in(staged, path, folder / "old")
     except OSError as error:

@@ -12,7 +12,6 @@ import onnx_ir as ir
 
 from kvfuse.graph_passes import files, ops
 from kvfuse.graph_passes.layout import METADATA_KEY, STATES, Layout
-from kvfuse.markov_head import HEAD_FILE
 
 from .checkpoints import write_tokenizer
 from .op_graphs import OpGraph
@@ -27,7 +26,7 @@ def write_sparse_decoder(folder: Path, shape: SparseShape, weights: Weights) -> 
     model = _Decoder(shape, weights).model()
     model.metadata_props[METADATA_KEY] = Layout.of(model, unfused_layers=0).to_json()
     files.save(model, folder / "model.onnx")
-    files.save(_MarkovHead(shape, weights).model(), folder / HEAD_FILE)
+    files.save(_MarkovHead(shape, weights).model(), folder / files.HEAD_FILE)
     write_tokenizer(folder, shape.vocabulary)
     return folder
 

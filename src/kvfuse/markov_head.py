@@ -9,12 +9,11 @@ from numpy.typing import NDArray
 from . import runtime, sessions
 from .drafts import LONGEST_DRAFT
 from .graph_passes import Error
+from .graph_passes.files import HEAD_FILE
 from .sampling import Sampler
 
 if TYPE_CHECKING:
     from onnxruntime import SessionOptions
-
-HEAD_FILE = "markov_head.onnx"
 
 
 class MarkovHead:

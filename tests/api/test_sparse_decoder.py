@@ -10,7 +10,8 @@ import torch
 
 import kvfuse
 from kvfuse.generation import Generation
-from kvfuse.markov_head import HEAD_FILE, MarkovHead
+from kvfuse.graph_passes.files import HEAD_FILE
+from kvfuse.markov_head import MarkovHead
 from kvfuse.text import Tokenizer
 from models.sparse_decoder import write_sparse_decoder
 from models.sparse_torch import TorchDecoder
@@ -104,6 +105,12 @@ def test_the_command(command, folder, device):
         status, out, err = command("generate", folder, TEXT, *flags)
         assert (status, out) == (0, expected)
         assert ("tokens accepted" in err) == bool(draft)
+
+
+def test_a_rewrite_takes_the_head_along(command, folder, tmp_path):
+    kvfuse.rewrite(folder, tmp_path)
+    flags = TEXT, "--raw", "--device=cpu", "--max-tokens=10", "--draft=markov"
+    assert command("generate", tmp_path, *flags)[:2] == (0, command("generate", folder, *flags)[1])
 
 
 def test_a_model_with_no_markov_head(command, folder, rewritten, tmp_path):
