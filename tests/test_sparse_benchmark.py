@@ -2,6 +2,7 @@
 
 import pytest
 
+from benchmarks.gpu_draft_head import Head
 from benchmarks.sparse_cases import Sizes, cases
 from tests.simulator.trace import tracing
 
@@ -22,3 +23,15 @@ def test_what_is_timed_is_one_replay_with_every_copy():
         run()
     assert trace.kinds().count("graph_launch") == 1
     assert len(trace.details("replayed")) == 3
+
+
+@pytest.mark.simulator
+def test_the_draft_head_is_right_and_one_replay_with_every_copy():
+    head = Head("gpu:0", vocabulary=100, width=64)
+    for rows in (1, 5):
+        run = head.runner(rows)  # raises if the logits are wrong
+        run()
+        with tracing() as trace:
+            run()
+        assert trace.kinds().count("graph_launch") == 1
+        assert sum(name.startswith("project") for name in trace.details("replayed")) == 2
