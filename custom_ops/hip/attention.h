@@ -23,6 +23,8 @@ struct AttentionForm {
   using Where = Addressing<kIsPaged, kKvHeads>;
   using Tiles = CacheTiles<Stored, kSize, kSlice, Where::kStride>;
   using Element = typename Tiles::Element;
+  // Softmax weights are multiplied by this, so that a long tail of small ones still counts.
+  static constexpr float kLift = kReadsSubnormalsAsZero && kSame<Element, Half> ? 0x1p14f : 1;
 };
 
 struct SlotRange {
@@ -152,7 +154,8 @@ struct Job {
   KVFUSE_DEVICE void finish(int row, int channel, Softmax<kCount> state, float tensor_scale) const {
     if constexpr (kPresent<typename Form::Sinks>)
       state.merge({most(load<typename Form::Sinks>(p.sinks, head(row)) * kLog2E, kLowest), 1});
-    const float factor = state.total == 0 ? 0 : tensor_scale * reciprocal(state.total);
+    const float factor =
+        state.total == 0 ? 0 : tensor_scale * reciprocal(state.total * Form::kLift);
     channel += first_channel;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
@@ -239,6 +242,9 @@ struct Queries {
 #pragma unroll
         for (int i = 0; i < kDepth; ++i)
           total[j] += run[i] = power_of_two((run[i] - highest) * exponent_unit(j));
+        if constexpr (Form::kLift != 1)
+#pragma unroll
+          for (float& weight : run) weight *= Form::kLift;
         weights[tile].rows[j] = pack<Element>(run);
       }
     }

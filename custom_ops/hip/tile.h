@@ -20,6 +20,12 @@ constexpr int kRowLanes = 16;
 constexpr int kGroups = kWave / kRowLanes, kDepth = kSide / kGroups;
 constexpr int kHeldRows = kSide / kRowLanes;
 
+#ifdef __gfx90a__
+constexpr bool kReadsSubnormalsAsZero = true;
+#else
+constexpr bool kReadsSubnormalsAsZero = false;
+#endif
+
 template <class T, int kRows = kSide>
 struct Operand {
   Packed<kDepth * sizeof(T) / 4> rows[kRows / kRowLanes];

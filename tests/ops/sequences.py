@@ -36,6 +36,19 @@ def start(model, backend, lengths, capacity=16, in_place=True):
     return Sequences(model, model.session(backend), lengths, capacity if in_place else None)
 
 
+def attend_to_a_sink_and_its_tail(model, backend):
+    """Slot 0 scores 11 above 2000 others, which alone have values."""
+
+    def held(kind, shape):
+        is_sink = np.arange(shape[1])[:, None] == 0
+        return np.broadcast_to(is_sink * 11 / shape[2] ** 0.5 if kind == "key" else ~is_sink, shape)
+
+    rows = start(model, backend, [2001], 2100)
+    rows.fill(held)
+    for tokens in (1, 70):
+        rows.step(tokens, sample=lambda name, shape: name != "k")
+
+
 class Sequences:
     """Rows that begin with `lengths` random tokens; every other slot is poisoned.
 

@@ -7,7 +7,7 @@ import pytest
 
 from .attention_models import AttentionModel
 from .catalogue import BARE, CONCAT, COUNTED, EVERYDAY, HEAD_SHAPES
-from .sequences import Sequences, both_ways, start
+from .sequences import attend_to_a_sink_and_its_tail, Sequences, both_ways, start
 
 
 @pytest.mark.parametrize("model", [EVERYDAY, COUNTED, CONCAT], ids=["seqlens", "ones", "concat"])
@@ -88,6 +88,10 @@ def test_each_slot_of_a_long_past_counts_once(backend):
     rows = start(EVERYDAY, backend, [2049], 2100)
     rows.fill(_one_hot_slots)
     rows.step(1, sample=lambda name, shape: 0)
+
+
+def test_a_long_tail_of_small_weights_counts(backend):
+    attend_to_a_sink_and_its_tail(BARE, backend)
 
 
 @pytest.mark.parametrize("sign", [1, -1])

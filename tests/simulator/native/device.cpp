@@ -10,7 +10,8 @@ namespace {
 
 constexpr Device kDevices[] = {{"kvfuse simulator (wave 32)", "gfx1100", 32},
                                {"kvfuse simulator (wave 64)", "gfx942:sramecc+:xnack-", 64},
-                               {"kvfuse simulator (gfx12)", "gfx1201", 32}};
+                               {"kvfuse simulator (gfx12)", "gfx1201", 32},
+                               {"kvfuse simulator (gfx90a)", "gfx90a", 64}};
 constexpr int kMultiprocessors = 8;
 
 // The layout of hipDeviceProp_tR0600.

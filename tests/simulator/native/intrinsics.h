@@ -19,7 +19,11 @@ inline unsigned __builtin_amdgcn_permlanex16(unsigned, unsigned x, unsigned low,
 
 namespace simulator {
 
+#ifdef __gfx90a__  // whose matrix units read subnormal halves as zero
+inline float widen(_Float16 x) { return fabsf(x) < 0x1p-14f ? 0.0f : float(x); }
+#else
 inline float widen(_Float16 x) { return x; }
+#endif
 inline float widen(short bfloat) { return __uint_as_float(unsigned(bfloat) << 16); }
 
 // C += A * B^T. Lane l holds a run of row l % 16 of A and of B, and some of column l % 16 of C.

@@ -1,26 +1,31 @@
-"""gfx12 has gfx11's wave size and a matrix layout of its own. The third simulated GPU has both."""
+"""What the further simulated GPUs add: gfx12's matrix layout, and gfx90a's lack of subnormals."""
 
 import pytest
 
 import kvfuse
 from tests.ops.attention_models import AttentionModel
 from tests.ops.layers import Layer
-from tests.ops.sequences import start
+from tests.ops.sequences import attend_to_a_sink_and_its_tail, start
 
 from .decoders import DECODERS, Conversation
 
 pytestmark = pytest.mark.simulator
 
-GFX12 = "gpu:2"
+GFX12, GFX90A = "gpu:2", "gpu:3"
 ATTENTION = AttentionModel(
     [Layer("fp16", size=128, cache="fp8", scales="channel"), Layer("bf16", size=32, window=20)]
 )
 
 
-def test_decode_and_prefill_attention():
-    rows = start(ATTENTION, GFX12, [150, 3], capacity=256)
+@pytest.mark.parametrize("chip", [GFX12, GFX90A])
+def test_decode_and_prefill_attention(chip):
+    rows = start(ATTENTION, chip, [150, 3], capacity=256)
     for tokens in (1, 5, 70):
         rows.step(tokens)
+
+
+def test_softmax_weights_below_the_normal_halves():
+    attend_to_a_sink_and_its_tail(ATTENTION, GFX90A)
 
 
 def test_a_decoder_on_matrix_units():
