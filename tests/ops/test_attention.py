@@ -7,7 +7,7 @@ import pytest
 
 from .attention_models import AttentionModel
 from .catalogue import BARE, CONCAT, COUNTED, EVERYDAY, HEAD_SHAPES
-from .sequences import attend_to_a_sink_and_its_tail, Sequences, both_ways, start
+from .sequences import Sequences, attend_to_a_sink_and_its_tail, both_ways, start
 
 
 @pytest.mark.parametrize("model", [EVERYDAY, COUNTED, CONCAT], ids=["seqlens", "ones", "concat"])
