@@ -179,6 +179,11 @@ def companions(folder: Path) -> list[Path]:
     return list({file.name: file for file in found if file.is_file()}.values())
 
 
+def other_companions(folder: Path, own: Iterable[Path]) -> list[str]:
+    """The names of such files in `folder` that are not among `own`."""
+    return sorted({file.name for file in companions(folder)} - {file.name for file in own})
+
+
 def save(model: ir.Model, path: Path, copies: Iterable[Path] = ()) -> None:
     """Writes the model, and `copies` beside it. A failure leaves an earlier output whole."""
     try:

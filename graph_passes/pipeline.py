@@ -1,5 +1,6 @@
 """The passes, in order."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -43,8 +44,13 @@ def rewrite(
     destination = files.output_path(src, dst, files.source_files(source, model))
     with files.blamed_on(source, "cannot be rewritten; it is damaged, or this is a bug in kvfuse"):
         report = rewrite_model(model, dtype, kv_cache, fit_scales)
-        files.save(
-            model, destination, files.companions(source.parent) if Path(src).is_dir() else ()
+        copies = files.companions(source.parent) if Path(src).is_dir() else []
+        files.save(model, destination, copies)
+    if copies and (strays := files.other_companions(destination.parent, copies)):
+        warnings.warn(
+            f"{destination.parent} also holds {', '.join(strays)}, which did not come from {src}; "
+            "remove what is another model's, as it can change this one's text",
+            stacklevel=2,
         )
     return report
 

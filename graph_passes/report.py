@@ -4,6 +4,8 @@ from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
+NOTHING_TO_FUSE = "Nothing to fuse: the model has no attention layer with a KV cache."
+
 
 @dataclass(frozen=True)
 class Refusal:
@@ -65,5 +67,5 @@ class Report:
                 f"{self.nodes_before} nodes became {self.nodes_after}.",
             )
         if not lines:
-            return "Nothing to fuse: the model has no attention layer with a KV cache."
+            lines = [NOTHING_TO_FUSE]
         return "\n".join([*lines, *(f"  left {refusal}" for refusal in self.declined)])

@@ -9,7 +9,8 @@ from .graph import attribute, both_orders, is_op, only_reader, operand, optional
 from .ops import INDEXER_LOGITS, OLDEST_ONNX_OPSET, SELECT_TOP
 
 _FLOAT, _LONG = ir.DataType.FLOAT, ir.DataType.INT64
-_MOST_AXES, _LARGEST_HEAD = 6, 512  # that the kernels take
+_MOST_AXES, _LARGEST_HEAD, _MOST_HEADS = 6, 512, 4096  # that the kernels take
+_LARGEST_K = 4096  # that a GPU takes; and a cap's worth of results is made for every row
 
 # Below these, ORT's own kernels can be faster.
 _NARROWEST_ROW = 1024
@@ -44,6 +45,8 @@ def _fuse_top_k(editor: Editor, node: ir.Node) -> bool:
     k = scalar(count) or _cap(count)
     if k is None or k < 1:
         raise Declined(node, "its k is not a positive constant, nor capped by one")
+    if k > _LARGEST_K:
+        raise Declined(node, f"its k may be above {_LARGEST_K}")
     if not isinstance(width, int) and k < _FEWEST_OF_ANY_ROW:
         raise Declined(node, f"ORT selects {k:.0f} faster if the rows turn out narrow")
     if not attribute(node, "largest", 1):
@@ -69,9 +72,11 @@ def _cap(count: ir.Value) -> float | None:
 
 
 def _ends(editor: Editor, scores: ir.Value, count: ir.Value) -> ir.Value:
-    """The rows' width; or a `count` above it, which stays an error."""
+    """The rows' width; or a `count` above it or below 0, which stays an error."""
     shape, last = editor.standard("Shape", _LONG, scores), _ints(editor, -1)
     end = editor.standard("Max", _LONG, editor.standard("Gather", _LONG, shape, last), count)
+    is_negative = editor.standard("Less", ir.DataType.BOOL, count, _ints(editor, 0))
+    end = editor.standard("Where", _LONG, is_negative, last, end)
     rows = _slice(editor, shape, _ints(editor, 0), last)
     return editor.cast(editor.standard("Expand", _LONG, end, rows), ir.DataType.INT32)
 
@@ -96,8 +101,8 @@ def _fuse_indexer(editor: Editor, relu: ir.Node) -> bool:
         return False
     if keys.shape[0] != batch or not (isinstance(heads, int) and isinstance(size, int)):
         return False
-    if size > _LARGEST_HEAD:
-        raise Declined(relu, f"the indexer's head size of {size} is above {_LARGEST_HEAD}")
+    if size > _LARGEST_HEAD or heads > _MOST_HEADS:
+        raise Declined(relu, f"an indexer may have up to {_MOST_HEADS} heads of {_LARGEST_HEAD}")
     if heads % _HEADS_A_VECTOR or heads * size < _FEWEST_CHANNELS:
         raise Declined(relu, f"ORT can be faster on an indexer with {heads} heads of {size}")
 

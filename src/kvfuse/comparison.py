@@ -17,6 +17,7 @@ from .cache import KVCache
 from .copying import CopyingCache, padding_of
 from .graph_passes import Error, files
 from .graph_passes.layout import METADATA_KEY, Layout
+from .graph_passes.ops import DOMAIN
 from .signature import Signature, read_layout
 from .slots import Flags, Integers
 
@@ -27,6 +28,7 @@ FLOAT32_LIMIT = 1e-4
 PROMPT_TOKENS = 19
 PADDED = "padded batch"
 
+_WIDEST_LIMIT = 0.1  # a wrong window or top-k can stay within a wider one
 _DECODE_STEPS = 4
 _SECOND_TURN_TOKENS = 6
 _PADDED_LENGTHS = (9, 2, 6)
@@ -53,9 +55,13 @@ class Verification:
     checks: list[Check] = field(default_factory=list)
     failed_runs: dict[str, str] = field(default_factory=dict)  # the reason, by mode
     skipped: dict[str, str] = field(default_factory=dict)  # the reason, by mode or stage
+    is_conclusive: bool = True  # False if the original's own error could hide a wrong model
 
     @property
     def passed(self) -> bool:
+        return self.is_conclusive and self._is_within_limit()
+
+    def _is_within_limit(self) -> bool:
         return not self.failed_runs and all(check.passed for check in self.checks)
 
     def worst(self, mode: str | None = None) -> float:
@@ -77,7 +83,13 @@ class Verification:
         lines += [f"Skipped {what}: {reason}" for what, reason in self.skipped.items()]
         verdict = "The logits match" if self.passed else "MISMATCH"
         own = f"; the original's own is {self.own_error:.1e}" if self.own_error else ""
-        return "\n".join([*lines, f"{verdict}: the relative error may be {self.limit:.1e}{own}."])
+        summary = f"{verdict}: the relative error may be {self.limit:.1e}{own}."
+        if self._is_within_limit() and not self.is_conclusive:
+            summary = (
+                f"INCONCLUSIVE: rounding alone moves the original's logits by {self.own_error:.1e}"
+                ", which could hide a wrong model. Verify in float32, or give a --tolerance."
+            )
+        return "\n".join([*lines, summary])
 
 
 class _Turn(NamedTuple):
@@ -113,6 +125,7 @@ def verify(
     reference, own_error = _reference(source, before, after, script)
     limit = tolerance or max(FLOAT32_LIMIT, 2 * (own_error or 0))
     verification = Verification(chosen, limit, own_error, skipped=dict(script.skipped))
+    verification.is_conclusive = tolerance is not None or limit <= _WIDEST_LIMIT
 
     def check(mode: str, run: Callable[[], Logits]) -> None:
         try:
@@ -137,6 +150,8 @@ def verify(
 def _layout(original: ir.Model, rewritten: ir.Model, tolerance: float | None) -> Layout:
     if METADATA_KEY in original.metadata_props and METADATA_KEY not in rewritten.metadata_props:
         raise Error("name the original first, and then the rewritten model")
+    if DOMAIN in rewritten.opset_imports and METADATA_KEY not in rewritten.metadata_props:
+        raise Error("only decoders can be verified, and no attention layer of this model is fused")
     layout = read_layout(rewritten.metadata_props)
     for kind in ("inputs", "outputs"):
         old, new = ([v.name for v in getattr(model.graph, kind)] for model in (original, rewritten))

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from .graph_passes import Refusal, files, rewrite_model
 from .graph_passes.layout import METADATA_KEY
 from .graph_passes.ops import DOMAIN
-from .graph_passes.report import LayerDetail
+from .graph_passes.report import NOTHING_TO_FUSE, LayerDetail
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class Inspection:
     layers: list[LayerDetail]
     declined: list[Refusal]  # nodes outside attention that stay as they are
     cpu_nodes: list[CpuNode]  # those that the GPU provider has no kernel for
+    sparse_ops: int = 0  # TopK nodes and indexers that a rewrite replaces
 
     @property
     def fused_layers(self) -> int:
@@ -40,14 +41,16 @@ class Inspection:
         return sum(filter(None, sizes)) if all(sizes) else None
 
     def __str__(self) -> str:
+        sparse = [f"{self.sparse_ops} TopK or indexer nodes fuse."] if self.sparse_ops else []
+        declined = [f"Left {refusal}" for refusal in self.declined]
         if not self.layers:
-            return "Nothing to fuse: the model has no attention layer with a KV cache."
+            return "\n".join([*(sparse or [NOTHING_TO_FUSE]), *declined])
         verb = "are fused" if self.is_rewritten else "fuse"
         lines = [f"{self.fused_layers} of {len(self.layers)} attention layers {verb}."]
         for text, alike in groupby(enumerate(self.layers), lambda entry: _describe(entry[1])):
             first, *rest = (index for index, _ in alike)
             lines.append(f"  {f'layers {first}-{rest[-1]}' if rest else f'layer {first}'}: {text}")
-        lines += [f"Left {refusal}" for refusal in self.declined]
+        lines += sparse + declined
         if size := self.cache_bytes_per_token:
             lines.append(f"Cache: {size:,} bytes a token.")
         counts = Counter(node.op_type for node in self.cpu_nodes)
@@ -61,7 +64,8 @@ def inspect(path: files.StrPath) -> Inspection:
     report = rewrite_model(model)
     in_layers = {(layer.node, layer.reason) for layer in report.details}
     declined = [left for left in report.declined if (left.node, left.reason) not in in_layers]
-    return Inspection(is_rewritten, report.details, declined, list(_cpu_nodes(model.graph)))
+    cpu_nodes = list(_cpu_nodes(model.graph))
+    return Inspection(is_rewritten, report.details, declined, cpu_nodes, report.sparse_ops)
 
 
 def describe_cpu_nodes(counts: Counter[str]) -> str:

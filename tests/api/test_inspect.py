@@ -57,7 +57,8 @@ def test_an_original_and_its_rewritten_form(command, rewritten, exporter):
 def test_json(command, rewritten):
     result = json.loads(command("inspect", rewritten(dtype="fp16"), "--json").out)
     summary = {"is_rewritten": True, "fused_layers": 2, "cache_bytes_per_token": 512}
-    assert result == summary | {"layers": result["layers"], "declined": [], "cpu_nodes": []}
+    nothing_else = {"sparse_ops": 0, "declined": [], "cpu_nodes": []}
+    assert result == summary | nothing_else | {"layers": result["layers"]}
     assert [(layer["past_key"], layer["cache_type"]) for layer in result["layers"]] == [
         (f"past_key_values.{index}.key", "float16") for index in range(2)
     ]

@@ -83,6 +83,14 @@ def test_float16_where_no_rounding_can_change_a_selection(tmp_path, device):
     assert_close(logits[0], TorchDecoder(shape, weights).logits(TOKENS[:12]), 4e-3)
 
 
+def test_verify_passes_no_model_when_rounding_changes_selections(folder, tmp_path):
+    wrong = write_sparse_decoder(tmp_path / "wrong", replace(SHAPE, window=5), WEIGHTS)
+    kvfuse.rewrite(wrong, tmp_path / "half", "fp16")
+    result = kvfuse.verify(folder, tmp_path / "half", "cpu", prompt_tokens=200)
+    assert result.own_error > 0.05
+    assert not result.passed
+
+
 def test_the_head_drafts_what_pytorchs_does(folder, sampling, device):
     class Checked(MarkovHead):
         def propose(self, sequence, most, sampler):

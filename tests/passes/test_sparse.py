@@ -33,8 +33,8 @@ def top_k(folder, shape, k, dtype="fp32", **attributes):
     return graph.save(folder / "model.onnx")
 
 
-def capped(graph):
-    return graph.op("Min", graph.input("n", "int64", [1]), [20])
+def capped(graph, cap=20):
+    return graph.op("Min", graph.input("n", "int64", [1]), [cap])
 
 
 def assert_same(original, path, backend, feeds):
@@ -78,8 +78,9 @@ def test_a_capped_k(backend, tmp_path):
     sizes = [(100, 100), (7, 7), (100, 3), (100, 0)]
     feeds = [{"x": tied((2, width)), "n": np.array([n])} for width, n in sizes]
     assert_same(original, path, backend, feeds)
-    with pytest.raises(Exception, match=r"ends.is"):
-        open_session(path, backend).run(None, {"x": tied((2, 7)), "n": np.array([8])})
+    for n in (8, -1, -(2**32)):
+        with pytest.raises(Exception, match=r"ends.is"):
+            open_session(path, backend).run(None, {"x": tied((2, 7)), "n": np.array([n])})
 
 
 def test_a_second_rewrite_changes_nothing(tmp_path):
@@ -100,12 +101,24 @@ def test_a_second_rewrite_changes_nothing(tmp_path):
         ([2048], 8, {"sorted": 0}, "sorted=0"),
         ([2048], 8, {"dtype": "int64"}, "not float32"),
         ([2048], lambda graph: graph.input("k", "int64", [1]), {}, "constant"),
+        (["columns"], lambda graph: capped(graph, 2**24), {}, "above 4096"),
+        (["columns"], lambda graph: capped(graph, 2**63 - 1), {}, "above 4096"),
     ],
 )
 def test_what_is_left(tmp_path, shape, k, settings, reason):
     path, reasons = rewritten(top_k(tmp_path, shape, k, **settings))
-    assert op_types(path) == ["TopK"]
+    assert op_types(path)[-1] == "TopK"
     assert [reason in each for each in reasons] == [True] * bool(reason)
+
+
+def test_the_tools_agree_on_a_model_with_no_attention(tmp_path):
+    original = top_k(tmp_path, [2048], 8)
+    assert str(kvfuse.inspect(original)) == "1 TopK or indexer nodes fuse."
+    with pytest.raises(kvfuse.Error, match="only decoders can be verified"):
+        kvfuse.verify(original, rewritten(original)[0], "cpu")
+    left = top_k(tmp_path, [2048], 8, sorted=0)
+    assert "sorted=0" in str(kvfuse.inspect(left))
+    assert "sorted=0" in str(kvfuse.rewrite(left, tmp_path / "left.onnx"))
 
 
 def test_after_a_decoder(tmp_path):
