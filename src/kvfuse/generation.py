@@ -130,7 +130,7 @@ class Generation:
         """The model's own draws, as far as the draft foresaw them, and one more."""
         cache, sequence = self._cache, self._sequence
         draft = drafter.propose(sequence, room - 1, self._sampler)
-        draft = list(takewhile(lambda token: token < cache.vocabulary, draft))
+        draft = list(takewhile(lambda t: t < cache.vocabulary and t not in self._end_tokens, draft))
         drawn: list[int] = cache.sample_each([sequence[-1:] + draft], self._sampler)[0].tolist()
         accepted = shared_length(draft, drawn)
         cache.crop(len(sequence) + accepted)

@@ -63,6 +63,14 @@ def test_a_model_that_drafts_for_itself_is_always_right(opened, device):
         assert earlier.accepted_tokens == earlier.drafted_tokens >= 10
 
 
+def test_no_token_after_the_end_is_counted(opened):
+    session, answer = opened(samples=True), stock.greedy(PROMPT, 3, "optimum")
+    length = answer.index(answer[-1])
+    tokens = Generation(session, PROMPT, 20, answer[-1:], drafter=DraftModel(session))
+    assert list(tokens) == answer[:length]
+    assert (tokens.decode_steps, tokens.accepted_tokens) == (length, length - 1)
+
+
 def test_sampling_keeps_the_models_distribution(opened):
     """The draft is always the likeliest token; the oracle is stock ORT's two softmaxes."""
     top_k, temperature, draws = 3, 0.5, 600
