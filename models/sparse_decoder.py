@@ -1,9 +1,6 @@
-"""A seeded decoder with DeepSeek-V4.1's indexer arrangement, written in kvfuse's ops.
+"""A seeded decoder with DeepSeek-V4.1's indexer arrangement, written in kvfuse's ops."""
 
-python -m models.sparse_decoder FOLDER
-"""
-
-import sys
+import argparse
 from pathlib import Path
 from typing import Any
 
@@ -200,4 +197,6 @@ class _MarkovHead(_Weighted):
 
 
 if __name__ == "__main__":
-    write_sparse_decoder(Path(sys.argv[1]), SparseShape(), seeded_weights(SparseShape()))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    write_sparse_decoder(parser.parse_args().folder, SparseShape(), seeded_weights(SparseShape()))

@@ -247,6 +247,8 @@ def _converse(chat: Chat) -> None:
     """At a terminal, a turn that fails or is interrupted does not end the conversation."""
     if not sys.stdin.isatty():
         for line in sys.stdin.buffer:
+            if b"\0" in line:
+                raise Error("the input is not UTF-8 text; save it again in that encoding")
             if prompt := line.decode("utf-8-sig", "surrogateescape").strip():
                 _answer(chat, prompt)
         return None

@@ -17,15 +17,8 @@ if TYPE_CHECKING:
     from onnxruntime import InferenceSession, SessionOptions
 
 _CPU_OPS = (
-    *(
-        "Locate",
-        "LocatePages",
-        "Append",
-        "Attention",
-        "SlotAttention",
-        "IndexerLogits",
-        "SelectTop",
-    ),
+    *("Locate", "LocatePages", "Append", "Attention"),
+    *("SlotAttention", "IndexerLogits", "SelectTop"),
     *("CandidateBlocks", "CandidateLogits", "PackSlots", "WindowSlots", "MarkovSample"),
 )
 _CPU_PROVIDER = "CPUExecutionProvider"
@@ -45,7 +38,7 @@ def session(
     """
     ort = runtime.onnxruntime()
     gpu = devices.choose(device).ep_device
-    model = files.find_model(path)
+    model = _openable(files.find_model(path))
     loaded = files.load(model)  # names a damaged or too new file more clearly than ORT does
     if options is None:
         options = ort.SessionOptions()
@@ -66,6 +59,14 @@ def session(
         raise Error(f"{model}: {runtime.cause(error)}") from error
 
 
+def _openable(model: Path) -> Path:
+    try:
+        str(model.absolute()).encode()
+    except UnicodeEncodeError as error:
+        raise Error(f"{model}: ONNX Runtime needs a path that is UTF-8; rename it") from error
+    return model
+
+
 def _sampling_form(loaded: ir.Model, path: Path, options: "SessionOptions") -> bytes:
     read_layout(loaded.metadata_props)
     end_with_sample(loaded)
@@ -79,7 +80,7 @@ def _sampling_form(loaded: ir.Model, path: Path, options: "SessionOptions") -> b
 
 def stock_session(model: Path, options: "SessionOptions | None" = None) -> "InferenceSession":
     """Opens an ONNX file on ORT's CPU provider, with nothing of kvfuse loaded."""
-    ort = runtime.onnxruntime()
+    ort, model = runtime.onnxruntime(), _openable(model)
     options = options or ort.SessionOptions()
     options.log_severity_level = runtime.FATAL_ONLY
     try:

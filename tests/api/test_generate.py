@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import tokenizers
 
+import kvfuse
 from kvfuse import generation, store
 from models.exports import checkpoint, export
 
@@ -62,6 +63,21 @@ def test_a_chat_keeps_its_cache_between_turns(command, rewritten, monkeypatch, t
     second = answer(f"<s>user: Hi</s><s>assistant: {first[:-1]}</s><s>user: More</s><s>")[0]
     assert (status, out) == (0, first + second)
     assert re.findall(r"\((\d+) cached\)", err) == ["11"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le"])
+def test_a_chat_in_utf_16_is_refused(command, rewritten, monkeypatch, encoding):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("Hi\n".encode(encoding))))
+    status, out, err = command("generate", rewritten(), "--device=cpu")
+    assert (status, out, "not UTF-8 text" in err) == (1, "", True)
+
+
+def test_a_path_that_is_not_utf_8(rewritten, tmp_path):
+    folder = shutil.copytree(rewritten(), tmp_path / "caf\udce9")
+    with pytest.raises(kvfuse.Error, match="needs a path that is UTF-8"):
+        kvfuse.session(folder, "cpu", samples=True)
+    with pytest.raises(kvfuse.Error, match="needs a path that is UTF-8"):
+        kvfuse.verify(folder, rewritten(), "cpu")
 
 
 def test_at_a_terminal_a_refused_turn_does_not_end_the_chat(command, rewritten, monkeypatch):
