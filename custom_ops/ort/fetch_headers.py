@@ -1,6 +1,7 @@
 """Unpacks conda-forge's onnxruntime-cpp into a folder, for its headers: no wheel has them."""
 
 import asyncio
+import os
 import sys
 from pathlib import Path
 
@@ -28,3 +29,4 @@ if __name__ == "__main__":
     target = Path(sys.argv[1])
     if not (target / "include").exists():
         asyncio.run(fetch(target))
+        os._exit(0)  # rattler's threads can crash an interpreter that is shutting down
