@@ -23,7 +23,7 @@ struct AttentionForm {
   using Where = Addressing<kIsPaged, kKvHeads>;
   using Tiles = CacheTiles<Stored, kSize, kSlice, Where::kStride>;
   using Element = typename Tiles::Element;
-  // Softmax weights are multiplied by this, so that a long tail of small ones still counts.
+  // Softmax weights and scaled queries are multiplied by this, so that their small parts count.
   static constexpr float kLift = kReadsSubnormalsAsZero && kSame<Element, Half> ? 0x1p14f : 1;
 };
 
@@ -327,6 +327,7 @@ struct Queries {
       peak = reduce_row(peak, [](float a, float b) { return fmaxf(a, b); });
       const unsigned bits = __float_as_uint(least(most(peak, 0x1p-60f), 0x1p100f)) & 0x7f800000;
       unit = __uint_as_float(bits), inverse = __uint_as_float(0x7f000000 - bits);
+      if constexpr (Form::kLift != 1) unit /= Form::kLift, inverse *= Form::kLift;
     }
     inverse = scale > 0 ? inverse : scale < 0 ? -inverse : scale;
     factor[j] = scale == 0 ? 1 : fabsf(scale) * unit;

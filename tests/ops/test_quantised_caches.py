@@ -86,6 +86,10 @@ def test_every_code_is_read_as_a_value(backend, cache, tokens):
 @both_types
 @pytest.mark.parametrize("tokens", [1, 20])
 def test_every_code_is_read_as_a_key(backend, cache, tokens):
+    read_every_code_as_a_key(backend, cache, tokens)
+
+
+def read_every_code_as_a_key(backend, cache, tokens):
     """Each query channel undoes its code's size, so that every code moves the score alike."""
     codes = every_code(cache)
     rows = start(UNSCALED[cache], backend, [1] * 3, 21)

@@ -6,6 +6,7 @@ import kvfuse
 from tests.ops.attention_models import AttentionModel
 from tests.ops.layers import Layer
 from tests.ops.sequences import attend_to_a_sink_and_its_tail, start
+from tests.ops.test_quantised_caches import read_every_code_as_a_key
 
 from .decoders import DECODERS, Conversation
 
@@ -26,6 +27,11 @@ def test_decode_and_prefill_attention(chip):
 
 def test_softmax_weights_below_the_normal_halves():
     attend_to_a_sink_and_its_tail(ATTENTION, GFX90A)
+
+
+@pytest.mark.parametrize("tokens", [1, 20])
+def test_a_query_whose_channels_span_more_than_the_normal_halves(tokens):
+    read_every_code_as_a_key(GFX90A, "fp8", tokens)
 
 
 def test_a_decoder_on_matrix_units():
