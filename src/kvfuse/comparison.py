@@ -28,7 +28,7 @@ FLOAT32_LIMIT = 1e-4
 PROMPT_TOKENS = 19
 PADDED = "padded batch"
 
-_WIDEST_LIMIT = 0.1  # a wrong window or top-k can stay within a wider one
+_MOST_EXCUSED = 0.1  # a larger error may be a wrong window or top-k, however the original rounds
 _DECODE_STEPS = 4
 _SECOND_TURN_TOKENS = 6
 _PADDED_LENGTHS = (9, 2, 6)
@@ -125,7 +125,6 @@ def verify(
     reference, own_error = _reference(source, before, after, script)
     limit = tolerance or max(FLOAT32_LIMIT, 2 * (own_error or 0))
     verification = Verification(chosen, limit, own_error, skipped=dict(script.skipped))
-    verification.is_conclusive = tolerance is not None or limit <= _WIDEST_LIMIT
 
     def check(mode: str, run: Callable[[], Logits]) -> None:
         try:
@@ -144,6 +143,8 @@ def verify(
     else:
         check("in place", lambda: script.in_place(session))
     check("no library", lambda: script.copying(sessions.stock_session(result)))
+    excused = (check.error for check in verification.checks if check.passed)
+    verification.is_conclusive = tolerance is not None or max(excused, default=0) <= _MOST_EXCUSED
     return verification
 
 
