@@ -10,6 +10,7 @@ namespace kvfuse::cpu {
 namespace {
 
 constexpr int kGroupRows = 4;
+constexpr int kAnySize = 0;
 constexpr int kBlockVectors = kKeysPerBlock / kLanes;
 
 using BlockScores = float[kGroupRows][kKeysPerBlock];
@@ -47,10 +48,10 @@ template <int kVectors, int kRows, int kKeys, class T>
 }
 
 // Takes as many keys at once as make one vector of dot products.
-template <int kRows, class T>
+template <int kRows, class T, int kSize>
 inline void score_keys(const Group& group, BlockScores& scores) {
   constexpr int kKeys = kLanes / (kRows == 3 ? 4 : kRows), kTogether = kKeys < 4 ? kKeys : 4;
-  const int size = group.task.head_size;
+  const int size = kSize == kAnySize ? group.task.head_size : kSize;
   const float* queries = group.task.queries + group.first * size;
   const T* cache = static_cast<const T*>(group.task.keys) + group.head_offset;
   const T* values = static_cast<const T*>(group.task.values);
@@ -112,10 +113,10 @@ float weigh(const AttentionTask& task, const KeyBlock& block, int row, float* sc
 }
 
 // Handles the channels from `channel` on, kVectors vectors at a time and the rest more narrowly.
-template <int kRows, class T, int kVectors>
+template <int kRows, class T, int kSize, int kVectors>
 inline void add_values(const Group& group, const BlockScores& weights, const float* decay,
                        int channel) {
-  const int size = group.task.head_size;
+  const int size = kSize == kAnySize ? group.task.head_size : kSize;
   for (; channel + kVectors * kLanes <= size; channel += kVectors * kLanes) {
     const T* cache = static_cast<const T*>(group.task.values) + group.head_offset + channel;
     float* sums = group.task.sums + group.first * size + channel;
@@ -140,23 +141,25 @@ inline void add_values(const Group& group, const BlockScores& weights, const flo
     for (int r = 0; r < kRows; ++r)
       for (int v = 0; v < kVectors; ++v) store(sums + r * size + v * kLanes, sum[r][v]);
   }
-  if constexpr (kVectors > 1) add_values<kRows, T, kVectors / 2>(group, weights, decay, channel);
+  if constexpr (kVectors > 1)
+    add_values<kRows, T, kSize, kVectors / 2>(group, weights, decay, channel);
 }
 
-template <int kRows, class T>
+template <int kRows, class T, int kSize>
 void attend_group(const Group& group) {
   alignas(kCacheLine) BlockScores scores;
   float decay[kRows];
-  score_keys<kRows, T>(group, scores);
+  score_keys<kRows, T, kSize>(group, scores);
   for (int r = 0; r < kRows; ++r)
     decay[r] = weigh(group.task, group.block, group.first + r, scores[r]);
-  add_values<kRows, T, (kLanes == 16 || kRows <= 2 ? 4 : 2)>(group, scores, decay, 0);
+  add_values<kRows, T, kSize, (kLanes == 16 || kRows <= 2 ? 4 : 2)>(group, scores, decay, 0);
 }
 
-template <class T>
-void attend_head(const Group& head, int rows) {
-  constexpr void (*kGroups[kGroupRows])(const Group&) = {attend_group<1, T>, attend_group<2, T>,
-                                                         attend_group<3, T>, attend_group<4, T>};
+template <class T, int kSize>
+void attend_groups(const Group& head, int rows) {
+  constexpr void (*kGroups[kGroupRows])(const Group&) = {
+      attend_group<1, T, kSize>, attend_group<2, T, kSize>, attend_group<3, T, kSize>,
+      attend_group<4, T, kSize>};
   Group group = head;
   for (int left = (rows + kGroupRows - 1) / kGroupRows; left > 0; --left) {
     const int count = rows / left;
@@ -164,6 +167,16 @@ void attend_head(const Group& head, int rows) {
     group.first += count, rows -= count;
     group.values_ahead = group.keys_ahead = nullptr;
   }
+}
+
+// The usual head sizes get unrolled loops: on so short a row, a loop's own steps show.
+template <class T>
+void attend_head(const Group& head, int rows) {
+  if constexpr (kLanes > 4) {
+    if (head.task.head_size == 64) return attend_groups<T, 64>(head, rows);
+    if (head.task.head_size == 128) return attend_groups<T, 128>(head, rows);
+  }
+  attend_groups<T, kAnySize>(head, rows);
 }
 
 // A slot's heads lie side by side in a page. So each head fetches a share of the next block's

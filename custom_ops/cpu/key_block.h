@@ -100,7 +100,8 @@ inline void for_each_block(const AttentionTask& task, Visit visit) {
   }
 }
 
-inline void prefetch(const void* from, int bytes) {
+// GCC drops a call to a function that only prefetches.
+[[gnu::always_inline]] inline void prefetch(const void* from, int bytes) {
   for (int offset = 0; offset < bytes; offset += kCacheLine)
     __builtin_prefetch(static_cast<const char*>(from) + offset, 0, 2);
 }

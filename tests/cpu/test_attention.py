@@ -35,6 +35,14 @@ def test_head_sizes(back_end, size, cache):
         check(random_feed(settings, [66], tokens, 80, cache=cache), settings, back_end)
 
 
+@pytest.mark.parametrize("size", [64, 128])
+@pytest.mark.parametrize("cache", CACHES, ids=type_name)
+def test_the_unrolled_head_sizes(back_end, size, cache):
+    for group in (1, 2, 3, 4):
+        settings = heads(group, 1, size)
+        check(random_feed(settings, [140], 1, 150, cache=cache), settings, back_end)
+
+
 @pytest.mark.parametrize("group", [1, 2, 3, 4, 5, 7, 11, 16, 21, 33, 49, 65])
 def test_every_width_of_a_tile(back_end, group):
     settings = heads(group, 1, 32)
