@@ -245,6 +245,8 @@ def _drafter(draft: str, model: Path, device: devices.Device, text: Tokenizer) -
 
 def _converse(chat: Chat) -> None:
     """At a terminal, a turn that fails or is interrupted does not end the conversation."""
+    if sys.stdin is None:
+        raise Error("there is no prompt, and standard input is closed")
     if not sys.stdin.isatty():
         for line in sys.stdin.buffer:
             if b"\0" in line:

@@ -72,6 +72,12 @@ def test_a_chat_in_utf_16_is_refused(command, rewritten, monkeypatch, encoding):
     assert (status, out, "not UTF-8 text" in err) == (1, "", True)
 
 
+def test_a_chat_with_no_standard_input(command, rewritten, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", None)
+    status, out, err = command("generate", rewritten(), "--device=cpu")
+    assert (status, out, "standard input is closed" in err) == (1, "", True)
+
+
 def test_a_path_that_is_not_utf_8(rewritten, tmp_path):
     folder = shutil.copytree(rewritten(), tmp_path / "caf\udce9")
     with pytest.raises(kvfuse.Error, match="needs a path that is UTF-8"):
