@@ -237,8 +237,14 @@ Program::Program(Device& device, Subgraph graph, ProgramOptions options) : devic
                           state->options.warn);
   };
   const std::string binary = compile(state->plan.source());
-  const std::string monokernel =
-      wants_monokernel(device, state->options) ? compile(state->plan.monokernel_source()) : "";
+  std::string monokernel;
+  try {
+    if (wants_monokernel(device, state->options))
+      monokernel = compile(state->plan.monokernel_source());
+  } catch (const Error& error) {
+    if (state->options.monokernel == MonokernelUse::kOn) throw;
+    state->options.warn(text("the monokernel is not used: ", error.what()));
+  }
   const auto entered = device.enter();
   state->load(binary);
   if (!monokernel.empty()) state->monokernel.emplace(device, monokernel);

@@ -7,11 +7,13 @@ from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
+import onnxruntime as ort
 import pytest
 
 import kvfuse
 from kvfuse.graph_passes import ops
 from kvfuse.self_test.graphs import Graph, normal
+from tests.simulator import faults
 from tests.simulator.building import ROOT, compile_cxx
 from tests.simulator.rocm import LIBRARIES, rocm_path
 from tests.simulator.trace import take_errors, tracing
@@ -63,7 +65,13 @@ def _generate(session, token, steps):
 
 
 def _in_a_process_of_its_own(folder):
-    session = kvfuse.session(Graph(_build, 1).save(folder), "gpu:0")
+    model, options = Graph(_build, 1).save(folder), ort.SessionOptions()
+    options.add_session_config_entry("ep.kvfuse.monokernel", "off")
+    kvfuse.session(model, "gpu:0", options)  # caches the separate kernels
+    with faults.failing_compiles():
+        assert "monokernel" not in _generate(kvfuse.session(model, "gpu:0"), 3, STEPS)
+
+    session = kvfuse.session(model, "gpu:0")
     timed = _generate(session, 3, STEPS)
     assert sorted(map(timed.count, ["monokernel", "sample"])) == [3, 3 + STEPS]
     kept = _generate(session, 9, STEPS)
@@ -78,7 +86,7 @@ def _in_a_process_of_its_own(folder):
 
 
 @pytest.mark.simulator
-def test_timing_a_step_changes_no_token(tmp_path):
+def test_neither_a_failed_compile_nor_timing_changes_a_token(tmp_path, capfd):
     (tmp_path / "lib").mkdir()
     (tmp_path / "larger.cpp").write_text(_LARGER_GPU)
     runtime, *others = (rocm_path() / "lib" / name for name in LIBRARIES)
@@ -87,7 +95,9 @@ def test_timing_a_step_changes_no_token(tmp_path):
     for library in others:
         (tmp_path / "lib" / library.name).symlink_to(library)
     command = [sys.executable, "-m", __name__, tmp_path]
-    subprocess.run(command, cwd=ROOT, env=os.environ | {"ROCM_PATH": str(tmp_path)}, check=True)
+    variables = dict.fromkeys(["ROCM_PATH", "KVFUSE_CACHE"], str(tmp_path))
+    subprocess.run(command, cwd=ROOT, env=os.environ | variables, check=True)
+    assert "the monokernel is not used: hiprtc" in capfd.readouterr().err
 
 
 if __name__ == "__main__":
