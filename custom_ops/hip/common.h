@@ -172,6 +172,13 @@ KVFUSE_DEVICE float sum_lanes(float x) {
   return x;
 }
 
+template <int kLanes>
+KVFUSE_DEVICE float most_in_lanes(float x) {
+#pragma unroll
+  for (int distance = kLanes / 2; distance > 0; distance /= 2) x = most(x, exchange(x, distance));
+  return x;
+}
+
 // The sums over the wave of kCount values: lane l gets that of value l / (kWave / kCount). Each
 // exchange halves what a lane still holds.
 template <int kCount, int kLanes = kWave>
@@ -211,6 +218,38 @@ KVFUSE_DEVICE float sum_block(float x) {
 
 KVFUSE_DEVICE float most_in_block(float x) {
   return reduce_block(x, [](float a, float b) { return most(a, b); });
+}
+
+struct Scan {
+  int before, total;
+};
+
+// The sums over the threads before this one, and over the block.
+KVFUSE_DEVICE Scan scan_block(int x) {
+  __shared__ int of_wave[kWaves];
+  int through = x;
+#pragma unroll
+  for (int distance = 1; distance < kWave; distance *= 2) {
+    const int earlier = read_lane(through, most(own_lane() - distance, 0));
+    if (own_lane() >= distance) through += earlier;
+  }
+  if (own_lane() == kWave - 1) of_wave[threadIdx.x / kWave] = through;
+  __syncthreads();
+  Scan scan{through - x, 0};
+#pragma unroll
+  for (unsigned wave = 0; wave < kWaves; ++wave) {
+    if (wave < threadIdx.x / kWave) scan.before += of_wave[wave];
+    scan.total += of_wave[wave];
+  }
+  __syncthreads();
+  return scan;
+}
+
+// Calls `visit` with the number of each set bit, the lowest first.
+template <class Visit>
+KVFUSE_DEVICE void each_bit(unsigned bits, Visit visit) {
+#pragma unroll 1
+  for (; bits; bits &= bits - 1) visit(int(__ffs(bits)) - 1);
 }
 
 KVFUSE_DEVICE FeedSlot resolve(const Feed& feed) { return feed.slot ? *feed.slot : feed.fixed; }

@@ -1,4 +1,4 @@
-// Top-k by radix select. A block holds one piece of a row in registers, and keeps its k best in
+// Top-k by radix select. A block holds one piece of a row in shared memory, and keeps its k best in
 // their order. The next round does the same to the survivors, until one piece is left. So no
 // block waits for another, and ties are settled by position.
 #pragma once
@@ -6,31 +6,6 @@
 #include "hip/locate.h"
 
 namespace kvfuse {
-
-struct Scan {
-  int before, total;
-};
-
-// The sums over the threads before this one, and over the block.
-KVFUSE_DEVICE Scan scan_block(int x) {
-  __shared__ int of_wave[kWaves];
-  int through = x;
-#pragma unroll
-  for (int distance = 1; distance < kWave; distance *= 2) {
-    const int earlier = read_lane(through, most(own_lane() - distance, 0));
-    if (own_lane() >= distance) through += earlier;
-  }
-  if (own_lane() == kWave - 1) of_wave[threadIdx.x / kWave] = through;
-  __syncthreads();
-  Scan scan{through - x, 0};
-#pragma unroll
-  for (unsigned wave = 0; wave < kWaves; ++wave) {
-    if (wave < threadIdx.x / kWave) scan.before += of_wave[wave];
-    scan.total += of_wave[wave];
-  }
-  __syncthreads();
-  return scan;
-}
 
 KVFUSE_DEVICE unsigned rank_of(float score) { return rank_of_bits(__float_as_uint(score)); }
 
@@ -41,60 +16,126 @@ KVFUSE_DEVICE int checked_end(const Feed& ends, int row, int width, const Verdic
   return report(verdict, check_end(row, end, width)) ? 0 : end;
 }
 
+struct Bin {
+  int digit, count;
+  int wanted;  // of its ranks, once the higher bins are taken whole
+};
+
+struct SelectMemory {
+  static constexpr int kBins = 2048, kBinsEach = kBins / kThreads;
+  union {
+    alignas(16) unsigned ranks[kSelectPiece];
+    Entry sorted[kMostSelected];
+  };
+  union {
+    alignas(16) int bins[kBins + kWave];
+    unsigned short kept[kMostSelected];
+  };
+  Bin found;
+
+  // Fours of ranks swap places, so that the threads' runs start in different banks.
+  KVFUSE_DEVICE unsigned& rank(unsigned place) { return ranks[place ^ place / kSelectRun % 8 * 4]; }
+  KVFUSE_DEVICE int* own_bins() { return bins + kBins - (threadIdx.x + 1) * kBinsEach; }
+  KVFUSE_DEVICE void clear_bins() {
+#pragma unroll
+    for (int i = 0; i < kBinsEach; ++i) own_bins()[i] = 0;
+  }
+
+  // With no branch. What is left out goes to the lane's own spare bin, so that none waits.
+  KVFUSE_DEVICE void count(unsigned digit, bool is_counted) {
+    atomicAdd(bins + (is_counted ? digit : kBins + own_lane()), 1);
+  }
+
+  // The bin of the `wanted`-th highest rank, or with the digit -1 how many are missing.
+  KVFUSE_DEVICE Bin find_bin(int wanted) {
+    __syncthreads();
+    int counts[kBinsEach], sum = 0;
+#pragma unroll
+    for (int i = 0; i < kBinsEach; ++i) sum += counts[i] = own_bins()[i];
+    clear_bins();
+    const Scan scan = scan_block(sum);
+    if (scan.total < wanted) return {-1, 0, wanted - scan.total};
+    int left = wanted - scan.before;
+    if (left > 0 && left <= sum) {
+      Bin own{};
+#pragma unroll
+      for (int i = kBinsEach - 1; i >= 0; left -= counts[i--])
+        if (left > 0) own = {int(own_bins() - bins) + i, counts[i], left};
+      found = own;
+    }
+    __syncthreads();
+    return found;
+  }
+};
+
 // What is kept: all ranks above `rank`, and the first `ties` of those equal to it.
 struct Cut {
   unsigned rank;
   int ties;
 };
 
-struct SelectMemory {
-  static constexpr int kBins = 2048;
-  union {
-    unsigned ranks[kThreads * (kSelectRun + 1)];  // padded, so that runs start in different banks
-    Entry kept[kMostSelected];
-  };
-  alignas(16) int bins[kBins];  // the highest digit first
-  int digit, wanted, in_bin;
-};
-
-// Three digits, from the highest. Each thread adds a run of equal digits at once, so that a row of
-// -inf costs one atomic a thread.
-template <int kRun>
-KVFUSE_DEVICE Cut find_cut(const unsigned (&ranks)[kRun], int wanted, SelectMemory& memory) {
-  constexpr int kBins = SelectMemory::kBins, kEach = kBins / kThreads;
-  int* const own_bins = memory.bins + threadIdx.x * kEach;
-  unsigned floor = 0;
+// Three digits, from the highest. The first is counted already, without -inf.
+KVFUSE_DEVICE Cut find_cut(SelectMemory& memory, Bin bin, const unsigned (&ranks)[kSelectRun]) {
+  if (bin.digit < 0) return {kLowestRank, bin.wanted};
+  unsigned floor = unsigned(bin.digit) << 21;
 #pragma unroll 1
-  for (int shift = 21;; shift = most(shift - 11, 0)) {
+  for (int shift = 10; shift >= 0 && bin.count > bin.wanted; shift -= 10) {
+    const unsigned span = shift ? 1 << 21 : 1 << 10;
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) own_bins[i] = 0;
-    __syncthreads();
-    const unsigned digits = shift ? kBins : kBins / 2;
-    int run = 0;
-#pragma unroll
-    for (int i = 0; i < kRun; ++i) {
-      const unsigned digit = (ranks[i] - floor) >> shift;
-      ++run;
-      if (i + 1 < kRun && (ranks[(i + 1) % kRun] - floor) >> shift == digit) continue;
-      if (digit < digits) atomicAdd(memory.bins + (kBins - 1 - digit), run);
-      run = 0;
-    }
-    __syncthreads();
-    int counts[kEach], sum = 0;
-#pragma unroll
-    for (int i = 0; i < kEach; ++i) sum += counts[i] = own_bins[i];
-    int left = wanted - scan_block(sum).before;
-#pragma unroll
-    for (int i = 0; i < kEach; left -= counts[i++]) {
-      if (left <= 0 || left > counts[i]) continue;
-      memory.digit = kBins - 1 - (threadIdx.x * kEach + i);
-      memory.wanted = left, memory.in_bin = counts[i];
-    }
-    __syncthreads();
-    floor += unsigned(memory.digit) << shift, wanted = memory.wanted;
-    if (memory.in_bin == wanted) return {floor - 1, 0};
-    if (shift == 0) return {floor, wanted};
+    for (const unsigned rank : ranks) memory.count((rank - floor) >> shift, rank - floor < span);
+    bin = memory.find_bin(bin.wanted);
+    floor += unsigned(bin.digit) << shift;
   }
+  return bin.count > bin.wanted ? Cut{floor, bin.wanted} : Cut{most(floor - 1, kLowestRank), 0};
+}
+
+// Lists the places of the best `wanted` of `count` scores in `memory.kept`, and returns how many.
+template <class Score>
+KVFUSE_DEVICE int keep_best(SelectMemory& memory, const Score* scores, int count, int wanted,
+                            bool drops_lowest) {
+  Score own[kSelectRun];
+#pragma unroll
+  for (int n = 0; n < kSelectRun; ++n) {
+    narrow(minus_infinity(), own[n]);
+    if (n * kThreads < count - int(threadIdx.x)) own[n] = (scores + threadIdx.x)[n * kThreads];
+  }
+#pragma unroll
+  for (int n = 0; n < kSelectRun; ++n) {
+    const unsigned rank = (&memory.rank(threadIdx.x))[n * kThreads] = rank_of(widen(own[n]));
+    memory.count(rank >> 21, rank > kLowestRank);
+  }
+  // The -inf that stand past the end lose every tie, and at most `count` are wanted.
+  const Bin bin = memory.find_bin(least(wanted, count));
+
+  const unsigned run = threadIdx.x * kSelectRun;
+  unsigned ranks[kSelectRun];
+#pragma unroll
+  for (int four = 0; four < kSelectRun; four += 4) {
+    const Words words = reinterpret_cast<const Words&>(memory.rank(run + four));
+#pragma unroll
+    for (int i = 0; i < 4; ++i) ranks[four + i] = words.at[i];
+  }
+  Cut cut = find_cut(memory, bin, ranks);
+  if (drops_lowest && cut.rank == kLowestRank) cut.ties = 0;
+
+  static_assert(kSelectRun == 32, "a run is one word of bits");
+  unsigned above = 0, level = 0;
+#pragma unroll
+  for (int i = 0; i < kSelectRun; ++i) {
+    if (ranks[i] > cut.rank) above |= 1u << i;
+    if (ranks[i] == cut.rank) level |= 1u << i;
+  }
+  constexpr int kTie = 1 << 16;  // one scan counts both kinds
+  const Scan scan = scan_block(__popc(above) + kTie * __popc(level));
+  int ties = most(cut.ties - scan.before / kTie, 0), next = scan.before % kTie + cut.ties - ties;
+  if (ties >= int(__popc(level))) above |= level, ties = 0;
+#pragma unroll 1
+  for (; ties; --ties, level &= level - 1) above |= level & -level;
+#pragma unroll
+  for (int i = 0; i < kSelectRun; ++i)
+    if (above >> i & 1) memory.kept[next++] = run + i;
+  __syncthreads();
+  return scan.total % kTie + cut.ties;
 }
 
 // Bitonic, the highest first. There is room up to the next power of two.
@@ -119,6 +160,9 @@ KVFUSE_DEVICE void sort_entries(Entry* entries, int count) {
 template <class Score, class Value, bool kHasLongIds, bool kSorts>
 KVFUSE_DEVICE void select_top(const SelectParams& p) {
   start_next_kernel();
+  SelectMemory& memory = large_shared<SelectMemory>();
+  memory.clear_bins();
+  __syncthreads();
   await_inputs();
   const int row = own_block().x, first = own_block().y * kSelectPiece;
   int live = parts_of(checked_end(p.ends, row, p.columns, p.verdict), p.block_size);
@@ -127,42 +171,13 @@ KVFUSE_DEVICE void select_top(const SelectParams& p) {
   if (count <= 0 && first > 0) return;
   const Index origin = Index(row) * p.stride + first;
 
-  // Loaded side by side, and then dealt out in runs.
-  SelectMemory& memory = large_shared<SelectMemory>();
-  float scores[kSelectRun] = {};
-  if (count > 0) {
-#pragma unroll
-    for (int n = 0; n < kSelectRun; ++n)
-      scores[n] = load<Score>(p.scores, origin + least<int>(n * kThreads + threadIdx.x, count - 1));
+  const Score* scores = static_cast<const Score*>(p.scores) + origin;
+  const int kept = count > 0 ? keep_best(memory, scores, count, p.k, p.drops_lowest) : 0;
+  if constexpr (kSorts) {
+    for (int i = threadIdx.x; i < kept; i += kThreads)
+      memory.sorted[i] = entry_of(rank_of(widen(scores[memory.kept[i]])), memory.kept[i]);
+    sort_entries(memory.sorted, kept);
   }
-#pragma unroll
-  for (int n = 0; n < kSelectRun; ++n) {
-    const int place = n * kThreads + threadIdx.x;
-    memory.ranks[place + place / kSelectRun] = place < count ? rank_of(scores[n]) : 0;
-  }
-  __syncthreads();
-  unsigned ranks[kSelectRun];
-#pragma unroll
-  for (int i = 0; i < kSelectRun; ++i) ranks[i] = memory.ranks[threadIdx.x * (kSelectRun + 1) + i];
-
-  Cut cut = count > p.k ? find_cut(ranks, p.k, memory) : Cut{};
-  if (p.drops_lowest && cut.rank <= kLowestRank) cut = {kLowestRank, 0};
-
-  constexpr int kTie = 1 << 16;  // one scan counts both those above the cut and the ties
-  int counts = 0;
-#pragma unroll
-  for (int i = 0; i < kSelectRun; ++i)
-    counts += ranks[i] > cut.rank ? 1 : ranks[i] == cut.rank ? kTie : 0;
-  const Scan scan = scan_block(counts);
-  const int kept = scan.total % kTie + cut.ties;
-  int ties = most(cut.ties - scan.before / kTie, 0), next = scan.before % kTie + cut.ties - ties;
-#pragma unroll
-  for (int i = 0; i < kSelectRun; ++i) {
-    if (ranks[i] > cut.rank || (ranks[i] == cut.rank && ties-- > 0))
-      memory.kept[next++] = entry_of(ranks[i], threadIdx.x * kSelectRun + i);
-  }
-  __syncthreads();
-  if constexpr (kSorts) sort_entries(memory.kept, kept);
 
   const Index output = (Index(row) * grid_size().y + own_block().y) * p.k;
 #pragma unroll 2
@@ -170,8 +185,8 @@ KVFUSE_DEVICE void select_top(const SelectParams& p) {
     float value = minus_infinity();
     int id = kHole;
     if (i < kept) {
-      const int place = column_in(memory.kept[i]);
-      value = load<Score>(p.scores, origin + place);
+      const int place = kSorts ? column_in(memory.sorted[i]) : memory.kept[i];
+      value = widen(scores[place]);
       id = p.labels ? p.labels[origin + place] : first + place;
     }
     if (p.values) store<Value>(p.values, output + i, value);

@@ -95,6 +95,12 @@ T atomicAdd(T* address, T value) {
   return atomicExch(address, T(*address + value));
 }
 
+inline unsigned atomicInc(unsigned* address, unsigned last) {
+  return atomicExch(address, *address >= last ? 0 : *address + 1);
+}
+
+#define __popc __builtin_popcount
+#define __ffs __builtin_ffs
 #define __builtin_nontemporal_load(address) (*(address))
 
 inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
