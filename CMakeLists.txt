@@ -49,7 +49,8 @@ set(kernel_headers shared/bounds.h shared/selection.h hip/params.h hip/vendor.h 
     hip/common.h hip/locate.h hip/pointwise.h hip/norm.h hip/weights.h hip/slots.h hip/append.h
     hip/epilogue.h hip/project.h hip/tile.h hip/shared_tile.h
     hip/cache_tiles.h hip/attention.h hip/merge.h hip/decode.h hip/prefill.h hip/project_batch.h
-    hip/sample.h hip/select.h hip/slot_lists.h hip/slot_attention.h hip/indexer.h hip/markov.h hip/monokernel.h)
+    hip/logits.h hip/sample.h hip/select.h hip/slot_lists.h hip/slot_attention.h hip/indexer.h
+    hip/markov.h hip/monokernel.h)
 foreach(header ${kernel_headers})
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS custom_ops/${header})
   file(READ custom_ops/${header} contents)

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "hip/indexer.h"
-#include "hip/sample.h"
+#include "hip/logits.h"
 
 namespace kvfuse {
 
@@ -53,10 +53,20 @@ KVFUSE_DEVICE void markov_step(const MarkovParams& p) {
   __shared__ Entry of_wave[kWaves][kSide];
   start_next_kernel();
   const int wave = own_wave(), stride = grid_size().x * kWaves * kSide;
-  int first = (own_block().x * kWaves + wave) * kSide;
+  int turn = (own_block().x * kWaves + wave) * kSide;
   const auto* projection = static_cast<const Weight*>(p.projection);
+  // Every other step goes backwards, and so starts with what is still in L2.
+  const int last_tile = (p.vocabulary - 1) / kSide * kSide;
+  const auto token_at = [&](int turn) { return p.step % 2 ? most(last_tile - turn, 0) : turn; };
   typename Tiles::template Keys<> tile;
-  tile.load(projection, AdjacentPlaces{first, p.vocabulary - 1});
+  tile.load(projection, AdjacentPlaces{token_at(turn), p.vocabulary - 1});
+  const auto prefetch_tile = [&](int later) {
+    const int first = token_at(later);
+    if (own_lane() == 0 && later < p.vocabulary)
+      prefetch_range(projection + Index(first) * kRank,
+                     least(p.vocabulary - first, kSide) * kRank * sizeof(Weight));
+  };
+  prefetch_tile(turn + stride);
   await_inputs();
 
   const int first_row = own_block().y * kSide, rows = least(p.batch - first_row, kSide);
@@ -82,7 +92,8 @@ KVFUSE_DEVICE void markov_step(const MarkovParams& p) {
   };
   Entry best[kDepth] = {};
 #pragma unroll 1
-  for (; first < p.vocabulary; first += stride) {
+  for (; turn < p.vocabulary; turn += stride) {
+    const int first = token_at(turn);
     float base[kHeldRows][kDepth];
 #pragma unroll
     for (int n = 0; n < kHeldRows * kDepth; ++n) {
@@ -90,10 +101,11 @@ KVFUSE_DEVICE void markov_step(const MarkovParams& p) {
       const int token = least(first + n / kDepth * kRowLanes + row_lane(), p.vocabulary - 1);
       base[n / kDepth][n % kDepth] = load<Base>(p.base, place(row, token));
     }
+    prefetch_tile(turn + 2 * stride);
     Sums<> sums[1] = {};
     multiply_keys(sums, tile, before);
-    if (first + stride < p.vocabulary)
-      tile.load(projection, AdjacentPlaces{first + stride, p.vocabulary - 1});
+    if (turn + stride < p.vocabulary)
+      tile.load(projection, AdjacentPlaces{token_at(turn + stride), p.vocabulary - 1});
 #pragma unroll
     for (int n = 0; n < kHeldRows * kDepth; ++n) {
       const int j = n / kDepth, i = n % kDepth;

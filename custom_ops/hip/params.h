@@ -213,6 +213,17 @@ struct Sampling {
   float temperature, top_k, top_p;
 };
 
+// Sample summarises a row's logits in groups, which kGroupLanes lanes read together.
+constexpr int kGroupLanes = 8, kMostLogitGroups = 2048, kSummaryBytes = 20 * kMostLogitGroups;
+
+struct LogitGroups {
+  int chunks, count;  // of a group, and of a row
+
+  constexpr explicit LogitGroups(int vocabulary)
+      : chunks(kGroupLanes * parts_of(vocabulary, kChunk * kGroupLanes * kMostLogitGroups)),
+        count(parts_of(vocabulary, chunks * kChunk)) {}
+};
+
 // One that Sample writes anew for the next step, at `next`.
 struct MovingInput {
   const FeedSlot* given;
@@ -225,6 +236,7 @@ struct SampleParams {
   int vocabulary;
   Feed seeds, settings, tokens;  // the width of the seeds is the number of steps
   MovingInput ids, positions, mask;
+  void* summaries;
   long long* steps_done;
   unsigned* arrivals;  // zero between launches
 };

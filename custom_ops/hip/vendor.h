@@ -153,6 +153,15 @@ KVFUSE_DEVICE void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+KVFUSE_DEVICE void prefetch_range([[maybe_unused]] const void* first, [[maybe_unused]] int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(bytes));
+#endif
+}
+
+// Keeps the compiler from putting off the work that makes it.
+KVFUSE_DEVICE void compute_here(float& x) { asm volatile("" : "+f"(x)); }
+
 // From Hopper on, a kernel can start while the one before it still runs.
 constexpr bool kKernelsOverlap = __CUDA_ARCH__ >= 900;
 
@@ -245,6 +254,8 @@ KVFUSE_DEVICE void store_coherent(unsigned long long* to, unsigned long long x) 
 // Kernels of one stream do not overlap here.
 constexpr bool kKernelsOverlap = false;
 KVFUSE_DEVICE void prefetch(const void*) {}
+KVFUSE_DEVICE void prefetch_range(const void*, int) {}
+KVFUSE_DEVICE void compute_here(float&) {}
 KVFUSE_DEVICE void release_next_kernel() {}
 KVFUSE_DEVICE void await_previous_kernel() {}
 

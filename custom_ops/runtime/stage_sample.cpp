@@ -56,6 +56,7 @@ class Sample : public Stage {
         positions_(builder.feed(node.input(kPositions))),
         cache_(builder.shape_of(node.input(kCache))),
         tokens_(builder.deliver(node.outputs[0])),
+        summarise_(builder.kernel("summarise_logits", "SampleParams", logits_.type)),
         kernel_(builder.kernel("sample", "SampleParams", logits_.type)) {
     expect_float(builder.value(node.input(kLogits)));
     expect_type(builder.value(node.input(kSettings)), DType::kFloat);
@@ -87,28 +88,40 @@ class Sample : public Stage {
 
   int64_t steps() const override { return seeds_.shape.last(); }
   int64_t zero_bytes() const override { return sizeof(unsigned); }
+  // The summaries, and the next step's ids, positions and mask.
   int64_t scratch_bytes() const override {
-    return steps() == 1 ? 0 : logits_.shape[0] * (2 + cache_.shape[2]) * sizeof(long long);
+    const int64_t moving = steps() == 1 ? 0 : 2 + cache_.shape[2];
+    return logits_.shape[0] * (kSummaryBytes + moving * sizeof(long long));
   }
 
   void launch(const Step& step) const override {
     const int64_t batch = logits_.shape[0];
+    const int vocabulary = static_cast<int>(logits_.shape.last());
     const auto moving = [&](const Operand& input, int64_t offset) -> MovingInput {
       if (input.slot < 0) return {};
       return {step.slots.given(input.slot), step.slots.live(input.slot),
-              reinterpret_cast<long long*>(step.scratch) + offset};
+              reinterpret_cast<long long*>(step.scratch + batch * kSummaryBytes) + offset};
     };
-    step.launch(kernel_, {batch},
-                SampleParams{logits_.data, static_cast<int>(logits_.shape.last()),
-                             step.feed(seeds_), step.feed(settings_), step.feed(tokens_),
-                             moving(ids_, 0), moving(positions_, batch), moving(mask_, 2 * batch),
-                             step.slots.steps_done(), reinterpret_cast<unsigned*>(step.zeros)});
+    const SampleParams params{logits_.data,
+                              vocabulary,
+                              step.feed(seeds_),
+                              step.feed(settings_),
+                              step.feed(tokens_),
+                              moving(ids_, 0),
+                              moving(positions_, batch),
+                              moving(mask_, 2 * batch),
+                              step.scratch,
+                              step.slots.steps_done(),
+                              reinterpret_cast<unsigned*>(step.zeros)};
+    step.launch(summarise_,
+                {batch, ceil_div(LogitGroups(vocabulary).count * kGroupLanes, kThreads)}, params);
+    step.launch(kernel_, {batch}, params);
   }
 
  private:
   const Operand &logits_, &seeds_, &settings_, &ids_, &mask_, &positions_, &cache_;
   Operand& tokens_;
-  const Kernel* kernel_;
+  const Kernel *summarise_, *kernel_;
 };
 
 }  // namespace

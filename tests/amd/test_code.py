@@ -25,7 +25,9 @@ WIDE_LOAD = r"global_load_(dwordx4|b128)"
 MOST_SCRATCH_BYTES = {"prefill": 128, "monokernel": 512}
 ELEMENT_BYTES = {"Fp8": 1, "Half": 2, "BFloat": 2}
 
-FUNCTIONS = "decode prefill project_rows project_batch sample indexer_logits markov_step"
+FUNCTIONS = (
+    "decode prefill project_rows project_batch summarise_logits sample indexer_logits markov_step"
+)
 ATTENTION = r"decode|prefill"
 PROJECTIONS = r"project_rows|project_batch.*, 1, \d+>\(p\)|project_batch.*CacheEpilogue"
 
@@ -38,7 +40,7 @@ def chosen_models(folder, exhaustive):
         small = models.one_layer(next(folders), "llama-3.2-1b")
         large = models.one_layer(next(folders), "llama-3.1-8b", bits=4, kv_cache="fp8")
         return [
-            (small, f"{ATTENTION}|{PROJECTIONS}|sample|locate", True),
+            (small, f"{ATTENTION}|{PROJECTIONS}|summarise|sample|locate", True),
             (large, f"{ATTENTION}|{PROJECTIONS}", True),
             (models.PLAIN.rewritten, "decode", True),
             (models.PAGED.rewritten, "decode|append", True),
@@ -87,6 +89,7 @@ def fewest_instructions(kernel, wave):
     if kernel.function == "project_batch":
         return numbers[-1], numbers[-1]
     others = {
+        "summarise_logits": (2, 0),
         "sample": (8, 0),
         "monokernel": (8, 8),
         "indexer_logits": (2, 8),

@@ -70,6 +70,16 @@ def test_a_gpu_draws_what_the_body_does(gpu, settings, vocabulary):
     np.testing.assert_array_equal(draw(gpu, logits, settings), draw("cpu", logits, settings))
 
 
+@pytest.mark.parametrize("settings", [(0,), (1, 50, 0.9), (0.7, 0, 0.5), (3, 3000, 0.9)], ids=str)
+@pytest.mark.parametrize("vocabulary", [49152, 2**17 + 3])
+def test_a_real_vocabulary(gpu, settings, vocabulary):
+    spreads = [[0.3], [1], [4], [12], [1]]
+    logits = np.random.default_rng(vocabulary).normal(0, spreads, (len(spreads), vocabulary))
+    logits[1, -1] = 6
+    logits[-1].sort()  # so that the likeliest tokens share a few groups
+    np.testing.assert_array_equal(draw(gpu, logits, settings), draw("cpu", logits, settings))
+
+
 @pytest.mark.parametrize("settings", [(1, 2, 1), (1, 0, 1e-9), (1, 0, 0.43), (2, 9, 0.6)], ids=str)
 def test_of_equal_logits_the_earlier_are_kept(gpu, settings):
     logits = np.random.default_rng(0).integers(4, size=(12, 24))
