@@ -38,7 +38,7 @@ struct CacheLayout {
 
   static KVFUSE_DEVICE Permit permit(const CacheParams& p, int token) {
     const TokenRun run = Where::template run<1>(p.slots, token);
-    return {run, p.slots.spans[run.row], *p.verdict.failed || run.count == 0};
+    return {run, p.slots.spans[run.row], *p.verdict.failed};
   }
 
   // What a channel is divided by as it is stored.
@@ -53,7 +53,9 @@ struct CacheLayout {
   static KVFUSE_DEVICE void store_head(const CacheParams& p, const Permit& permit, int token,
                                        int head, Write write) {
     if (head < kQueries) return write(Query{}, p.query, (Index(token) * kQueries + head) * kSize);
-    if (permit.failed || report(p.verdict, Where::check(p.slots, permit.run, permit.span))) return;
+    if (permit.failed || permit.run.count == 0 ||
+        report(p.verdict, Where::check(p.slots, permit.run, permit.span)))
+      return;
     const int place = Where::place(p.slots, permit.run.row, permit.span.start + permit.run.first);
     if (place == kNowhere) return;
     const Index origin = Where::origin(p.slots, permit.run.row, (head - kQueries) % kKv);

@@ -101,10 +101,13 @@ KVFUSE_DEVICE void decode(const AttentionParams& p) {
   if (Form::kMasked && kOverlaps) look_up_first_tiles();  // the mask may be new
   load_first_tile();
   Queries<Form, kRows> queries(job, 0);
+  queries.see(job, span, 0);  // while the loads are in flight
+  SlotRange common = job.seen_by_all(span);
   if (actual.start != span.start || actual.total != span.total) {
     span = actual, split = Split(job, span), slot = split.begin + wave * kSide;
     look_up_first_tiles();
     load_first_tile();
+    queries.see(job, span, 0), common = job.seen_by_all(span);
   }
   if (int(own_block().y) >= split.count) {
     report(p.verdict, job.check(span));
@@ -114,10 +117,8 @@ KVFUSE_DEVICE void decode(const AttentionParams& p) {
   // The split that starts last merges them all. It waits only for blocks that already run.
   unsigned started_before = 0;
   if (threadIdx.x == kThreads - 1 && split.count > 1)
-    started_before = atomicAdd(p.starts + own_block().x, 1u);
+    started_before = atomicInc(p.starts + own_block().x, split.count - 1);
 
-  queries.see(job, span, 0);
-  const SlotRange common = job.seen_by_all(span);
   for (; slot < split.end; slot += kRound) {
     const bool has_next = slot + kRound < split.end;
     Sums<kRows> scores[] = {products(queries, keys)};
@@ -140,10 +141,7 @@ KVFUSE_DEVICE void decode(const AttentionParams& p) {
   }
 
   __shared__ bool last;
-  if (threadIdx.x == kThreads - 1) {
-    last = started_before == unsigned(split.count - 1);
-    if (last && split.count > 1) p.starts[own_block().x] = 0;
-  }
+  if (threadIdx.x == kThreads - 1) last = started_before == unsigned(split.count - 1);
   merge(job, queries, wave, split.count, last, tensor_scale);
 }
 

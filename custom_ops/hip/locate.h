@@ -25,7 +25,8 @@ KVFUSE_DEVICE void locate(const LocateParams& p) {
                       : rows.write_indices            ? p.past_length
                                                       : p.past_length + p.tokens;
   const auto* position_ids = data_of<long long>(p.position_ids);
-  await_inputs();
+  if (p.position_limit) prefetch(p.position_limit);
+  if (!p.lengths_are_input) await_inputs();
 
   const int row = own_block().x;
   const StepSizes step{p.tokens, p.past_length, width};
@@ -44,6 +45,7 @@ KVFUSE_DEVICE void locate(const LocateParams& p) {
     total = Index(sum_block(ones));
     fault = check_counted_mask(step, row, total, mask[0] != 0, Index(most_in_block(end_of_ones)));
   }
+  if (p.lengths_are_input) await_inputs();
   const Placement placed = place_row(step, rows, row, total);
   if (placed.fault.kind != FaultKind::kNone) fault = placed.fault;
   if (kBias && fault.kind == FaultKind::kNone)

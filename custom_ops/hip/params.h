@@ -60,8 +60,9 @@ struct LocateParams {
   long long tokens, past_length;
   Span* spans;
   long long* positions;
-  bool* occupied;     // null if only its shape is used
-  bool clear_to_end;  // of `occupied`; attention stops at the total
+  bool* occupied;          // null if only its shape is used
+  bool clear_to_end;       // of `occupied`; attention stops at the total
+  bool lengths_are_input;  // of the step, so that no stage makes the mask or seqlens
   Verdict verdict;
 };
 

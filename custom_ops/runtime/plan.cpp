@@ -137,7 +137,18 @@ void plan(Builder& builder) {
     const Fusion fusion = folder.fold(*node);
     by_last_node.emplace(Folder::last(fusion), fusion);
   }
-  for (const Node& node : nodes) {
+  std::vector<const Node*> order;
+  for (const Node& node : nodes) order.push_back(&node);
+  // Locate is the slowest to start, and a graph's first kernel starts well before its second.
+  std::stable_partition(order.begin(), order.end(), [&](const Node* node) {
+    return node->op == "Locate" &&
+           std::all_of(node->inputs.begin(), node->inputs.end(), [&](ValueId id) {
+             const auto home = builder.operands[id].home;
+             return home == Operand::Home::kInput || home == Operand::Home::kConstant;
+           });
+  });
+  for (const Node* next : order) {
+    const Node& node = *next;
     if (const auto found = by_last_node.find(&node); found != by_last_node.end()) {
       builder.stages.push_back(
           kOps.at(found->second.producer->op).make_fused(builder, found->second));

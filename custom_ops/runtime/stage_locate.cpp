@@ -59,7 +59,7 @@ class Locate : public Stage {
                      step.feed(nonpad_lengths_), step.feed(bias_), position_limit_.as<long long>(),
                      step_.tokens, step_.past_length, spans_.as<Span>(), positions_.as<long long>(),
                      occupied_is_read_ ? occupied_.as<bool>() : nullptr, occupied_leaves_,
-                     step.verdict});
+                     (seqlens_ ? seqlens_ : mask_).home == Operand::Home::kInput, step.verdict});
   }
 
  private:
