@@ -10,7 +10,8 @@ import onnx_ir as ir
 import torch
 
 import kvfuse
-from kvfuse.graph_passes import ops
+from kvfuse.graph_passes import files, ops
+from kvfuse.self_test.graphs import normal
 from models.op_graphs import OpGraph
 
 from . import torch_peer, trace
@@ -24,17 +25,17 @@ class Head:
     """A seeded matrix, and a session that multiplies by it `_COPIES` times."""
 
     def __init__(self, device: str, vocabulary: int, width: int) -> None:
-        self.weight = torch.empty(vocabulary, width, dtype=torch.bfloat16)
-        self.weight.normal_(std=width**-0.5, generator=torch.Generator().manual_seed(0))
+        weight = normal(ir.DataType.BFLOAT16, vocabulary, width, spread=width**-0.5)
+        self.weight = torch.from_numpy(weight.view(np.uint16)).view(torch.bfloat16)
         graph = OpGraph(**{f"x{copy}": np.float32 for copy in range(_COPIES)})
-        bits = self.weight.view(torch.uint16).numpy()
-        graph.constant("weight", bits.view(ir.DataType.BFLOAT16.numpy()))
+        graph.constant("weight", weight)
         sizes: dict[str, Any] = {"in_features": width, "out_features": vocabulary}
         for copy in range(_COPIES):
             logits = {f"logits{copy}": np.float32}
             graph.add(ops.PROJECT, [f"x{copy}", "weight"], logits, widths=[vocabulary], **sizes)
         with tempfile.TemporaryDirectory() as folder:
-            self._session = kvfuse.session(graph.save(Path(folder, "model.onnx")), device)
+            files.save(graph.model(), Path(folder, "model.onnx"))
+            self._session = kvfuse.session(folder, device)
 
     def runner(self, rows: int) -> Callable[[], object]:
         """A run on fixed buffers, checked against float64."""

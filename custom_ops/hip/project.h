@@ -9,8 +9,8 @@ namespace kvfuse {
 // Up to kRows rows, reading the weights once. kSplit waves share kPairs pairs of columns, and
 // each lane keeps kDepth chunks of each column in flight. A plain RMS norm's divisor is applied
 // last, so the product never waits for it.
-template <class Weights, class Input, class Norm, class Epilogue, int kRows, int kPairs, int kSplit,
-          int kDepth>
+template <class Weights, class Input, class Norm, class Epilogue, bool kIsSmall, int kRows,
+          int kPairs, int kSplit, int kDepth>
 KVFUSE_DEVICE void project_rows(const ProjectParams& p) {
   constexpr int kColumns = 2 * kPairs, kStride = kSplit * kWave, kTeams = kWaves / kSplit;
   constexpr int kSteps = parts_of(Weights::kChunks, kStride);
@@ -35,7 +35,23 @@ KVFUSE_DEVICE void project_rows(const ProjectParams& p) {
 #pragma unroll
   for (int step = 0; step < kDepth; ++step) fetch(step, held[step]);
   Norm::template prefetch_constants<Weights::kIn>(p.in);
+
+  // A small product waits on latency, so there all that needs no input is done beforehand.
+  constexpr bool kDividesLast = Norm::kExists && !Norm::kCentred && !kPresent<typename Norm::Bias>;
+  static_assert(!kIsSmall || (kRows == 1 && kSteps == 1));
+  constexpr bool kIsEarly = kIsSmall && kDividesLast == Norm::kExists;
+  float factors[kColumns][kChunk];
+  if (kIsEarly && exists(0)) {
+    float gain[kChunk] = {1, 1, 1, 1, 1, 1, 1, 1};
+    load_chunk<typename Norm::Weight>(gain, p.in.weight, chunk_at(0));
+#pragma unroll
+    for (int i = 0; i < kColumns * kChunk; ++i)
+      compute_here(factors[i / kChunk][i % kChunk] =
+                       held[0][i / kChunk][i % kChunk] * gain[i % kChunk]);
+  }
   await_inputs();
+  Chunk<Input> early_input;
+  if (kIsEarly && exists(0)) early_input = Chunk<Input>::at(p.in.x, chunk_at(0));
 
   const int own_row = lane % kRows, own_pair = first_pair + lane / kRows;
   const bool finishes =
@@ -43,7 +59,6 @@ KVFUSE_DEVICE void project_rows(const ProjectParams& p) {
   Epilogue epilogue;
   if (finishes) epilogue.prepare(p, own_row, own_pair);
 
-  constexpr bool kDividesLast = Norm::kExists && !Norm::kCentred && !kPresent<typename Norm::Bias>;
   const auto row_of = [&](int r) { return kRows == 1 ? 0 : least(r, p.rows - 1); };
   Moments moments[kRows];
   if constexpr (!kDividesLast) {
@@ -54,8 +69,16 @@ KVFUSE_DEVICE void project_rows(const ProjectParams& p) {
   }
 
   float sums[kRows][kColumns] = {}, squares[kRows] = {};
+  if (kIsEarly && exists(0)) {
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) {
+      squares[0] += early_input[i] * early_input[i];
+#pragma unroll
+      for (int c = 0; c < kColumns; ++c) sums[0][c] += early_input[i] * factors[c][i];
+    }
+  }
 #pragma unroll 1
-  for (int base = 0; base < kSteps; base += kDepth) {
+  for (int base = 0; !kIsEarly && base < kSteps; base += kDepth) {
 #pragma unroll
     for (int d = 0; d < kDepth; ++d) {
       if (!exists(base + d)) continue;

@@ -45,7 +45,7 @@ KVFUSE_DEVICE void arrange(const ProjectParams& p) {
                                                      p.rows, own_block().x);
 }
 
-// A wave's kInFlight adjacent segments of a tile: loaded, and multiplied a round later.
+// A wave's kInFlight segments of a tile: loaded, and multiplied a round later.
 template <class Weights, class Epilogue, int kInFlight>
 struct WeightStream {
   using Inputs = Arranged<Weights>;
@@ -63,8 +63,10 @@ struct WeightStream {
     return Epilogue::column(least(tile * kPairs + row % kPairs, Epilogue::kPairs - 1),
                             row / kPairs);
   }
+  // Waves take turns of two segments, a line of memory, so that together they read a row in order.
   KVFUSE_DEVICE int segment(int round, int n) const {
-    return (round * kWaves + wave) * kInFlight + n;
+    constexpr int kTurn = kInFlight % 2 ? kInFlight : 2;
+    return ((round * (kInFlight / kTurn) + n / kTurn) * kWaves + wave) * kTurn + n % kTurn;
   }
   KVFUSE_DEVICE bool exists(int round, int n) const {
     return Inputs::kSegments % (kWaves * kInFlight) == 0 || segment(round, n) < Inputs::kSegments;

@@ -15,10 +15,13 @@ struct RowsShape {
     const int loads = weights.bits == 32 ? 4 : 8;
     pairs = std::min(loads / 2, gpu.wave_size / rows);
     while (pairs > 2 && 2 * pairs * steps > loads) pairs /= 2;
+    is_small =
+        rows == 1 && steps == 1 && int64_t{weights.in_features} * weights.out_features <= 2 << 20;
     depth = std::clamp(loads / (2 * pairs), 1, steps);
     blocks = ceil_div(weights.out_features, 2 * pairs * kThreads / (split * gpu.wave_size));
   }
 
+  bool is_small;
   int split = 1, pairs, depth;
   int64_t blocks;
 };
@@ -41,6 +44,10 @@ struct BatchShape {
     const bool is_deep = weights.is_quantised() ? rows == 1 && tiles <= resident : rows <= 16;
     const int most_in_flight = !is_deep ? 4 : weights.is_quantised() ? 7 : 8;
     in_flight = static_cast<int>(ceil_div(steps, ceil_div(steps, most_in_flight)));
+    // Rounds that are all full, and of whole lines, are faster than a deeper stream.
+    for (int even = 4; even <= most_in_flight && !weights.is_quantised(); even += 2) {
+      if (steps % even == 0) in_flight = even;
+    }
     blocks = ceil_div(tiles, ceil_div(tiles, most_blocks));
     arranged_row_bytes = segments * segment * 2;
   }

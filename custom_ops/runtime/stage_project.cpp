@@ -104,11 +104,11 @@ class Project : public Stage {
 
   void add_rows_kernel(Builder& builder, const std::string& epilogue, int rows) {
     const RowsShape shape(weights_, rows, builder.properties());
-    Kernel* kernel =
-        builder.bulk_kernel("project_rows", "ProjectParams", weights_.format(), input_.x.type,
-                            input_.form(), epilogue, rows, shape.pairs, shape.split, shape.depth);
+    Kernel* kernel = builder.bulk_kernel("project_rows", "ProjectParams", weights_.format(),
+                                         input_.x.type, input_.form(), epilogue, shape.is_small,
+                                         rows, shape.pairs, shape.split, shape.depth);
     kernel->is_in_monokernel = rows == 1;
-    kernel->resident = rows == 1 ? 4 : 1;
+    kernel->resident = rows > 1 ? 1 : shape.is_small ? 2 : 4;
     few_rows_.push_back({rows, {shape.blocks}, kernel});
   }
 
