@@ -161,6 +161,13 @@ struct CacheParams {
   Verdict verdict;
 };
 
+// What each block of a small projection brings into L2 for the next one.
+struct Upcoming {
+  const char* weights;
+  long long stride;
+  int bytes;
+};
+
 struct ProjectParams {
   NormInputs in;
   WeightParams weights;
@@ -170,6 +177,7 @@ struct ProjectParams {
   void* sums;      // [rows][out_features], between a matrix product and its epilogue
   SinkParams sinks[kMostParts];
   CacheParams cache;
+  Upcoming upcoming;
 };
 
 struct AppendParams {

@@ -44,10 +44,18 @@ KVFUSE_DEVICE void project_rows(const ProjectParams& p) {
   if (kIsEarly && exists(0)) {
     float gain[kChunk] = {1, 1, 1, 1, 1, 1, 1, 1};
     load_chunk<typename Norm::Weight>(gain, p.in.weight, chunk_at(0));
+    unsigned later = 0;
 #pragma unroll
-    for (int i = 0; i < kColumns * kChunk; ++i)
-      compute_here(factors[i / kChunk][i % kChunk] =
-                       held[0][i / kChunk][i % kChunk] * gain[i % kChunk]);
+    for (int i = 0; i < kColumns * kChunk; ++i) {
+      float& factor = factors[i / kChunk][i % kChunk];
+      compute_here(factor = held[0][i / kChunk][i % kChunk] * gain[i % kChunk]);
+      later |= __float_as_uint(factor);
+    }
+    // Zero, but only once these weights have come: sooner, more loads would hold attention up.
+    later &= p.rows - 1;
+    if (threadIdx.x == 0 && p.upcoming.bytes)
+      prefetch_range(p.upcoming.weights + own_block().x * p.upcoming.stride + later,
+                     p.upcoming.bytes);
   }
   await_inputs();
   Chunk<Input> early_input;

@@ -46,7 +46,7 @@ KVFUSE_DEVICE void arrange(const ProjectParams& p) {
 }
 
 // A wave's kInFlight segments of a tile: loaded, and multiplied a round later.
-template <class Weights, class Epilogue, int kInFlight>
+template <class Weights, class Epilogue, bool kInLines, int kInFlight>
 struct WeightStream {
   using Inputs = Arranged<Weights>;
   using Element = typename Weights::Element;
@@ -63,9 +63,9 @@ struct WeightStream {
     return Epilogue::column(least(tile * kPairs + row % kPairs, Epilogue::kPairs - 1),
                             row / kPairs);
   }
-  // Waves take turns of two segments, a line of memory, so that together they read a row in order.
+  // Two segments are a line of memory. Waves that take turns of one line read a row in order.
   KVFUSE_DEVICE int segment(int round, int n) const {
-    constexpr int kTurn = kInFlight % 2 ? kInFlight : 2;
+    constexpr int kTurn = kInLines && kInFlight % 2 == 0 ? 2 : kInFlight;
     return ((round * (kInFlight / kTurn) + n / kTurn) * kWaves + wave) * kTurn + n % kTurn;
   }
   KVFUSE_DEVICE bool exists(int round, int n) const {
@@ -77,8 +77,9 @@ struct WeightStream {
     const int run = segment(round, n) * kGroups + lane_group();
 #pragma unroll
     for (int j = 0; j < kHeldRows; ++j)
-      held[n][j] = Weights::fetch_run(p.weights, column(tile, row_lane() + j * kRowLanes),
-                                      kRuns % kGroups ? least(run, kRuns - 1) : run);
+      held[n][j] =
+          Weights::template fetch_run<kInLines>(p.weights, column(tile, row_lane() + j * kRowLanes),
+                                                kRuns % kGroups ? least(run, kRuns - 1) : run);
   }
 
   // Each of the `sums` is for kWidth of the input's rows.
@@ -107,9 +108,10 @@ struct WeightStream {
 };
 
 // One row is arranged by every block for itself; more come from `arrange`.
-template <class Weights, class Input, class Norm, class Epilogue, int kRows, int kInFlight>
+template <class Weights, class Input, class Norm, class Epilogue, bool kInLines, int kRows,
+          int kInFlight>
 KVFUSE_DEVICE void project_batch(const ProjectParams& p) {
-  using Stream = WeightStream<Weights, Epilogue, kInFlight>;
+  using Stream = WeightStream<Weights, Epilogue, kInLines, kInFlight>;
   constexpr int kWidth = kRows <= kRowLanes ? kRowLanes : kSide, kCount = parts_of(kRows, kWidth);
   constexpr int kPairs = Stream::kPairs;
   static_assert(kRows * kPairs <= kThreads, "each thread finishes at most one row of one pair");

@@ -102,11 +102,18 @@ KVFUSE_DEVICE Half to_half(float x) {
 
 // For weights: read once, so kept out of the L1 cache, where the activations live. Not `.nc`:
 // the assembler moves such loads below `await_inputs`.
+template <bool kWholeLine = false>
 KVFUSE_DEVICE Words load_streaming(const Words* from) {
   Words x;
-  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(x.at[0]), "=r"(x.at[1]), "=r"(x.at[2]), "=r"(x.at[3])
-               : "l"(from));
+  if constexpr (kWholeLine) {
+    asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(x.at[0]), "=r"(x.at[1]), "=r"(x.at[2]), "=r"(x.at[3])
+                 : "l"(from));
+  } else {
+    asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(x.at[0]), "=r"(x.at[1]), "=r"(x.at[2]), "=r"(x.at[3])
+                 : "l"(from));
+  }
   return x;
 }
 
@@ -129,13 +136,7 @@ KVFUSE_DEVICE const T& load_global(const T* from) {
 }
 
 // For the cache: the compiler does not put it off until its first use, and L2 fetches whole lines.
-KVFUSE_DEVICE Words load_here(const Words* from) {
-  Words x;
-  asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(x.at[0]), "=r"(x.at[1]), "=r"(x.at[2]), "=r"(x.at[3])
-               : "l"(from));
-  return x;
-}
+KVFUSE_DEVICE Words load_here(const Words* from) { return load_streaming<true>(from); }
 
 // For what another block may be writing now. They pass the multiprocessor's own cache by.
 KVFUSE_DEVICE unsigned long long load_coherent(const unsigned long long* from) {
@@ -220,6 +221,7 @@ KVFUSE_DEVICE Half to_half(float x) { return {__builtin_bit_cast(unsigned short,
 #define KVFUSE_INLINED
 #endif
 
+template <bool kWholeLine = false>
 KVFUSE_DEVICE Words load_streaming(const Words* from) {
   typedef unsigned Vector __attribute__((vector_size(16), may_alias));
   return __builtin_bit_cast(Words, __builtin_nontemporal_load((const KVFUSE_GLOBAL Vector*)from));

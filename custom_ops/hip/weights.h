@@ -18,8 +18,10 @@ struct Dense {
   static KVFUSE_DEVICE Held fetch(const WeightParams& weights, Index row, int chunk) {
     return Held::template at<true>(weights.data, row * kChunks + chunk);
   }
+  template <bool kWholeLine>
   static KVFUSE_DEVICE Run fetch_run(const WeightParams& weights, Index row, int run) {
-    return fetch(weights, row, run);
+    return {{load_streaming<kWholeLine>(static_cast<const Words*>(weights.data) +
+                                        (row * kChunks + run))}};
   }
 
   static constexpr int order(int i) { return i; }
@@ -56,14 +58,14 @@ struct Quantised {
   using Held = Codes<1>;
   using Run = Codes<kRunChunks>;
 
-  template <int kCount = 1>
+  template <int kCount = 1, bool kWholeLine = false>
   static KVFUSE_DEVICE Codes<kCount> fetch(const WeightParams& weights, Index row, int index) {
     const int block = unsigned(index) / (kBlock / kChunk / kCount);
     const auto* codes =
         static_cast<const unsigned*>(weights.data) + row * kRowWords + index * (kCount * kWords);
     Codes<kCount> loaded;
     if constexpr (kCount * kWords == 4) {
-      const Words words = load_streaming(reinterpret_cast<const Words*>(codes));
+      const Words words = load_streaming<kWholeLine>(reinterpret_cast<const Words*>(codes));
 #pragma unroll
       for (int i = 0; i < 4; ++i) loaded.codes[i] = words.at[i];
     } else {
@@ -79,8 +81,9 @@ struct Quantised {
     }
     return loaded;
   }
+  template <bool kWholeLine>
   static KVFUSE_DEVICE Run fetch_run(const WeightParams& weights, Index row, int run) {
-    return fetch<kRunChunks>(weights, row, run);
+    return fetch<kRunChunks, kWholeLine>(weights, row, run);
   }
 
   // One mask takes two codes from a word, 16 bits apart.

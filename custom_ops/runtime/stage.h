@@ -133,6 +133,7 @@ class Builder {
   std::deque<Kernel> kernels;
   std::vector<std::unique_ptr<Stage>> stages;
   int slot_count = 0;
+  const Operand** awaits_weights = nullptr;  // where a projection keeps those of the next one
 
  private:
   static std::string spell(DType type);

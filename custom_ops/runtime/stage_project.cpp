@@ -9,6 +9,7 @@ namespace {
 
 constexpr int64_t kMostSharedInputBytes = kMostLargeSharedBytes - (2 << 10);
 constexpr int64_t kMostUnpackedBytes = int64_t{64} << 20;
+constexpr int64_t kUpcomingBytes = 8 << 20, kLineBytes = 128;
 
 class Project : public Stage {
  public:
@@ -21,6 +22,9 @@ class Project : public Stage {
         sum_type_(builder.value(fusion.producer->outputs[0]).tensor.type == weights_.type()
                       ? weights_.type()
                       : DType::kFloat) {
+    if (builder.awaits_weights)
+      *builder.awaits_weights = &builder.shape_of(fusion.producer->input(1));
+    builder.awaits_weights = &next_weights_;
     const std::string epilogue = make_sinks(builder, fusion);
     const DType type = weights_.type();
     if (type == DType::kFloat) {  // matrix units would round it
@@ -64,10 +68,12 @@ class Project : public Stage {
                          step.scratch,
                          nullptr,
                          {},
-                         store_ ? store_->prepare(step) : CacheParams{}};
+                         store_ ? store_->prepare(step) : CacheParams{},
+                         {}};
     for (size_t part = 0; part < sinks_.size(); ++part) params.sinks[part] = sinks_[part].params();
     if (rows() == 0) return;
     if (const FewRows* few = few_rows()) {
+      params.upcoming = upcoming(few->grid.x);
       if (few->arrange) step.launch(few->arrange, {rows()}, params);
       return step.launch(few->kernel, few->grid, params);
     }
@@ -108,7 +114,7 @@ class Project : public Stage {
                                          input_.x.type, input_.form(), epilogue, shape.is_small,
                                          rows, shape.pairs, shape.split, shape.depth);
     kernel->is_in_monokernel = rows == 1;
-    kernel->resident = rows > 1 ? 1 : shape.is_small ? 2 : 4;
+    kernel->resident = shape.resident;
     few_rows_.push_back({rows, {shape.blocks}, kernel});
   }
 
@@ -117,7 +123,7 @@ class Project : public Stage {
     if (rows == 1 && shape.arranged_row_bytes > kMostSharedInputBytes) return;
     Kernel* kernel =
         builder.bulk_kernel("project_batch", "ProjectParams", weights_.format(), input_.x.type,
-                            input_.form(), epilogue, rows, shape.in_flight);
+                            input_.form(), epilogue, shape.in_lines, rows, shape.in_flight);
     kernel->is_in_monokernel = rows == 1;
     kernel->resident = BatchShape::kResidentBlocks;
     FewRows& few = few_rows_.emplace_back(FewRows{rows, {shape.blocks}, kernel});
@@ -168,6 +174,14 @@ class Project : public Stage {
     return unpack_ ? std::min<int64_t>(most, weights_.out_features) : 0;
   }
 
+  // Spread over all of the weights: while their reader finds some in L2, memory is still busy.
+  Upcoming upcoming(int64_t blocks) const {
+    if (!next_weights_ || next_weights_->bytes() < 4 * kUpcomingBytes) return {};
+    const auto share = [&](int64_t bytes) { return bytes / blocks / kLineBytes * kLineBytes; };
+    return {static_cast<const char*>(next_weights_->data), share(next_weights_->bytes()),
+            static_cast<int>(share(kUpcomingBytes))};
+  }
+
   const FewRows* few_rows() const {
     for (const FewRows& few : few_rows_) {
       if (rows() <= few.most) return &few;
@@ -194,6 +208,7 @@ class Project : public Stage {
   const Operand& bias_;
   std::vector<int64_t> widths_;
   DType sum_type_;  // of a large product: as narrow as the model has it
+  const Operand* next_weights_ = nullptr;
   std::vector<Sink> sinks_;
   std::optional<CacheStore> store_;
   std::vector<FewRows> few_rows_;

@@ -20,6 +20,9 @@ PROJECTIONS = DenseModel(
         projection("fp32", 72, 37),
         projection("fp16", 2056, 10, bias=True),  # deep enough for waves to share a column
         projection("bf16", 8, 131),
+        projection("fp16", 264, 600),  # more blocks than the simulator holds at once
+        projection("bf16", 5120, 20),  # several rounds of whole lines
+        projection("fp16", 1896, 20),  # a round of them that ends early
         projection("fp16", 1120, 9, bits=4, block=32),
         projection("fp32", 48, 67, bits=4, block=16, zero_points=True, bias=True),
         projection("bf16", 328, 18, bits=4, block=128, zero_points=True),  # a part of a block
