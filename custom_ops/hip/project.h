@@ -37,9 +37,10 @@ KVFUSE_DEVICE void project_rows(const ProjectParams& p) {
   Norm::template prefetch_constants<Weights::kIn>(p.in);
 
   // A small product waits on latency, so there all that needs no input is done beforehand.
+  // The monokernel has no registers for that.
   constexpr bool kDividesLast = Norm::kExists && !Norm::kCentred && !kPresent<typename Norm::Bias>;
   static_assert(!kIsSmall || (kRows == 1 && kSteps == 1));
-  constexpr bool kIsEarly = kIsSmall && kDividesLast == Norm::kExists;
+  constexpr bool kIsEarly = kIsSmall && !kSharesKernel && kDividesLast == Norm::kExists;
   float factors[kColumns][kChunk];
   if (kIsEarly && exists(0)) {
     float gain[kChunk] = {1, 1, 1, 1, 1, 1, 1, 1};
