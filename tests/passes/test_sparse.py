@@ -54,10 +54,17 @@ def test_symbolic_rows(backend, tmp_path):
     original = top_k(tmp_path, ["batch", 3, "columns"], 40, axis=2)
     path, _ = rewritten(original)
     assert op_types(path) == ["SelectTop"]
-    shapes = [(2, 3, 40), (1, 3, 9000), (0, 3, 50)]
+    shapes = [(2, 3, 40), (1, 3, 9000)]
     assert_same(original, path, backend, [{"x": tied(shape)} for shape in shapes])
     with pytest.raises(Exception, match="greater than"):
         open_session(path, backend).run(None, {"x": tied((1, 3, 39))})
+
+
+def test_no_rows(device, tmp_path):
+    """Not beside stock TopK, which divides by zero here in ONNX Runtime 1.30."""
+    path, _ = rewritten(top_k(tmp_path, ["batch", 3, "columns"], 40, axis=2))
+    outputs = open_session(path, device).run(None, {"x": tied((0, 3, 50))})
+    assert [output.shape for output in outputs] == [(0, 3, 40)] * 2
 
 
 @pytest.mark.parametrize("backend", ["bodies", "cpu"])
