@@ -132,10 +132,15 @@ struct Program::State {
       operand->data = static_cast<char*>(workspace.get()) + offset;
   }
 
+  // A Python logger needs the GIL, which a thread that waits to enter the device may hold.
+  void log_later(const Warn& log, std::string message) {
+    unlogged.emplace_back(&log, std::move(message));
+  }
+
   Blas* blas() {
     if (!options.use_blas || device.blas()) return options.use_blas ? device.blas() : nullptr;
     options.use_blas = false;
-    options.warn(text(device.blas_problem(), ", so prompts run on slower kernels"));
+    log_later(options.warn, text(device.blas_problem(), ", so prompts run on slower kernels"));
     return nullptr;
   }
 
@@ -174,7 +179,8 @@ struct Program::State {
       if (is_forced || seconds_of(single) < seconds_of(separate)) return single;
       reason = "the separate kernels are faster";
     }
-    (is_forced ? options.warn : options.inform)("the monokernel declines a step: " + reason);
+    log_later(is_forced ? options.warn : options.inform,
+              "the monokernel declines a step: " + reason);
     return separate;
   }
 
@@ -228,6 +234,7 @@ struct Program::State {
   std::vector<Owned> constants;
   std::vector<int64_t> scratch_offsets, key;
   std::list<Remembered> remembered;  // the latest first
+  std::vector<std::pair<const Warn*, std::string>> unlogged;
 };
 
 Program::Program(Device& device, Subgraph graph, ProgramOptions options) : device_(device) {
@@ -277,19 +284,22 @@ void Program::run(const std::vector<Tensor>& inputs, const Allocate& allocate) {
       refusal = text(output.name, ": ", error.what());
     }
   }
-  const auto entered = device_.enter();
-  state.slots.upload(device_);
-  if (refused) {
-    state.explain_refusal(*refused);
-    throw Error(refusal);
+  {
+    const auto entered = device_.enter();
+    state.slots.upload(device_);
+    if (refused) {
+      state.explain_refusal(*refused);
+      throw Error(refusal);
+    }
+    try {
+      state.execute();
+    } catch (...) {
+      state.finish();  // what was launched must not outlive its buffers, nor fail the next run
+      throw;
+    }
+    state.finish();
   }
-  try {
-    state.execute();
-  } catch (...) {
-    state.finish();  // what was launched must not outlive its buffers, nor fail the next run
-    throw;
-  }
-  state.finish();
+  for (const auto& [log, message] : std::exchange(state.unlogged, {})) (*log)(message);
 }
 
 }  // namespace kvfuse::gpu
