@@ -60,8 +60,14 @@ struct Tally {
   float count = 0, mass = 0;
 };
 
+// The temperature's inverse must be neither 0 nor infinite.
+KVFUSE_DEVICE Sampling in_range(const Sampling& given) {
+  return {given.temperature > 1e-30f ? least(given.temperature, 1e30f) : 0, floorf(given.top_k),
+          given.top_p};
+}
+
 KVFUSE_DEVICE bool is_greedy(const Sampling& settings) {
-  return !(settings.temperature > 0) || settings.top_k == 1;
+  return settings.temperature == 0 || settings.top_k == 1 || !(settings.top_p > 0);
 }
 
 template <class Logit>

@@ -19,7 +19,7 @@ struct SampledRow {
   KVFUSE_DEVICE explicit SampledRow(const SampleParams& p) {
     const FeedSlot seeds = resolve(p.seeds);
     done = *p.steps_done + 1, at = row * seeds.width + done - 1, has_next = done < seeds.width;
-    settings = *static_cast<const Sampling*>(resolve(p.settings).data);
+    settings = in_range(*static_cast<const Sampling*>(resolve(p.settings).data));
     logits = {static_cast<const Logit*>(p.logits) + Index(row) * p.vocabulary, p.vocabulary,
               unsigned(static_cast<const long long*>(seeds.data)[at]) & 0x7fffffff,
               settings.temperature};

@@ -19,7 +19,7 @@ _LOWEST_TEMPERATURE, _HIGHEST_TEMPERATURE = 1e-30, 1e30  # both, and their inver
 class Sampler:
     """Temperature 0 is greedy. Otherwise top-k (0 for all) and then top-p limit the draw.
 
-    A draw depends only on the seed, the row and the position, on every device.
+    A draw depends only on the seed, the row and the position: up to rounding, on every device.
     """
 
     def __init__(

@@ -34,12 +34,12 @@ def opened(device):
         return kvfuse.session(folder, device)
 
 
-def draw(device, logits, settings, steps=1):
-    sampler = kvfuse.Sampler(*settings, seed=0)
+def draw(device, logits, settings, steps=1, unchecked=False):
+    sampler = kvfuse.Sampler(*() if unchecked else settings, seed=0)
     feed = {
         "logits": np.asarray(logits, np.float32)[:, None],
         "seeds": sampler.seeds(np.zeros((len(logits), steps), np.int64)),
-        "settings": sampler.settings,
+        "settings": np.float32(settings) if unchecked else sampler.settings,
     }
     return opened(device).run(None, feed)[0][:, 0]
 
@@ -90,6 +90,17 @@ def test_a_temperature_beyond_float32_draws_evenly_from_the_top_k(device):
     logits = [[-np.inf, 1, 5, 2, 4]] * 16
     assert set(draw(device, logits, (1e300, 2))) == {2, 4}
     assert set(draw(device, logits, (1e300,))) == {1, 2, 3, 4}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [(1e-39, 0, 1), (np.inf, 0, 0.9), (np.inf, 5, 1), (9, 2.5, 1), (1, 0, np.nan), (-1, 0, 1)],
+    ids=str,
+)
+def test_settings_that_no_sampler_gives_draw_what_the_body_does(gpu, settings):
+    logits = np.random.default_rng(0).normal(size=(16, 100))
+    drawn, expected = (draw(device, logits, settings, unchecked=True) for device in (gpu, "cpu"))
+    np.testing.assert_array_equal(drawn, expected)
 
 
 def test_greedy_takes_the_first_of_the_highest(device):

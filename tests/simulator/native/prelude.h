@@ -108,7 +108,7 @@ inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x
 
 extern "C" {
 float cosf(float), sinf(float), expf(float), exp2f(float), tanhf(float), sqrtf(float);
-float erff(float), logf(float), log1pf(float), powf(float, float);
+float erff(float), logf(float), log1pf(float), powf(float, float), floorf(float);
 float fabsf(float), fmaxf(float, float), fminf(float, float), fmaf(float, float, float);
 }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
