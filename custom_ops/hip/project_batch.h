@@ -146,6 +146,7 @@ KVFUSE_DEVICE void project_batch(const ProjectParams& p) {
   for (int tile = own_block().x, turn = 0; tile < Stream::kTiles;
        tile += grid_size().x, turn ^= 1) {
     const int next = tile + grid_size().x;
+    if (kRows > kSide) stream.wave = unhoisted(stream.wave);  // or the inputs spill on RDNA
     Sums<> sums[kCount] = {};
 #pragma unroll 1
     for (int round = 0; round < Stream::kRounds; ++round) {

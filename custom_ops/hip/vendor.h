@@ -163,6 +163,9 @@ KVFUSE_DEVICE void prefetch_range([[maybe_unused]] const void* first, [[maybe_un
 // Keeps the compiler from putting off the work that makes it.
 KVFUSE_DEVICE void compute_here(float& x) { asm volatile("" : "+f"(x)); }
 
+// The same uniform value. AMD's compiler then keeps what is made of it inside the loop.
+KVFUSE_DEVICE int unhoisted(int x) { return x; }
+
 // From Hopper on, a kernel can start while the one before it still runs.
 constexpr bool kKernelsOverlap = __CUDA_ARCH__ >= 900;
 
@@ -216,9 +219,14 @@ KVFUSE_DEVICE Half to_half(float x) { return {__builtin_bit_cast(unsigned short,
 #define KVFUSE_GLOBAL __attribute__((address_space(1)))
 // Of a call. A real one saves registers to memory.
 #define KVFUSE_INLINED [[clang::always_inline]]
+KVFUSE_DEVICE int unhoisted(int x) {
+  asm volatile("" : "+v"(x));
+  return uniform(x);
+}
 #else  // the simulator
 #define KVFUSE_GLOBAL
 #define KVFUSE_INLINED
+KVFUSE_DEVICE int unhoisted(int x) { return x; }
 #endif
 
 template <bool kWholeLine = false>

@@ -1,6 +1,7 @@
 #include "runtime/compiler.h"
 
 #include <memory>
+#include <vector>
 
 namespace kvfuse::gpu {
 namespace {
@@ -25,7 +26,9 @@ Compiler::Compiler(Vendor vendor)
 std::string Compiler::compile(const std::string& source, const std::string& architecture) const {
   const bool is_amd = vendor_ == Vendor::kAmd;
   const std::string target = (is_amd ? "--offload-arch=" : "--gpu-architecture=") + architecture;
-  const char* options[] = {target.c_str(), "-std=c++17", is_amd ? "-O3" : "-default-device"};
+  std::vector options{target.c_str(), "-std=c++17", is_amd ? "-O3" : "-default-device"};
+  // Or an array that a stage may leave unset keeps its registers all round the monokernel's loop.
+  if (is_amd) options.push_back("-ftrivial-auto-var-init=zero");
   const char* const* no_headers = nullptr;
   void* program = nullptr;
   library_.call(prefix_ + "CreateProgram", &program, source.c_str(), "kvfuse.hip", 0, no_headers,
@@ -41,7 +44,7 @@ std::string Compiler::compile(const std::string& source, const std::string& arch
     return bytes;
   };
   const Library::Function<void*, int, const char**> build(library_, prefix_ + "CompileProgram");
-  if (build(program, std::size(options), options) != 0)
+  if (build(program, static_cast<int>(options.size()), options.data()) != 0)
     throw Error(text(version(), " could not compile the kernels for ", architecture, ":\n",
                      fetch("GetProgramLog").c_str()));
   return fetch(is_amd ? "GetCode" : "GetCUBIN");

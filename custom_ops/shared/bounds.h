@@ -1,6 +1,10 @@
 // The bounds rule. The CPU and the GPU compile this same code, so it includes nothing.
 #pragma once
 
+#ifdef __AMDGCN__  // The compiler stops inlining by itself in a kernel as large as the monokernel.
+#pragma clang attribute push(__attribute__((always_inline)), apply_to = function)
+#endif
+
 namespace kvfuse {
 
 enum class FaultKind : int {
@@ -192,3 +196,7 @@ constexpr Fault check_page(const PagedSizes& step, int row, long long column, lo
 }
 
 }  // namespace kvfuse
+
+#ifdef __AMDGCN__
+#pragma clang attribute pop
+#endif

@@ -1,6 +1,6 @@
 """The machine code for each AMD chip, at the benchmarks' sizes, is what the kernels mean.
 
-`--exhaustive` compiles every kernel of more models, and the monokernels.
+`--exhaustive` compiles every kernel of more models.
 """
 
 import itertools
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.simulator  # with --gpu, the kernels are run instead
 
 WIDE_LOAD = r"global_load_(dwordx4|b128)"
 # Kernels outside a decode step may spill a little. So may the monokernel, which is timed first.
-MOST_SCRATCH_BYTES = {"prefill": 128, "monokernel": 512}
+MOST_SCRATCH_BYTES = {"prefill": 128, "monokernel": 128}
 ELEMENT_BYTES = {"Fp8": 1, "Half": 2, "BFloat": 2}
 
 FUNCTIONS = (
@@ -30,6 +30,7 @@ FUNCTIONS = (
 )
 ATTENTION = r"decode|prefill"
 PROJECTIONS = r"project_rows|project_batch.*, 1, \d+>\(p\)|project_batch.*CacheEpilogue"
+MANY_ROWS = r"project_batch.*, 32, \d+>\(p\)"
 
 
 def chosen_models(folder, exhaustive):
@@ -39,9 +40,11 @@ def chosen_models(folder, exhaustive):
     if not exhaustive:
         small = models.one_layer(next(folders), "llama-3.2-1b")
         large = models.one_layer(next(folders), "llama-3.1-8b", bits=4, kv_cache="fp8")
+        tiny = models.one_layer(next(folders), "smollm2-135m", vocabulary=1 << 14)
         return [
+            (tiny, "monokernel", True),
             (small, f"{ATTENTION}|{PROJECTIONS}|summarise|sample|locate", True),
-            (large, f"{ATTENTION}|{PROJECTIONS}", True),
+            (large, f"{ATTENTION}|{PROJECTIONS}|{MANY_ROWS}", True),
             (models.PLAIN.rewritten, "decode", True),
             (models.PAGED.rewritten, "decode|append", True),
             *sparse,
