@@ -37,9 +37,10 @@ KVFUSE_DEVICE void project_rows(const ProjectParams& p) {
   Norm::template prefetch_constants<Weights::kIn>(p.in);
 
   // A small product waits on latency, so there all that needs no input is done beforehand.
-  // The monokernel has no registers for that.
+  // The monokernel has no registers for that, but multiplies in the same order.
   constexpr bool kDividesLast = Norm::kExists && !Norm::kCentred && !kPresent<typename Norm::Bias>;
   static_assert(!kIsSmall || (kRows == 1 && kSteps == 1));
+  constexpr bool kGainsWeights = kIsSmall && kDividesLast;
   constexpr bool kIsEarly = kIsSmall && !kSharesKernel && kDividesLast == Norm::kExists;
   float factors[kColumns][kChunk];
   if (kIsEarly && exists(0)) {
@@ -102,12 +103,14 @@ KVFUSE_DEVICE void project_rows(const ProjectParams& p) {
         for (int i = 0; i < kChunk; ++i) {
           float x = input[i];
           if constexpr (kDividesLast) {
-            squares[r] += x * x, x *= gain[i];
+            squares[r] += x * x;
+            if constexpr (!kGainsWeights) x *= gain[i];
           } else if constexpr (Norm::kExists) {
             x = (x - moments[r].mean) * moments[r].factor * gain[i] + shift[i];
           }
 #pragma unroll
-          for (int c = 0; c < kColumns; ++c) sums[r][c] += x * held[d][c][i];
+          for (int c = 0; c < kColumns; ++c)
+            sums[r][c] += x * (kGainsWeights ? held[d][c][i] * gain[i] : held[d][c][i]);
         }
       }
       if constexpr (kSteps > kDepth) fetch(base + d + kDepth, held[d]);
