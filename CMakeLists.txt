@@ -47,8 +47,8 @@ endif()
 # The kernels are compiled when a session starts, so the provider carries their source.
 set(kernel_headers shared/bounds.h shared/selection.h hip/params.h hip/vendor.h hip/block.h
     hip/common.h hip/locate.h hip/pointwise.h hip/norm.h hip/weights.h hip/slots.h hip/append.h
-    hip/epilogue.h hip/project.h hip/tile.h hip/shared_tile.h
-    hip/cache_tiles.h hip/attention.h hip/merge.h hip/decode.h hip/prefill.h hip/project_batch.h
+    hip/tile.h hip/shared_tile.h hip/cache_tiles.h hip/attention.h hip/merge.h hip/decode.h
+    hip/prefill.h hip/unmerged.h hip/epilogue.h hip/project.h hip/project_batch.h
     hip/logits.h hip/sample.h hip/select.h hip/slot_lists.h hip/slot_attention.h hip/indexer.h
     hip/markov.h hip/monokernel.h)
 foreach(header ${kernel_headers})

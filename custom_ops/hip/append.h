@@ -48,19 +48,25 @@ struct CacheLayout {
     return scale.data[scale.per_channel ? (head - kQueries) % kKv * kSize + channel : 0];
   }
 
-  // Calls `write(element type, array, the head's first element)`, unless the step has failed.
-  template <class Write>
-  static KVFUSE_DEVICE void store_head(const CacheParams& p, const Permit& permit, int token,
-                                       int head, Write write) {
-    if (head < kQueries) return write(Query{}, p.query, (Index(token) * kQueries + head) * kSize);
+  // The head's first element, a Query or a Cache; or null, if the step has failed.
+  static KVFUSE_DEVICE void* destination(const CacheParams& p, const Permit& permit, int token,
+                                         int head) {
+    if (head < kQueries)
+      return static_cast<Query*>(p.query) + (Index(token) * kQueries + head) * kSize;
     if (permit.failed || permit.run.count == 0 ||
         report(p.verdict, Where::check(p.slots, permit.run, permit.span)))
-      return;
+      return nullptr;
     const int place = Where::place(p.slots, permit.run.row, permit.span.start + permit.run.first);
-    if (place == kNowhere) return;
+    if (place == kNowhere) return nullptr;
     const Index origin = Where::origin(p.slots, permit.run.row, (head - kQueries) % kKv);
-    write(Cache{}, head < kQueries + kKv ? p.keys : p.values,
-          (origin + Index(place) * Where::kStride) * kSize);
+    return static_cast<Cache*>(head < kQueries + kKv ? p.keys : p.values) +
+           (origin + Index(place) * Where::kStride) * kSize;
+  }
+
+  // Calls `write(element type)`, if there is a destination.
+  template <class Write>
+  static KVFUSE_DEVICE void store_head(const void* destination, int head, Write write) {
+    if (destination) head < kQueries ? write(Query{}) : write(Cache{});
   }
 };
 
@@ -114,9 +120,9 @@ KVFUSE_DEVICE void append_chunk(const CacheParams& p, const Head& given, int tok
     }
     x[i] /= Layout::scale(p, head, channel);
   }
-  Layout::store_head(p, permit, token, head, [&](auto type, void* array, Index first) {
-    store_run<decltype(type)>(array, first + chunk * kChunk, x);
-  });
+  void* const destination = Layout::destination(p, permit, token, head);
+  Layout::store_head(destination, head,
+                     [&](auto type) { store_run<decltype(type)>(destination, chunk * kChunk, x); });
 }
 
 // For Q, K and V that need a norm over each head, or that no Project of ours makes.

@@ -152,22 +152,45 @@ struct Job {
   // `channel` counts from the slice's first.
   template <int kCount>
   KVFUSE_DEVICE void finish(int row, int channel, Softmax<kCount> state, float tensor_scale) const {
-    if constexpr (kPresent<typename Form::Sinks>)
-      state.merge({most(load<typename Form::Sinks>(p.sinks, head(row)) * kLog2E, kLowest), 1});
-    const float factor =
-        state.total == 0 ? 0 : tensor_scale * reciprocal(state.total * Form::kLift);
+    add_sink(row, state);
     channel += first_channel;
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      state.sums[i] *= factor;
-      if (Form::kScaled && p.value_scale.per_channel)
-        state.sums[i] *= p.value_scale.data[kv_head * kSize + channel + i];
-    }
+    scale(state.sums, channel,
+          state.total == 0 ? 0 : tensor_scale * reciprocal(state.total * Form::kLift));
     store_run<typename Form::Output>(p.output, first_element(row) + channel, state.sums);
+  }
+
+  // As `finish`, for one split's share.
+  KVFUSE_DEVICE void leave(int split, int row, int channel, Softmax<2> state,
+                           float tensor_scale) const {
+    if (split == 0) add_sink(row, state);
+    channel += first_channel;
+    scale(state.sums, channel, tensor_scale / Form::kLift);
+    float* own =
+        static_cast<float*>(p.output) + split * Unmerged::floats_of_split(Form::kHeads, kSize);
+    store_run<float>(own, head(row) * kSize + channel, state.sums);
+    if (channel == 0)
+      store_run<float>(own, Form::kHeads * kSize + 2 * head(row), {state.maximum, state.total});
   }
 
   static KVFUSE_DEVICE float of_tensor(Scale scale) {
     return Form::kScaled && !scale.per_channel ? *scale.data : 1;
+  }
+
+ private:
+  template <int kCount>
+  KVFUSE_DEVICE void add_sink(int row, Softmax<kCount>& state) const {
+    if constexpr (kPresent<typename Form::Sinks>)
+      state.merge({most(load<typename Form::Sinks>(p.sinks, head(row)) * kLog2E, kLowest), 1});
+  }
+
+  template <int kCount>
+  KVFUSE_DEVICE void scale(float (&sums)[kCount], int channel, float factor) const {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      sums[i] *= factor;
+      if (Form::kScaled && p.value_scale.per_channel)
+        sums[i] *= p.value_scale.data[kv_head * kSize + channel + i];
+    }
   }
 };
 
@@ -186,11 +209,23 @@ struct Queries {
   SlotRange seen[kOwn];
   Index bias_row[kOwn];
 
-  template <class Job>
-  KVFUSE_DEVICE Queries(const Job& job, int first_row) {
+  // Of the lane's first channel in each of its rows.
+  struct Addresses {
+    const typename Form::Query* of_row[kOwn];
+
+    template <class Job>
+    KVFUSE_DEVICE Addresses(const Job& job, int first_row) {
 #pragma unroll
-    for (int j = 0; j < kOwn; ++j)
-      load_row(job, own_row(job, first_row, j), j), maximum[j] = kLowest;
+      for (int j = 0; j < kOwn; ++j)
+        of_row[j] = static_cast<const typename Form::Query*>(job.p.query) +
+                    job.first_element(own_row(job, first_row, j)) + Tiles::key_channel(0);
+    }
+  };
+
+  template <class Job>
+  KVFUSE_DEVICE Queries(const Job& job, const Addresses& addresses) {
+#pragma unroll
+    for (int j = 0; j < kOwn; ++j) load_row(job, addresses.of_row[j], j), maximum[j] = kLowest;
   }
 
   // Works out what the rows see.
@@ -281,7 +316,7 @@ struct Queries {
 
   // K's scale goes into the query, which a power of two then brings into the range of a half.
   template <class Job>
-  KVFUSE_DEVICE void load_row(const Job& job, int row, int j) {
+  KVFUSE_DEVICE void load_row(const Job& job, const typename Form::Query* query, int j) {
     using Query = typename Form::Query;
     constexpr int kChunksEach = Tiles::kKeyRun / kChunk, kChunks = Tiles::kKeyLoads * kChunksEach;
     const AttentionParams& p = job.p;
@@ -291,11 +326,10 @@ struct Queries {
     const auto exists = [&](int n) {
       return Form::kSize % (Tiles::kKeyRun * kGroups) == 0 || channel_of(n) < Form::kSize;
     };
-    const Query* query = static_cast<const Query*>(p.query) + job.first_element(row);
     Chunk<Query> chunks[kChunks] = {};
 #pragma unroll
     for (int n = 0; n < kChunks; ++n)
-      if (exists(n)) chunks[n] = Chunk<Query>::at(query + channel_of(n), 0);
+      if (exists(n)) chunks[n] = Chunk<Query>::at(query + (channel_of(n) - channel_of(0)), 0);
     const float scale = p.scale * job.of_tensor(p.key_scale);
     if constexpr (kSame<Query, Element> && sizeof(Query) == 2) {
       if (scale > 0 && !(Form::kScaled && p.key_scale.per_channel)) {

@@ -21,7 +21,7 @@ KVFUSE_DEVICE bool report(const Verdict& verdict, const Fault& fault) {
 // constants and the step's inputs.
 #ifndef KVFUSE_MONOKERNEL
 
-constexpr bool kOverlaps = kKernelsOverlap, kSharesKernel = false;
+constexpr bool kOverlaps = kKernelsOverlap;
 
 KVFUSE_DEVICE BlockPlace own_block() { return {blockIdx.x, blockIdx.y}; }
 KVFUSE_DEVICE BlockPlace grid_size() { return {gridDim.x, gridDim.y}; }
@@ -36,7 +36,7 @@ KVFUSE_DEVICE T& large_shared() {
 
 #else
 
-constexpr bool kOverlaps = true, kSharesKernel = true;
+constexpr bool kOverlaps = true;
 
 struct Piece {
   MonokernelParams whole;

@@ -62,7 +62,7 @@ KVFUSE_DEVICE Sums<kRows> products(const Queries<Form, kRows>& queries, const Ke
 }
 
 // A wave takes a tile of slots in each round, and loads the next as it uses this one up.
-template <class Form, int kRows>
+template <class Form, int kRows, bool kMerges = true>
 KVFUSE_DEVICE void decode(const AttentionParams& p) {
   using Tiles = typename Form::Tiles;
   constexpr int kRound = kWaves * kSide;
@@ -91,16 +91,20 @@ KVFUSE_DEVICE void decode(const AttentionParams& p) {
       keys.load(job.keys, places), values.load(job.values, places, job.channels);
   };
   look_up_first_tiles();
-  prefetch_tile(job, first);
+  const bool is_early = kOverlaps && !Form::kMasked && !Form::Where::kPaged && p.past_is_settled &&
+                        least(slot + kSide, split.end) <= span.start;
+  is_early ? load_first_tile() : prefetch_tile(job, first);
   if (Form::kSize * Tiles::kBytes <= 256) prefetch_tile(job, next);
+  const typename Queries<Form, kRows>::Addresses addresses(job, 0);
+  for (const auto* address : addresses.of_row) compute_here(address);
   await_inputs();
   if (job.run.count == 0) return;
 
   const Span actual = kOverlaps || job.run.row != likely_row ? p.slots.spans[job.run.row] : span;
   const float tensor_scale = job.of_tensor(p.value_scale);
   if (Form::kMasked && kOverlaps) look_up_first_tiles();  // the mask may be new
-  load_first_tile();
-  Queries<Form, kRows> queries(job, 0);
+  if (!is_early) load_first_tile();
+  Queries<Form, kRows> queries(job, addresses);
   queries.see(job, span, 0);  // while the loads are in flight
   SlotRange common = job.seen_by_all(span);
   if (actual.start != span.start || actual.total != span.total) {
@@ -116,8 +120,10 @@ KVFUSE_DEVICE void decode(const AttentionParams& p) {
 
   // The split that starts last merges them all. It waits only for blocks that already run.
   unsigned started_before = 0;
-  if (threadIdx.x == kThreads - 1 && split.count > 1)
+  if (kMerges && threadIdx.x == kThreads - 1 && split.count > 1)
     started_before = atomicInc(p.starts + own_block().x, split.count - 1);
+  if (!kMerges && threadIdx.x == kThreads - 1 && own_block().y == 0)
+    store_coherent(p.unmerged.splits, split.count);
 
   for (; slot < split.end; slot += kRound) {
     const bool has_next = slot + kRound < split.end;
@@ -141,8 +147,8 @@ KVFUSE_DEVICE void decode(const AttentionParams& p) {
   }
 
   __shared__ bool last;
-  if (threadIdx.x == kThreads - 1) last = started_before == unsigned(split.count - 1);
-  merge(job, queries, wave, split.count, last, tensor_scale);
+  if (kMerges && threadIdx.x == kThreads - 1) last = started_before == unsigned(split.count - 1);
+  merge<kMerges>(job, queries, wave, split.count, last, tensor_scale);
 }
 
 }  // namespace kvfuse

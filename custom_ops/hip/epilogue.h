@@ -1,5 +1,6 @@
 // What ends a projection. An epilogue owns a pair of columns, because gating and rotary embedding
-// both combine two. `prepare` loads its operands while the product is still running.
+// both combine two. While the product still runs, `prepare` loads its operands, and then `aim` uses
+// them to find where the result goes.
 #pragma once
 
 #include "hip/append.h"
@@ -67,6 +68,7 @@ struct StoreEpilogue {
   KVFUSE_DEVICE void prepare(const ProjectParams& p, int row, int pair) {
     first.prepare(p, row, column(pair, 0)), second.prepare(p, row, column(pair, 1));
   }
+  KVFUSE_DEVICE void aim(const ProjectParams&, int, int) {}
 
   KVFUSE_DEVICE void finish(const ProjectParams& p, int row, int pair, float a, float b) const {
     first.finish(p, row, column(pair, 0), a), second.finish(p, row, column(pair, 1), b);
@@ -86,6 +88,7 @@ struct GateEpilogue {
     for (int side = 0; side < 2; ++side) bias[side] = load<Bias>(p.bias, column(pair, side));
     Part::fetch(fetched, p.sinks[0], Index(row) * kPairs + pair, pair);
   }
+  KVFUSE_DEVICE void aim(const ProjectParams&, int, int) {}
 
   KVFUSE_DEVICE void finish(const ProjectParams& p, int row, int pair, float a, float b) const {
     store<typename Part::Output>(p.sinks[0].output, Index(row) * kPairs + pair,
@@ -119,21 +122,26 @@ struct CacheEpilogue {
     }
   }
 
-  KVFUSE_DEVICE void finish(const ProjectParams& p, int row, int pair, float a, float b) const {
+  KVFUSE_DEVICE void aim(const ProjectParams& p, int row, int pair) {
+    destination = Layout::destination(p.cache, permit, row, pair / kHeadPairs);
+  }
+
+  KVFUSE_DEVICE void finish(const ProjectParams& p, int, int pair, float a, float b) const {
     const int head = pair / kHeadPairs;
     a = cells[0].result(p, column(pair, 0), a), b = cells[1].result(p, column(pair, 1), b);
     const bool rotates = Layout::rotates(head, pair % kHeadPairs);
     const float result[2] = {rotates ? a * cos - b * sin : a, rotates ? b * cos + a * sin : b};
-    Layout::store_head(p.cache, permit, row, head, [&](auto type, void* array, Index first) {
+    Layout::store_head(destination, head, [&](auto type) {
 #pragma unroll
       for (int side = 0; side < 2; ++side)
         store<decltype(type)>(
-            array, first + Layout::channel(pair % kHeadPairs, side),
+            destination, Layout::channel(pair % kHeadPairs, side),
             sizeof(typename Layout::Cache) == 1 ? result[side] / scales[side] : result[side]);
     });
   }
 
   typename Layout::Permit permit;
+  void* destination;
   Cell cells[2];
   float scales[2], cos = 1, sin = 0;
 };

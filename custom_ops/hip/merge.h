@@ -67,7 +67,7 @@ struct Boxes {
   }
 };
 
-template <class Form, int kRows>
+template <bool kMergesSplits, class Form, int kRows>
 KVFUSE_DEVICE void merge(const Job<Form, kRows>& job, const Queries<Form, kRows>& queries, int wave,
                          int splits, const bool& last, float tensor_scale) {
   using Tiles = typename Form::Tiles;
@@ -109,6 +109,10 @@ KVFUSE_DEVICE void merge(const Job<Form, kRows>& job, const Queries<Form, kRows>
         const float weight = power_of_two(record[kColumns] - merged.maximum);
         merged.total += weight * record[kColumns + 1];
         for (int i = 0; i < 2; ++i) merged.sums[i] += weight * record[column + i * kRowLanes];
+      }
+      if constexpr (!kMergesSplits) {
+        if (channel < job.channels) job.leave(own_block().y, row, channel, merged, tensor_scale);
+        continue;
       }
       if (splits > 1) {
         const int index = (own_block().x * kRows + first_row) * kWavesEach + at;

@@ -168,6 +168,22 @@ struct Upcoming {
   int bytes;
 };
 
+// One token's attention with its splits not yet merged: the projection that reads it does that.
+// Each split has a row of sums, and then a maximum and a total for each head.
+struct Unmerged {
+  static constexpr int kChannelsEach = 4, kSplitsAtOnce = 16;  // of a thread
+
+  static constexpr bool suits(int heads, int size) {
+    return size % (kChannelsEach * kSplitsAtOnce) == 0 && heads * size <= kChannelsEach * kThreads;
+  }
+  static constexpr int floats_of_split(int heads, int size) {
+    return heads * size + parts_of(2 * heads, 32) * 32;
+  }
+
+  unsigned long long* splits;  // how many have slots; if null, attention merges them itself
+  int most_splits;
+};
+
 struct ProjectParams {
   NormInputs in;
   WeightParams weights;
@@ -178,6 +194,7 @@ struct ProjectParams {
   SinkParams sinks[kMostParts];
   CacheParams cache;
   Upcoming upcoming;
+  Unmerged unmerged;
 };
 
 struct AppendParams {
@@ -205,10 +222,12 @@ struct AttentionParams {
   float scale, softcap;
   int window;
   bool causal;
+  bool past_is_settled;  // this step writes no slot before a span's start
   // Both are zero between launches.
   unsigned* starts;           // [jobs]
   unsigned long long* boxes;  // [jobs][rows][waves a row][splits][lanes + 1]
   void* output;
+  Unmerged unmerged;
   Verdict verdict;
 };
 
@@ -341,7 +360,7 @@ struct alignas(16) Launch {
   int kernel;
   unsigned first_ticket;
   BlockPlace grid;
-  char argument[496];
+  char argument[512];
 };
 
 // Zero between launches. The counts of tickets lie in cache lines of their own.

@@ -73,7 +73,7 @@ KVFUSE_DEVICE void prefill(const AttentionParams& p) {
     values.load(job.values, place, job.channels, share);
   };
   load_tiles();
-  Queries<Form, kSide> queries(job, wave * kSide);
+  Queries<Form, kSide> queries(job, {job, wave * kSide});
   queries.see(job, span, wave * kSide);
 
   const auto pass_keys = [&] {

@@ -3,6 +3,7 @@
 
 #include "hip/epilogue.h"
 #include "hip/norm.h"
+#include "hip/unmerged.h"
 
 namespace kvfuse {
 
@@ -14,16 +15,17 @@ template <class Weights, class Input, class Norm, class Epilogue, bool kIsSmall,
 KVFUSE_DEVICE void project_rows(const ProjectParams& p) {
   constexpr int kColumns = 2 * kPairs, kStride = kSplit * kWave, kTeams = kWaves / kSplit;
   constexpr int kSteps = parts_of(Weights::kChunks, kStride);
+  constexpr int kBusy = least(kSplit, parts_of(Weights::kChunks, kWave));  // waves of a team
   static_assert(kRows * kPairs <= kWave, "each lane finishes at most one row of one pair");
   start_next_kernel();
-  const int lane = threadIdx.x % kWave, wave = threadIdx.x / kWave, part = wave % kSplit;
+  const int lane = own_lane(), wave = own_wave(), part = wave % kSplit;
   const int first_pair = (own_block().x * kTeams + wave / kSplit) * kPairs;
   const auto chunk_at = [&](int step) { return step * kStride + part * kWave + lane; };
   const auto exists = [&](int step) {
     return step < kSteps && (Weights::kChunks % kStride == 0 || chunk_at(step) < Weights::kChunks);
   };
 
-  typename Weights::Held held[kDepth][kColumns];
+  typename Weights::Held held[kDepth][kColumns] = {};
   const auto fetch = [&](int step, typename Weights::Held(&to)[kColumns]) {
     if (!exists(step)) return;
 #pragma unroll
@@ -37,12 +39,11 @@ KVFUSE_DEVICE void project_rows(const ProjectParams& p) {
   Norm::template prefetch_constants<Weights::kIn>(p.in);
 
   // A small product waits on latency, so there all that needs no input is done beforehand.
-  // The monokernel has no registers for that, but multiplies in the same order.
   constexpr bool kDividesLast = Norm::kExists && !Norm::kCentred && !kPresent<typename Norm::Bias>;
   static_assert(!kIsSmall || (kRows == 1 && kSteps == 1));
-  constexpr bool kGainsWeights = kIsSmall && kDividesLast;
-  constexpr bool kIsEarly = kIsSmall && !kSharesKernel && kDividesLast == Norm::kExists;
-  float factors[kColumns][kChunk];
+  constexpr bool kIsEarly = kIsSmall && kDividesLast == Norm::kExists;
+  const SmallInput<Input> small_input(p);
+  float factors[kColumns][kChunk] = {};
   if (kIsEarly && exists(0)) {
     float gain[kChunk] = {1, 1, 1, 1, 1, 1, 1, 1};
     load_chunk<typename Norm::Weight>(gain, p.in.weight, chunk_at(0));
@@ -60,75 +61,82 @@ KVFUSE_DEVICE void project_rows(const ProjectParams& p) {
                      p.upcoming.bytes);
   }
   await_inputs();
-  Chunk<Input> early_input;
-  if (kIsEarly && exists(0)) early_input = Chunk<Input>::at(p.in.x, chunk_at(0));
+  const auto read_early_input = [&] {
+    return small_input.chunk(p, least(chunk_at(0), Weights::kChunks - 1));
+  };
+  decltype(read_early_input()) early_input{};
+  if (kIsEarly && small_input.kIsStored && exists(0)) early_input = read_early_input();
 
   const int own_row = lane % kRows, own_pair = first_pair + lane / kRows;
-  const bool finishes =
-      part == 0 && lane < kRows * kPairs && own_row < p.rows && own_pair < Epilogue::kPairs;
+  // A team's last wave has the fewest chunks, and often none.
+  const bool finishes = part == kSplit - 1 && lane < kRows * kPairs && own_row < p.rows &&
+                        own_pair < Epilogue::kPairs;
   Epilogue epilogue;
   if (finishes) epilogue.prepare(p, own_row, own_pair);
-
-  const auto row_of = [&](int r) { return kRows == 1 ? 0 : least(r, p.rows - 1); };
-  Moments moments[kRows];
-  if constexpr (!kDividesLast) {
-#pragma unroll
-    for (int r = 0; r < kRows; ++r)
-      moments[r] = Norm::template moments<Input, Weights::kIn, kWave>(
-          p.in, row_of(r), lane, [](float x) { return sum_lanes(x); });
-  }
+  if (!small_input.kIsStored) early_input = read_early_input();
 
   float sums[kRows][kColumns] = {}, squares[kRows] = {};
-  if (kIsEarly && exists(0)) {
+  if constexpr (kIsEarly) {
+    if (exists(0)) {
 #pragma unroll
-    for (int i = 0; i < kChunk; ++i) {
-      squares[0] += early_input[i] * early_input[i];
+      for (int i = 0; i < kChunk; ++i) {
+        squares[0] += early_input[i] * early_input[i];
 #pragma unroll
-      for (int c = 0; c < kColumns; ++c) sums[0][c] += early_input[i] * factors[c][i];
-    }
-  }
-#pragma unroll 1
-  for (int base = 0; !kIsEarly && base < kSteps; base += kDepth) {
-#pragma unroll
-    for (int d = 0; d < kDepth; ++d) {
-      if (!exists(base + d)) continue;
-      const int chunk = chunk_at(base + d);
-      float gain[kChunk], shift[kChunk] = {};
-      load_chunk<typename Norm::Weight>(gain, p.in.weight, chunk);
-      load_chunk<typename Norm::Bias>(shift, p.in.bias, chunk);
-#pragma unroll
-      for (int r = 0; r < kRows; ++r) {
-        const auto input = Chunk<Input>::at(p.in.x, row_of(r) * Weights::kChunks + chunk);
-#pragma unroll
-        for (int i = 0; i < kChunk; ++i) {
-          float x = input[i];
-          if constexpr (kDividesLast) {
-            squares[r] += x * x;
-            if constexpr (!kGainsWeights) x *= gain[i];
-          } else if constexpr (Norm::kExists) {
-            x = (x - moments[r].mean) * moments[r].factor * gain[i] + shift[i];
-          }
-#pragma unroll
-          for (int c = 0; c < kColumns; ++c)
-            sums[r][c] += x * (kGainsWeights ? held[d][c][i] * gain[i] : held[d][c][i]);
-        }
+        for (int c = 0; c < kColumns; ++c) sums[0][c] += early_input[i] * factors[c][i];
       }
-      if constexpr (kSteps > kDepth) fetch(base + d + kDepth, held[d]);
+    }
+  } else {
+    const auto row_of = [&](int r) { return kRows == 1 ? 0 : least(r, p.rows - 1); };
+    Moments moments[kRows];
+    if constexpr (!kDividesLast) {
+#pragma unroll
+      for (int r = 0; r < kRows; ++r)
+        moments[r] = Norm::template moments<Input, Weights::kIn, kWave>(
+            p.in, row_of(r), lane, [](float x) { return sum_lanes(x); });
+    }
+#pragma unroll 1
+    for (int base = 0; base < kSteps; base += kDepth) {
+#pragma unroll
+      for (int d = 0; d < kDepth; ++d) {
+        if (!exists(base + d)) continue;
+        const int chunk = chunk_at(base + d);
+        float gain[kChunk], shift[kChunk] = {};
+        load_chunk<typename Norm::Weight>(gain, p.in.weight, chunk);
+        load_chunk<typename Norm::Bias>(shift, p.in.bias, chunk);
+#pragma unroll
+        for (int r = 0; r < kRows; ++r) {
+          const auto input = Chunk<Input>::at(p.in.x, row_of(r) * Weights::kChunks + chunk);
+#pragma unroll
+          for (int i = 0; i < kChunk; ++i) {
+            float x = input[i];
+            if constexpr (kDividesLast) {
+              squares[r] += x * x;
+              x *= gain[i];
+            } else if constexpr (Norm::kExists) {
+              x = (x - moments[r].mean) * moments[r].factor * gain[i] + shift[i];
+            }
+#pragma unroll
+            for (int c = 0; c < kColumns; ++c) sums[r][c] += x * held[d][c][i];
+          }
+        }
+        if constexpr (kSteps > kDepth) fetch(base + d + kDepth, held[d]);
+      }
     }
   }
 
   __shared__ float shares[kWaves][kRows][kColumns + 1];  // the last is the sum of squares
 #pragma unroll
-  for (int r = 0; r < kRows; ++r) {
+  for (int r = 0; r < kRows && part < kBusy; ++r) {
     shares[wave][r][lane / (kWave / kColumns)] = scatter_sums(sums[r]);
     if constexpr (kDividesLast) shares[wave][r][kColumns] = sum_lanes(squares[r]);
   }
+  if (finishes) epilogue.aim(p, own_row, own_pair);
   __syncthreads();
   if (!finishes) return;
   float a = 0, b = 0, square = 0;
 #pragma unroll
-  for (int other = 0; other < kSplit; ++other) {
-    const float* share = shares[wave + other][own_row];
+  for (int other = 0; other < kBusy; ++other) {
+    const float* share = shares[wave - part + other][own_row];
     a += share[lane / kRows * 2], b += share[lane / kRows * 2 + 1];
     if constexpr (kDividesLast) square += share[kColumns];
   }
@@ -199,9 +207,11 @@ KVFUSE_DEVICE void project_finish(const ProjectParams& p) {
       sums[r][side] = load<Sum>(p.sums, Index(row) * kOut + Epilogue::column(pair, side));
   }
 #pragma unroll
-  for (int r = 0; r < kFinishedRows; ++r)
-    if (first_row + r < p.rows)
-      epilogues[r].finish(p, int(first_row) + r, pair, sums[r][0], sums[r][1]);
+  for (int r = 0; r < kFinishedRows; ++r) {
+    if (first_row + r >= p.rows) continue;
+    epilogues[r].aim(p, int(first_row) + r, pair);
+    epilogues[r].finish(p, int(first_row) + r, pair, sums[r][0], sums[r][1]);
+  }
 }
 
 }  // namespace kvfuse

@@ -174,6 +174,7 @@ KVFUSE_DEVICE void project_batch(const ProjectParams& p) {
       const float* share = shares[turn][wave][own_row] + threadIdx.x % kPairs;
       first += share[0], second += share[kPairs];
     }
+    epilogue.aim(p, own_row, own_pair(tile));
     epilogue.finish(p, own_row, own_pair(tile), first, second);
     if (finishes(next)) epilogue.prepare(p, own_row, own_pair(next));
   }

@@ -162,6 +162,10 @@ KVFUSE_DEVICE void prefetch_range([[maybe_unused]] const void* first, [[maybe_un
 
 // Keeps the compiler from putting off the work that makes it.
 KVFUSE_DEVICE void compute_here(float& x) { asm volatile("" : "+f"(x)); }
+KVFUSE_DEVICE void compute_here(const void* address) { prefetch(address); }
+
+// The assembler moves no load past this event, which only a profiler would see.
+KVFUSE_DEVICE void issue_loads() { asm volatile("pmevent 0;"); }
 
 // The same uniform value. AMD's compiler then keeps what is made of it inside the loop.
 KVFUSE_DEVICE int unhoisted(int x) { return x; }
@@ -266,6 +270,8 @@ constexpr bool kKernelsOverlap = false;
 KVFUSE_DEVICE void prefetch(const void*) {}
 KVFUSE_DEVICE void prefetch_range(const void*, int) {}
 KVFUSE_DEVICE void compute_here(float&) {}
+KVFUSE_DEVICE void compute_here(const void*) {}
+KVFUSE_DEVICE void issue_loads() {}
 KVFUSE_DEVICE void release_next_kernel() {}
 KVFUSE_DEVICE void await_previous_kernel() {}
 

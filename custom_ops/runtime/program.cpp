@@ -117,7 +117,9 @@ struct Program::State {
     }
     for (size_t stage = 0; stage < plan.stages.size(); ++stage) {
       for (Operand* operand : made_by[stage])
-        offsets.emplace_back(operand, arena.take(operand->bytes(), stage, operand->last_stage));
+        offsets.emplace_back(
+            operand, arena.take(std::max<int64_t>(operand->bytes(), operand->least_bytes), stage,
+                                operand->last_stage));
       if (plan.stages[stage]->steps() == 1)
         scratch_offsets[stage] = arena.take(plan.stages[stage]->scratch_bytes(), stage, stage);
     }

@@ -8,13 +8,14 @@ namespace kvfuse::gpu {
 // Of project_rows, which explains the names.
 struct RowsShape {
   static constexpr int kSmallResidentBlocks = 2;
+  static constexpr int kMergingLoads = 4;  // attention's splits take the other registers
 
   // Memory is fastest with short blocks that have all of a few adjacent columns in flight at once.
-  RowsShape(const Weights& weights, int rows, const Properties& gpu) {
+  RowsShape(const Weights& weights, int rows, const Properties& gpu, int most_loads = 8) {
     const int64_t chunks = weights.in_features / kChunk;
     while (split * gpu.wave_size < std::min<int64_t>(chunks, kThreads)) split *= 2;
     const int steps = static_cast<int>(ceil_div(chunks, split * gpu.wave_size));
-    const int loads = weights.bits == 32 ? 4 : 8;
+    const int loads = weights.bits == 32 ? 4 : most_loads;
     pairs = std::min(loads / 2, gpu.wave_size / rows);
     while (pairs > 2 && 2 * pairs * steps > loads) pairs /= 2;
     depth = std::clamp(loads / (2 * pairs), 1, steps);

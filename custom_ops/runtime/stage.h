@@ -19,6 +19,15 @@ struct Kernel {
   Handle handle = nullptr;
 };
 
+class Builder;
+
+// Attention's, to the one node that reads it: to leave the splits of a single token unmerged.
+struct UnmergedOffer {
+  int heads, size;
+  std::function<void(Builder&)> take;
+  Unmerged launched{};
+};
+
 // A tensor of the current step, and what the plan knows about it.
 struct Operand : Tensor {
   enum class Home { kWorkspace, kInput, kOutput, kConstant } home = Home::kWorkspace;
@@ -28,6 +37,10 @@ struct Operand : Tensor {
   int64_t host_value = 0;     // of a scalar that decides a shape
   bool needs_host_value = false;
   size_t first_stage = 0, last_stage = 0;
+  int64_t least_bytes = 0;  // of its place in the workspace
+  // Of a present that is its past's buffer: the spans of all that this step writes to it.
+  const Operand* written_spans = nullptr;
+  UnmergedOffer* offer = nullptr;
 };
 
 // A launch that has not been made.
@@ -126,6 +139,8 @@ class Builder {
     return text(name, '<', list, '>');
   }
 
+  static std::string spell(DType type);
+
   std::string source() const;
   std::string monokernel_source() const;
 
@@ -136,7 +151,6 @@ class Builder {
   const Operand** awaits_weights = nullptr;  // where a projection keeps those of the next one
 
  private:
-  static std::string spell(DType type);
   static std::string spell(bool flag) { return flag ? "true" : "false"; }
   static std::string spell(int number) { return std::to_string(number); }
   static std::string spell(const std::string& nested) { return nested; }

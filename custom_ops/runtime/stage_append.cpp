@@ -56,7 +56,10 @@ CacheParams CacheStore::prepare(const Step& step) const {
   const int64_t slot_words = settings.heads.size * size_of(keys_.type) / word_bytes_;
   for (const auto& [past, present] :
        {std::pair(&input(In::kPastKey), &keys_), {&input(In::kPastValue), &values_}}) {
-    if (past->data == present->data) continue;
+    const bool is_in_place = past->data == present->data;
+    present->written_spans =
+        is_in_place && past->home == Operand::Home::kInput ? &input(In::kSpans) : nullptr;
+    if (is_in_place) continue;
     require(!step.repeats, "several steps in one run need each past and its present in one buffer");
     const GrowParams params{past->data, present->data, heads, past->shape[2] * slot_words,
                             present->shape[2] * slot_words};

@@ -9,6 +9,13 @@ namespace {
 constexpr int kTileRows = 16, kNarrowTileRows = 8;
 constexpr int kMostDecodedTokens = 8;
 
+bool is_read_once(const Builder& builder, ValueId id) {
+  int64_t reads = 0;
+  for (const Node& node : builder.graph().nodes)
+    reads += std::count(node.inputs.begin(), node.inputs.end(), id);
+  return reads == 1 && !builder.is_output(id);
+}
+
 // What the two share. Tensors are in the order of Attention's inputs.
 class Attending : public Stage {
  public:
@@ -26,7 +33,8 @@ class Attending : public Stage {
   Attending(Builder& builder, const Node& node, const AttentionSettings& settings)
       : settings_(settings),
         output_(builder.write_activation(node.outputs[0])),
-        multiprocessors_(builder.properties().multiprocessors) {}
+        multiprocessors_(builder.properties().multiprocessors),
+        waves_(kThreads / builder.properties().wave_size) {}
 
   std::string form(DType query, DType cache, DType bias, DType sinks, bool paged,
                    bool masked) const {
@@ -50,8 +58,12 @@ class Attending : public Stage {
     return tokens ? runs * heads.kv * tile.head_tiles * ceil_div(heads.size, kWidestSlice) : 0;
   }
 
-  Grid split(int64_t jobs) const {
-    return {jobs, std::max<int64_t>(multiprocessors_ / std::max<int64_t>(jobs, 1), 1)};
+  // A split has a tile of slots for each wave, so a small cache has work for few.
+  Grid split(int64_t jobs, const Slots& slots) const {
+    int64_t splits = multiprocessors_ / std::max<int64_t>(jobs, 1);
+    if (!slots.pages)
+      splits = std::min(splits, ceil_div(slots.sizes.page_size, kTileRows * waves_));
+    return {jobs, std::max<int64_t>(splits, 1)};
   }
 
   AttentionParams params(const Step& step, const std::vector<Tensor>& in, const Slots& slots,
@@ -72,16 +84,18 @@ class Attending : public Stage {
             settings_.softcap,
             settings_.window,
             settings_.causal,
+            false,
             reinterpret_cast<unsigned*>(step.zeros),
             reinterpret_cast<unsigned long long*>(step.zeros + starts_bytes()),
             output_.data,
+            {},
             step.verdict};
   }
 
   AttentionSettings settings_;
   std::vector<const Operand*> inputs_;  // in the node's order
   Operand& output_;
-  int multiprocessors_;
+  int multiprocessors_, waves_;
 
  private:
   int64_t most_split_blocks() const { return multiprocessors_; }
@@ -114,22 +128,42 @@ class Attention : public Attending {
     if (has_narrow_tile(builder)) add_decoder(kNarrowTileRows);
     add_decoder(kTileRows);
     decoders_.front().kernel->is_in_monokernel = true;
-    prefill_ = {builder.bulk_kernel("prefill", "AttentionParams", type),
-                kTileRows * kThreads / builder.properties().wave_size};
+    prefill_ = {builder.bulk_kernel("prefill", "AttentionParams", type), kTileRows * waves_};
     // Where two blocks fit, one's softmax overlaps the other's products.
     if (settings_.heads.size <= 64 && cache != DType::kFloat) prefill_.kernel->resident = 2;
+    const Heads& heads = settings_.heads;
+    offer_ = {heads.queries, heads.size, [this, type](Builder& taker) {
+                unmerged_ =
+                    taker.kernel("decode", "AttentionParams", type, decoders_.front().rows, false);
+              }};
+    if (Unmerged::suits(heads.queries, heads.size) && is_read_once(builder, node.outputs[0]))
+      output_.offer = &offer_;
   }
 
   void infer() override {
     settings_.check(tensors(inputs_));
     output_.shape = input(In::kQuery).shape;
+    if (unmerged_)
+      output_.least_bytes = ceil_div(multiprocessors_, settings_.heads.kv) *
+                                Unmerged::floats_of_split(offer_.heads, offer_.size) *
+                                sizeof(float) +
+                            sizeof *Unmerged::splits;
   }
 
   void launch(const Step& step) const override {
     const Slots slots = slots_of(input(In::kQuery), input(In::kKeys), input(In::kSpans),
                                  input(In::kPages), input(In::kOffsets));
-    const auto [kernel, grid] = choose(slots);
-    step.launch(kernel, grid, params(step, tensors(inputs_), slots, step.feed(input(In::kBias))));
+    auto [kernel, grid] = choose(slots);
+    AttentionParams launched = params(step, tensors(inputs_), slots, step.feed(input(In::kBias)));
+    launched.past_is_settled = input(In::kKeys).written_spans == &input(In::kSpans) &&
+                               input(In::kValues).written_spans == &input(In::kSpans);
+    if (unmerged_ && output_.shape.elements() == settings_.heads.query_width()) {
+      // At the far end, the layer before's count is likely to be still there, as a first guess.
+      auto* end = reinterpret_cast<unsigned long long*>(output_.as<char>() + output_.least_bytes);
+      output_.offer->launched = launched.unmerged = {end - 1, static_cast<int>(grid.y)};
+      kernel = unmerged_;
+    }
+    step.launch(kernel, grid, launched);
   }
 
  private:
@@ -144,11 +178,13 @@ class Attention : public Attending {
     const int64_t count = jobs(slots, decode);
     if (tokens > kMostDecodedTokens && count > multiprocessors_)
       return {prefill_.kernel, {jobs(slots, prefill_)}};
-    return {decode.kernel, split(count)};
+    return {decode.kernel, split(count, slots)};
   }
 
   std::vector<Variant> decoders_;  // the narrowest first
   Variant prefill_;
+  UnmergedOffer offer_;
+  const Kernel* unmerged_ = nullptr;
 };
 
 class SlotAttention : public Attending {
@@ -194,7 +230,7 @@ class SlotAttention : public Attending {
                            step.verdict});
     const Slots slots{
         {lists.rows, rows_, lists.slot_count, 1, width_}, spans, pages, offsets, Divisor(1)};
-    step.launch(decode_.kernel, split(jobs(slots, decode_)),
+    step.launch(decode_.kernel, split(jobs(slots, decode_), slots),
                 params(step, own_.as_paged(inputs, lists), slots, {}));
   }
 

@@ -69,7 +69,8 @@ class Project : public Stage {
                          nullptr,
                          {},
                          store_ ? store_->prepare(step) : CacheParams{},
-                         {}};
+                         {},
+                         input_.x.offer ? input_.x.offer->launched : Unmerged{}};
     for (size_t part = 0; part < sinks_.size(); ++part) params.sinks[part] = sinks_[part].params();
     if (rows() == 0) return;
     if (const FewRows* few = few_rows()) {
@@ -109,10 +110,18 @@ class Project : public Stage {
   };
 
   void add_rows_kernel(Builder& builder, const std::string& epilogue, int rows) {
-    const RowsShape shape(weights_, rows, builder.properties());
-    Kernel* kernel = builder.bulk_kernel("project_rows", "ProjectParams", weights_.format(),
-                                         input_.x.type, input_.form(), epilogue, shape.is_small,
-                                         rows, shape.pairs, shape.split, shape.depth);
+    RowsShape shape(weights_, rows, builder.properties());
+    std::string input = Builder::spell(input_.x.type);
+    if (UnmergedOffer* offer = input_.x.offer; offer && shape.is_small && !input_.is_normed()) {
+      const RowsShape merging(weights_, rows, builder.properties(), RowsShape::kMergingLoads);
+      if (merging.is_small) {
+        offer->take(builder), shape = merging;
+        input = Builder::instance("Splits", offer->heads, offer->size);
+      }
+    }
+    Kernel* kernel = builder.bulk_kernel("project_rows", "ProjectParams", weights_.format(), input,
+                                         input_.form(), epilogue, shape.is_small, rows, shape.pairs,
+                                         shape.split, shape.depth);
     kernel->is_in_monokernel = rows == 1;
     kernel->resident = shape.resident;
     few_rows_.push_back({rows, {shape.blocks}, kernel});

@@ -39,6 +39,9 @@ class AttentionModel(Model):
             for name, width in layer.operand_widths.items()
         ]
 
+    def result(self, graph, layer, output):
+        return output
+
     def draw(self, index, layer, shape, sample):
         """The feeds of `operands`, and the Q, K and V that they stand for."""
         qkv = [sample(name, (*shape, w)) for name, w in zip("qkv", layer.widths, strict=True)]
@@ -56,7 +59,7 @@ class AttentionModel(Model):
         spell = _concat_attention if self.lengths == "width" else _group_query_attention
         output, *presents = spell(graph, index, layer, operands, pasts, shared)
         shape = ["batch", "tokens", layer.heads * layer.size]
-        graph.output(output, f"output.{index}", layer.dtype, shape)
+        graph.output(self.result(graph, layer, output), f"output.{index}", layer.dtype, shape)
         for kind, present in zip(("key", "value"), presents, strict=True):
             graph.output(present, f"present.{index}.{kind}", layer.cache_type, cache_shape("slots"))
 
