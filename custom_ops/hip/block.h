@@ -28,6 +28,10 @@ KVFUSE_DEVICE BlockPlace grid_size() { return {gridDim.x, gridDim.y}; }
 KVFUSE_DEVICE void start_next_kernel() { release_next_kernel(); }
 KVFUSE_DEVICE void await_inputs() { await_previous_kernel(); }
 
+// A block gets its place as some stage ends, which is just when the next one loads its input.
+// Where latency matters, those loads go first.
+KVFUSE_DEVICE void give_way(unsigned cycles) { pause(cycles); }
+
 template <class T>
 KVFUSE_DEVICE T& large_shared() {
   __shared__ T memory;
@@ -56,6 +60,7 @@ KVFUSE_DEVICE BlockPlace own_block() {
 }
 
 KVFUSE_DEVICE void start_next_kernel() {}
+KVFUSE_DEVICE void give_way(unsigned) {}
 
 // No piece ends before all those of earlier stages have, so one count tells when these have.
 KVFUSE_DEVICE void await_inputs() {

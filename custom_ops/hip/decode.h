@@ -91,6 +91,7 @@ KVFUSE_DEVICE void decode(const AttentionParams& p) {
       keys.load(job.keys, places), values.load(job.values, places, job.channels);
   };
   look_up_first_tiles();
+  if (!kMerges) prefetch_tile(job, first), give_way(1500);
   const bool is_early = kOverlaps && !Form::kMasked && !Form::Where::kPaged && p.past_is_settled &&
                         least(slot + kSide, split.end) <= span.start;
   is_early ? load_first_tile() : prefetch_tile(job, first);

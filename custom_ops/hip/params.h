@@ -161,11 +161,14 @@ struct CacheParams {
   Verdict verdict;
 };
 
-// What each block of a small projection brings into L2 for the next one.
-struct Upcoming {
-  const char* weights;
-  long long stride;
-  int bytes;
+// Weights that a projection brings into L2 for a later one: `bytes` of each piece.
+constexpr int kPrefetchPieces = 256;
+struct Prefetch {
+  const char* first;
+  int stride, bytes;
+};
+struct Prefetches {
+  Prefetch waiting, working[2];  // before it has its input, and after
 };
 
 // One token's attention with its splits not yet merged: the projection that reads it does that.
@@ -193,7 +196,7 @@ struct ProjectParams {
   void* sums;      // [rows][out_features], between a matrix product and its epilogue
   SinkParams sinks[kMostParts];
   CacheParams cache;
-  Upcoming upcoming;
+  Prefetches prefetches;
   Unmerged unmerged;
 };
 
@@ -360,7 +363,7 @@ struct alignas(16) Launch {
   int kernel;
   unsigned first_ticket;
   BlockPlace grid;
-  char argument[512];
+  char argument[544];
 };
 
 // Zero between launches. The counts of tickets lie in cache lines of their own.

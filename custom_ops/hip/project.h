@@ -34,6 +34,7 @@ KVFUSE_DEVICE void project_rows(const ProjectParams& p) {
       to[c] = Weights::fetch(p.weights, column, chunk_at(step));
     }
   };
+  if (kIsSmall && kIsLight<Weights>) give_way(Norm::kExists ? 1000 : 500);
 #pragma unroll
   for (int step = 0; step < kDepth; ++step) fetch(step, held[step]);
   Norm::template prefetch_constants<Weights::kIn>(p.in);
@@ -42,7 +43,7 @@ KVFUSE_DEVICE void project_rows(const ProjectParams& p) {
   constexpr bool kDividesLast = Norm::kExists && !Norm::kCentred && !kPresent<typename Norm::Bias>;
   static_assert(!kIsSmall || (kRows == 1 && kSteps == 1));
   constexpr bool kIsEarly = kIsSmall && kDividesLast == Norm::kExists;
-  const SmallInput<Input> small_input(p);
+  const SmallInput<Input> small_input(p, least(chunk_at(0), Weights::kChunks - 1));
   float factors[kColumns][kChunk] = {};
   if (kIsEarly && exists(0)) {
     float gain[kChunk] = {1, 1, 1, 1, 1, 1, 1, 1};
@@ -55,25 +56,22 @@ KVFUSE_DEVICE void project_rows(const ProjectParams& p) {
       later |= __float_as_uint(factor);
     }
     // Zero, but only once these weights have come: sooner, more loads would hold attention up.
-    later &= p.rows - 1;
-    if (threadIdx.x == 0 && p.upcoming.bytes)
-      prefetch_range(p.upcoming.weights + own_block().x * p.upcoming.stride + later,
-                     p.upcoming.bytes);
+    prefetch_weights(p.prefetches.waiting, later & (p.rows - 1));
   }
-  await_inputs();
-  const auto read_early_input = [&] {
-    return small_input.chunk(p, least(chunk_at(0), Weights::kChunks - 1));
-  };
-  decltype(read_early_input()) early_input{};
-  if (kIsEarly && small_input.kIsStored && exists(0)) early_input = read_early_input();
-
+  if (!kIsEarly) prefetch_weights(p.prefetches.waiting);
   const int own_row = lane % kRows, own_pair = first_pair + lane / kRows;
   // A team's last wave has the fewest chunks, and often none.
-  const bool finishes = part == kSplit - 1 && lane < kRows * kPairs && own_row < p.rows &&
-                        own_pair < Epilogue::kPairs;
+  const bool finishes = part == kSplit - 1 && lane < kRows * kPairs &&
+                        (kRows == 1 || own_row < p.rows) && own_pair < Epilogue::kPairs;
+  if (kIsEarly) small_input.get_ready();
+
+  await_inputs();
+  if (!kIsEarly && !kIsLight<Weights>) prefetch_while_working(p.prefetches);
+  decltype(small_input.chunk()) early_input{};
+  if (kIsEarly && small_input.kIsStored && exists(0)) early_input = small_input.chunk();
   Epilogue epilogue;
   if (finishes) epilogue.prepare(p, own_row, own_pair);
-  if (!small_input.kIsStored) early_input = read_early_input();
+  if (!small_input.kIsStored) early_input = small_input.chunk();
 
   float sums[kRows][kColumns] = {}, squares[kRows] = {};
   if constexpr (kIsEarly) {
@@ -130,6 +128,7 @@ KVFUSE_DEVICE void project_rows(const ProjectParams& p) {
     shares[wave][r][lane / (kWave / kColumns)] = scatter_sums(sums[r]);
     if constexpr (kDividesLast) shares[wave][r][kColumns] = sum_lanes(squares[r]);
   }
+  if (kIsEarly && !kIsLight<Weights>) prefetch_while_working(p.prefetches);
   if (finishes) epilogue.aim(p, own_row, own_pair);
   __syncthreads();
   if (!finishes) return;

@@ -127,7 +127,9 @@ KVFUSE_DEVICE void project_batch(const ProjectParams& p) {
 #pragma unroll
   for (int n = 0; n < kInFlight; ++n) stream.fetch(own_block().x, 0, n);
   if (kRows == 1) Norm::template prefetch_constants<Weights::kIn>(p.in);
+  prefetch_weights(p.prefetches.waiting);
   await_inputs();
+  if (!kIsLight<Weights>) prefetch_while_working(p.prefetches);
 
   const int rows = kRows == 1 ? 1 : p.rows, own_row = threadIdx.x / kPairs;
   const auto own_pair = [](int tile) { return tile * kPairs + int(threadIdx.x % kPairs); };

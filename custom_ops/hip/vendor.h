@@ -30,7 +30,12 @@ struct alignas(16) Words {
 #define KVFUSE_INLINED
 
 KVFUSE_DEVICE float exchange(float x, int lane_mask) { return __shfl_xor_sync(~0u, x, lane_mask); }
-KVFUSE_DEVICE int read_lane(int x, int lane) { return __shfl_sync(~0u, x, lane); }
+
+// Of the aligned group of kLanes that the caller is in.
+template <int kLanes = kWave>
+KVFUSE_DEVICE int read_lane(int x, int lane) {
+  return __shfl_sync(~0u, x, lane, kLanes);
+}
 
 // Tells the compiler that all lanes hold the same number. All of them must call it.
 KVFUSE_DEVICE int uniform(int x) { return read_lane(x, 0); }
@@ -164,8 +169,11 @@ KVFUSE_DEVICE void prefetch_range([[maybe_unused]] const void* first, [[maybe_un
 KVFUSE_DEVICE void compute_here(float& x) { asm volatile("" : "+f"(x)); }
 KVFUSE_DEVICE void compute_here(const void* address) { prefetch(address); }
 
-// The assembler moves no load past this event, which only a profiler would see.
-KVFUSE_DEVICE void issue_loads() { asm volatile("pmevent 0;"); }
+KVFUSE_DEVICE void pause([[maybe_unused]] unsigned cycles) {
+#if __CUDA_ARCH__ >= 900
+  for (const unsigned start = clock(); unsigned(clock()) - start < cycles;) __nanosleep(40);
+#endif
+}
 
 // The same uniform value. AMD's compiler then keeps what is made of it inside the loop.
 KVFUSE_DEVICE int unhoisted(int x) { return x; }
@@ -192,7 +200,10 @@ static_assert(kWave == __AMDGCN_WAVEFRONT_SIZE, "the device reports another wave
 #endif
 
 KVFUSE_DEVICE float exchange(float x, int lane_mask) { return __shfl_xor(x, lane_mask, kWave); }
-KVFUSE_DEVICE int read_lane(int x, int lane) { return __shfl(x, lane, kWave); }
+template <int kLanes = kWave>
+KVFUSE_DEVICE int read_lane(int x, int lane) {
+  return __shfl(x, lane, kLanes);
+}
 KVFUSE_DEVICE int uniform(int x) { return __builtin_amdgcn_readfirstlane(x); }
 KVFUSE_DEVICE bool in_all_lanes(bool holds) { return __all(holds); }
 KVFUSE_DEVICE float reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
@@ -271,7 +282,7 @@ KVFUSE_DEVICE void prefetch(const void*) {}
 KVFUSE_DEVICE void prefetch_range(const void*, int) {}
 KVFUSE_DEVICE void compute_here(float&) {}
 KVFUSE_DEVICE void compute_here(const void*) {}
-KVFUSE_DEVICE void issue_loads() {}
+KVFUSE_DEVICE void pause(unsigned) {}
 KVFUSE_DEVICE void release_next_kernel() {}
 KVFUSE_DEVICE void await_previous_kernel() {}
 

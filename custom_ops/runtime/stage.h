@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "runtime/feed_slots.h"
+#include "runtime/prefetch_plan.h"
 #include "runtime/subgraph.h"
 
 namespace kvfuse::gpu {
@@ -148,7 +149,7 @@ class Builder {
   std::deque<Kernel> kernels;
   std::vector<std::unique_ptr<Stage>> stages;
   int slot_count = 0;
-  const Operand** awaits_weights = nullptr;  // where a projection keeps those of the next one
+  PrefetchPlan prefetch_plan;
 
  private:
   static std::string spell(bool flag) { return flag ? "true" : "false"; }

@@ -34,7 +34,9 @@ class Attending : public Stage {
       : settings_(settings),
         output_(builder.write_activation(node.outputs[0])),
         multiprocessors_(builder.properties().multiprocessors),
-        waves_(kThreads / builder.properties().wave_size) {}
+        waves_(kThreads / builder.properties().wave_size) {
+    builder.prefetch_plan.add_attention();
+  }
 
   std::string form(DType query, DType cache, DType bias, DType sinks, bool paged,
                    bool masked) const {

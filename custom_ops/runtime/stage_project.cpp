@@ -9,7 +9,6 @@ namespace {
 
 constexpr int64_t kMostSharedInputBytes = kMostLargeSharedBytes - (2 << 10);
 constexpr int64_t kMostUnpackedBytes = int64_t{64} << 20;
-constexpr int64_t kUpcomingBytes = 8 << 20, kLineBytes = 128;
 
 class Project : public Stage {
  public:
@@ -21,10 +20,9 @@ class Project : public Stage {
         widths_(fusion.producer->integers("widths")),
         sum_type_(builder.value(fusion.producer->outputs[0]).tensor.type == weights_.type()
                       ? weights_.type()
-                      : DType::kFloat) {
-    if (builder.awaits_weights)
-      *builder.awaits_weights = &builder.shape_of(fusion.producer->input(1));
-    builder.awaits_weights = &next_weights_;
+                      : DType::kFloat),
+        prefetches_(
+            builder.prefetch_plan.add_projection(builder.shape_of(fusion.producer->input(1)))) {
     const std::string epilogue = make_sinks(builder, fusion);
     const DType type = weights_.type();
     if (type == DType::kFloat) {  // matrix units would round it
@@ -74,7 +72,7 @@ class Project : public Stage {
     for (size_t part = 0; part < sinks_.size(); ++part) params.sinks[part] = sinks_[part].params();
     if (rows() == 0) return;
     if (const FewRows* few = few_rows()) {
-      params.upcoming = upcoming(few->grid.x);
+      if (rows() == 1) params.prefetches = prefetches_.params();
       if (few->arrange) step.launch(few->arrange, {rows()}, params);
       return step.launch(few->kernel, few->grid, params);
     }
@@ -183,14 +181,6 @@ class Project : public Stage {
     return unpack_ ? std::min<int64_t>(most, weights_.out_features) : 0;
   }
 
-  // Spread over all of the weights: while their reader finds some in L2, memory is still busy.
-  Upcoming upcoming(int64_t blocks) const {
-    if (!next_weights_ || next_weights_->bytes() < 4 * kUpcomingBytes) return {};
-    const auto share = [&](int64_t bytes) { return bytes / blocks / kLineBytes * kLineBytes; };
-    return {static_cast<const char*>(next_weights_->data), share(next_weights_->bytes()),
-            static_cast<int>(share(kUpcomingBytes))};
-  }
-
   const FewRows* few_rows() const {
     for (const FewRows& few : few_rows_) {
       if (rows() <= few.most) return &few;
@@ -217,7 +207,7 @@ class Project : public Stage {
   const Operand& bias_;
   std::vector<int64_t> widths_;
   DType sum_type_;  // of a large product: as narrow as the model has it
-  const Operand* next_weights_ = nullptr;
+  const PrefetchPlan::Projection& prefetches_;
   std::vector<Sink> sinks_;
   std::optional<CacheStore> store_;
   std::vector<FewRows> few_rows_;

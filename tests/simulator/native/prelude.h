@@ -67,8 +67,8 @@ T __shfl_xor(T x, int lane_mask, int = 0) {
 }
 
 template <class T>
-T __shfl(T x, int lane, int = 0) {
-  return simulator::read(x, lane, 0);
+T __shfl(T x, int lane, int width) {
+  return simulator::read(x, int(simulator::lane()) / width * width + lane, 0);
 }
 
 inline int __all(int holds) {
