@@ -24,7 +24,7 @@ _PALETTE = 1 << 16
 Array = NDArray[Any]
 
 
-def open_chain(case: Case, cache: str, paged: bool, layers: int, device: str) -> Any:
+def chain_model(case: Case, cache: str, paged: bool, layers: int) -> ir.Model:
     """Each node's output is the next one's query."""
 
     def given(name: str, dtype: ir.DataType, rank: int) -> ir.Value:
@@ -53,8 +53,12 @@ def open_chain(case: Case, cache: str, paged: bool, layers: int, device: str) ->
     outputs = [node.outputs[0] for node in nodes]
     model = ir.Model(ir.Graph(inputs, outputs, nodes=nodes, opset_imports={"": 21}), ir_version=10)
     ops.attach_functions(model)
+    return model
+
+
+def open_chain(case: Case, cache: str, paged: bool, layers: int, device: str) -> Any:
     with tempfile.TemporaryDirectory() as folder:
-        ir.save(model, Path(folder, "model.onnx"))
+        ir.save(chain_model(case, cache, paged, layers), Path(folder, "model.onnx"))
         return kvfuse.session(folder, device)
 
 

@@ -14,6 +14,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # before anything loads ONNX Runtime
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="use the real GPU, not the simulator")
+    parser.addoption("--amd", action="store_true", help="compile all kernels for every AMD chip")
     parser.addoption("--exhaustive", action="store_true", help="run long checks at full size")
     parser.addoption("--libraries", metavar="FOLDER", help="look here first for native libraries")
 

@@ -40,6 +40,12 @@ KVFUSE_DEVICE void prefetch_tile(const Job<Form, kRows>& job,
 template <class Form, int kRows, class Keys>
 KVFUSE_DEVICE Sums<kRows> products(const Queries<Form, kRows>& queries, const Keys& keys) {
   using Tiles = typename Form::Tiles;
+  using Shared = DecodeShared<Form, kRows>;
+  const int lane = Shared::kHoldsQueries ? own_lane() + unhoisted(0) : 0;
+  const auto query = [&](int step) -> const typename Shared::Query& {
+    return Shared::kHoldsQueries ? large_shared<Shared>().queries[step][lane]
+                                 : queries.operands[step];
+  };
   Sums<> chains[2] = {};  // of dependent instructions
 #pragma unroll
   for (int step = 0; step < Tiles::kSteps; ++step) {
@@ -47,8 +53,8 @@ KVFUSE_DEVICE Sums<kRows> products(const Queries<Form, kRows>& queries, const Ke
     Operand<typename Form::Element> stacked;
 #pragma unroll
     for (int j = 0; j < kHeldRows; ++j)
-      stacked.rows[j] = kRows == kSide ? queries.operands[step].rows[j % (kRows / kRowLanes)]
-                                       : queries.operands[step / 2 * 2 + j].rows[0];
+      stacked.rows[j] = kRows == kSide ? query(step).rows[j % (kRows / kRowLanes)]
+                                       : query(step / 2 * 2 + j).rows[0];
     multiply_now(chains[step % 2], stacked,
                  keys.operand(step / Tiles::kStepsEach, step % Tiles::kStepsEach));
   }
@@ -106,6 +112,13 @@ KVFUSE_DEVICE void decode(const AttentionParams& p) {
   if (Form::kMasked && kOverlaps) look_up_first_tiles();  // the mask may be new
   if (!is_early) load_first_tile();
   Queries<Form, kRows> queries(job, addresses);
+  if constexpr (DecodeShared<Form, kRows>::kHoldsQueries) {
+    auto& shared = large_shared<DecodeShared<Form, kRows>>().queries;
+#pragma unroll
+    for (int step = 0; step < Tiles::kSteps; ++step)
+      if (wave == 0) shared[step][own_lane()] = queries.operands[step];
+    __syncthreads();
+  }
   queries.see(job, span, 0);  // while the loads are in flight
   SlotRange common = job.seen_by_all(span);
   if (actual.start != span.start || actual.total != span.total) {

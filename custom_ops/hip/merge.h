@@ -67,17 +67,29 @@ struct Boxes {
   }
 };
 
+// A decode block's shared memory.
+template <class Form, int kRows>
+union DecodeShared {
+  using Tiles = typename Form::Tiles;
+  using Query = Operand<typename Form::Element, kRows>;
+  static constexpr int kColumns = Tiles::kValueTiles * kSide, kBatch = least(kRows, 8);
+  static constexpr bool kHoldsQueries = kHasFewRegisters && Tiles::kSteps * sizeof(Query) > 128;
+
+  Query queries[kHoldsQueries ? Tiles::kSteps : 1][kWave];  // until the merge
+  float records[kWaves][kBatch][kColumns + 8];  // each holds the sums, the maximum and the total
+};
+
 template <bool kMergesSplits, class Form, int kRows>
 KVFUSE_DEVICE void merge(const Job<Form, kRows>& job, const Queries<Form, kRows>& queries, int wave,
                          int splits, const bool& last, float tensor_scale) {
   using Tiles = typename Form::Tiles;
-  constexpr int kColumns = Tiles::kValueTiles * kSide, kBatch = least(kRows, 8);
+  using Shared = DecodeShared<Form, kRows>;
+  constexpr int kColumns = Shared::kColumns, kBatch = Shared::kBatch;
   constexpr int kWavesEach = parts_of(Form::kSlice / 2, kWave);  // row: a lane takes two channels
-  // Each holds the sums, the maximum and the total.
-  auto& records = large_shared<float[kWaves][kBatch][kColumns + 8]>();
+  auto& records = large_shared<Shared>().records;
 
   for (int first_row = 0; first_row < kRows && first_row < job.rows(); first_row += kBatch) {
-    if (first_row) __syncthreads();
+    if (first_row || Shared::kHoldsQueries) __syncthreads();
 #pragma unroll
     for (int j = 0; j < kRows / kRowLanes; ++j) {
       const auto summary = queries.template summary<1>(j);

@@ -208,6 +208,9 @@ KVFUSE_DEVICE void multiply(Sums<kRows>& sums, const Operand<T, kRows>& own,
 
 #if defined(__GFX11__) || defined(__GFX12__)
 #define KVFUSE_FEW_REGISTERS
+constexpr bool kHasFewRegisters = true;
+#else
+constexpr bool kHasFewRegisters = false;
 #endif
 
 #if defined(KVFUSE_FEW_REGISTERS) && defined(__AMDGCN__)

@@ -14,10 +14,10 @@ from .chips import CHIPS
 _PLAN = """
 import os, sys, kvfuse, onnx, onnxruntime
 cache, chips, *models = sys.argv[1:]
-for number, model in enumerate(models):
+for model in models:
     is_decoder = onnx.load(model, load_external_data=False).graph.output[0].name == "logits"
     for index, chip in enumerate(chips.split()):
-        os.environ["KVFUSE_CACHE"] = f"{cache}/{chip}/{number}"
+        os.environ["KVFUSE_CACHE"] = f"{cache}/{chip}"
         options = onnxruntime.SessionOptions()
         options.add_session_config_entry("ep.kvfuse.monokernel", "on" if is_decoder else "off")
         kvfuse.session(model, f"gpu:{index}", options, samples=is_decoder)
@@ -40,7 +40,7 @@ class Kernel(NamedTuple):
 
 
 def planned_kernels(models, folder):
-    """For each chip, a list of each model's kernels."""
+    """For each chip, the kernels of all the models."""
     environment = idle_gpu_environment(" ".join(f"{c.name}/{c.multiprocessors}" for c in CHIPS))
     paths = [str(idle_compiler()), *filter(None, [os.environ.get("LD_LIBRARY_PATH")])]
     names = " ".join(chip.name for chip in CHIPS)
@@ -49,16 +49,13 @@ def planned_kernels(models, folder):
         env=environment | {"LD_LIBRARY_PATH": ":".join(paths)},
         check=True,
     )
-    return {
-        chip: [_kernels_in(Path(folder, chip.name, str(n))) for n in range(len(models))]
-        for chip in CHIPS
-    }
+    return {chip: kernels_in(Path(folder, chip.name)) for chip in CHIPS}
 
 
-def _kernels_in(cache):
-    kernels = []
-    for path in sorted(cache.glob("kernels/*.hip")):
+def kernels_in(cache):
+    kernels = set()
+    for path in cache.glob("kernels/*.hip"):
         source = path.read_text()
         headers = source[: _DEFINITION.search(source).start()]
-        kernels += [Kernel(headers, *parts) for parts in _DEFINITION.findall(source)]
+        kernels |= {Kernel(headers, *parts) for parts in _DEFINITION.findall(source)}
     return kernels

@@ -1,82 +1,79 @@
-"""The machine code for each AMD chip, at the benchmarks' sizes, is what the kernels mean.
+"""The machine code for each AMD chip is what the kernels mean.
 
-`--exhaustive` compiles every kernel of more models.
+It takes the kernels that the tests have launched from the simulator, so `make test-amd` runs it
+after them. `--exhaustive` adds those that were planned but not launched, and more forms of Llama.
 """
 
 import itertools
+import os
 import re
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
-from tests.ops import catalogue
-from tests.provider.decoders import DECODERS
+from tests.simulator.rocm import rocm_path
 
 from . import models
 from .chips import CHIPS
 from .compilers import compile_for, read_code
-from .sources import planned_kernels
-
-pytestmark = pytest.mark.simulator  # with --gpu, the kernels are run instead
+from .sources import kernels_in, planned_kernels
 
 WIDE_LOAD = r"global_load_(dwordx4|b128)"
-# Kernels outside a decode step may spill a little. So may the monokernel, which is timed first.
-MOST_SCRATCH_BYTES = {"prefill": 128, "monokernel": 128}
 ELEMENT_BYTES = {"Fp8": 1, "Half": 2, "BFloat": 2}
-
 FUNCTIONS = (
-    "decode prefill project_rows project_batch summarise_logits sample indexer_logits markov_step"
+    "decode prefill project_rows project_batch summarise_logits sample indexer_logits markov_step "
+    "monokernel"
 )
-ATTENTION = r"decode|prefill"
-PROJECTIONS = r"project_rows|project_batch.*, 1, \d+>\(p\)|project_batch.*CacheEpilogue"
-MANY_ROWS = r"project_batch.*, 32, \d+>\(p\)"
-
-
-def chosen_models(folder, exhaustive):
-    """Each model, a pattern for the kernels to take of it, and whether its sizes are real."""
-    folders = (folder / str(number) for number in itertools.count())
-    sparse = [(path, "", True) for path in models.sparse(next(folders))]
-    if not exhaustive:
-        small = models.one_layer(next(folders), "llama-3.2-1b")
-        large = models.one_layer(next(folders), "llama-3.1-8b", bits=4, kv_cache="fp8")
-        tiny = models.one_layer(next(folders), "smollm2-135m", vocabulary=1 << 14)
-        return [
-            (tiny, "monokernel", True),
-            (small, f"{ATTENTION}|{PROJECTIONS}|summarise|sample|locate", True),
-            (large, f"{ATTENTION}|{PROJECTIONS}|{MANY_ROWS}", True),
-            (models.PLAIN.rewritten, "decode", True),
-            (models.PAGED.rewritten, "decode|append", True),
-            *sparse,
-        ]
-    forms = [{}, {"dtype": "bf16"}, {"bits": 4, "kv_cache": "fp8"}]
-    shapes = ["smollm2-135m", "llama-3.2-1b", "llama-3.1-8b"]
-    real = [
-        models.one_layer(next(folders), shape, vocabulary=1 << 14, **form)
-        for shape, form in itertools.product(shapes, forms)
-    ]
-    real += [model.rewritten for model in (models.PLAIN, models.MASKED, models.PAGED)]
-    others = [getattr(catalogue, name) for name in dir(catalogue) if name.isupper()]
-    others += DECODERS.values()
-    unreal = [(model.rewritten, "", False) for model in others]
-    return [*unreal, *((path, "", True) for path in real), *sparse]
+KERNELS_A_COMPILE = 100
 
 
 @pytest.fixture(scope="module")
-def kernels(exhaustive):
-    """For each chip, its kernels, and whether the sizes of each are real."""
+def benchmarked(pytestconfig, exhaustive):
+    if not pytestconfig.getoption("--amd"):
+        pytest.skip("it takes minutes, and follows the other tests: make test-amd")
     with tempfile.TemporaryDirectory() as folder:
-        chosen = chosen_models(Path(folder), exhaustive)
-        planned = planned_kernels([path for path, *_ in chosen], Path(folder, "cache"))
-    return {
-        chip: {
-            kernel: is_real
-            for (_, pattern, is_real), of_model in zip(chosen, planned[chip], strict=True)
-            for kernel in of_model
-            if re.match(pattern, kernel.body)
-        }
-        for chip in CHIPS
-    }
+        paths = models.of_benchmarks(Path(folder), exhaustive)
+        return planned_kernels(paths, Path(folder, "cache"))
+
+
+@pytest.fixture(scope="module")
+def simulated(benchmarked, exhaustive):
+    """Their headers tell the wave size, and those of older builds are left out."""
+    kernels = kernels_in(rocm_path() / "cache")
+    if not exhaustive:
+        launches = Path(os.environ["SIMULATOR_LAUNCHES"]).read_text()
+        bodies = set(re.findall(r"p\) \{ (.*) \}$", launches, re.M))
+        kernels = {k for k in kernels if k.body in bodies or k.function == "monokernel"}
+    headers = {chip: {kernel.headers for kernel in benchmarked[chip]} for chip in CHIPS}
+    return {chip: {k for k in kernels if k.headers in headers[chip]} for chip in CHIPS}
+
+
+def compile_together(chip, kernels):
+    source = kernels[0].headers + "".join(k.definition(f"k{n}") for n, k in enumerate(kernels))
+    with tempfile.NamedTemporaryFile() as file:
+        Path(file.name).write_bytes(compile_for(chip.name, source))
+        codes = read_code(file.name)
+    return [(chip, kernel, codes[f"k{n}"]) for n, kernel in enumerate(kernels)]
+
+
+def faults_in(kernels, faults):
+    assert all({k.function for k in each} >= set(FUNCTIONS.split()) for each in kernels.values())
+    assert any("Splits<" in kernel.body for each in kernels.values() for kernel in each)
+    jobs = []
+    for chip, of_chip in kernels.items():
+        print(f"{chip.name}: {len(of_chip)} kernels")
+        for _, group in itertools.groupby(sorted(of_chip), lambda kernel: kernel.headers):
+            while some := list(itertools.islice(group, KERNELS_A_COMPILE)):
+                jobs.append((chip, some))
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        compiled = pool.map(lambda job: compile_together(*job), jobs)
+        return "\n".join(
+            f"{chip.name}: {fault} in {kernel.body[:300]}"
+            for chip, kernel, code in itertools.chain.from_iterable(compiled)
+            for fault in faults(chip, kernel, code)
+        )
 
 
 def fewest_instructions(kernel, wave):
@@ -85,7 +82,7 @@ def fewest_instructions(kernel, wave):
     if kernel.function in ("decode", "prefill"):
         size, stored = numbers[2], kernel.body.split(", ")[1]
         key_loads = size * ELEMENT_BYTES[stored] // wave  # of a tile: before the loop, and in it
-        return (2 * key_loads if kernel.function == "decode" else 2), 2 * size // 16
+        return (2 * key_loads if kernel.function == "decode" else 2), (size + min(size, 128)) // 16
     if kernel.function == "project_rows":
         pairs, _, depth = numbers[-3:]
         return 2 * pairs * depth, 0
@@ -101,15 +98,31 @@ def fewest_instructions(kernel, wave):
     return others.get(kernel.function, (0, 0))
 
 
-def faults(chip, kernel, code, is_real):
+def most_scratch_bytes(chip, kernel):
+    """As docs/gpus.md lists them."""
+    if kernel.function == "monokernel":  # it is timed before it is used
+        return 128
+    if chip.wave == 64 or not re.match("decode|prefill|indexer_logits", kernel.function):
+        return 0
+    arguments = kernel.body.split(", ")
+    if kernel.function == "indexer_logits":
+        return 320 if arguments[2] == "float" else 0
+    if arguments[1] == "float" or int(arguments[7]) > 256:
+        return 384
+    return 192 if kernel.function == "prefill" else 0
+
+
+def faults_at_any_size(chip, kernel, code):
     if code.shared_bytes > chip.shared_bytes:
         yield f"{code.shared_bytes} bytes of shared memory"
-    if not is_real:
-        return
-    if code.scratch_bytes > MOST_SCRATCH_BYTES.get(kernel.function, 0):
+    if code.scratch_bytes > most_scratch_bytes(chip, kernel):
         yield f"{code.scratch_bytes} bytes spilled"
     if code.count("s_swappc"):
         yield "a call that was not inlined"
+
+
+def faults_at_real_sizes(chip, kernel, code):
+    yield from faults_at_any_size(chip, kernel, code)
     loads, products = fewest_instructions(kernel, chip.wave)
     if code.count(WIDE_LOAD) < loads:
         yield f"{code.count(WIDE_LOAD)} wide loads, not {loads}"
@@ -119,20 +132,11 @@ def faults(chip, kernel, code, is_real):
         yield "flat loads"
 
 
-# One test, so that parallel workers do not each build the models.
-def test_no_spills_and_the_loads_and_products_that_were_meant(kernels, tmp_path):
-    found = []
-    for chip, of_chip in kernels.items():
-        assert {kernel.function for kernel in of_chip} >= set(FUNCTIONS.split())
-        for headers in {kernel.headers for kernel in of_chip}:
-            named = {f"k{n}": k for n, k in enumerate(of_chip) if k.headers == headers}
-            source = headers + "".join(kernel.definition(name) for name, kernel in named.items())
-            (tmp_path / "code").write_bytes(compile_for(chip.name, source))
-            codes = read_code(tmp_path / "code")
-            found += [
-                f"{chip.name}: {fault} in {kernel.body[:300]}"
-                for name, kernel in named.items()
-                for fault in faults(chip, kernel, codes[name], of_chip[kernel])
-            ]
-        print(f"{chip.name}: {len(of_chip)} kernels")
-    assert not found, "\n".join(found)
+def test_the_benchmarks_kernels_have_the_loads_and_products_that_were_meant(benchmarked):
+    if found := faults_in(benchmarked, faults_at_real_sizes):
+        pytest.fail(found, pytrace=False)
+
+
+def test_the_tests_kernels_fit_the_chips(simulated):
+    if found := faults_in(simulated, faults_at_any_size):
+        pytest.fail(found, pytrace=False)

@@ -41,6 +41,7 @@ def activate():
     """Makes the provider find the simulator, in this process and its children."""
     folder = rocm_path()
     variables = {"ROCM_PATH": str(folder), "KVFUSE_CACHE": str(folder / "cache")}
+    variables["SIMULATOR_LAUNCHES"] = str(folder / "launches")
     os.environ.update(variables)
     return variables
 

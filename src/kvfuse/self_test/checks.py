@@ -24,6 +24,8 @@ _GATE = "Sigmoid x0;Mul x0 t0;Mul t1 x1"
 
 def all_checks(sizes: Sizes) -> list[Check]:
     product, layer = _project(sizes, _FP16), _layer(sizes)
+    # Its attention leaves the splits for the projection to merge.
+    small = replace(sizes, width=min(sizes.width, 256), heads=4, kv_heads=2, head_size=64)
     return [
         _locate(sizes),
         _locate_pages(sizes),
@@ -47,6 +49,7 @@ def all_checks(sizes: Sizes) -> list[Check]:
         _sample(sizes),
         *sparse_checks(sizes),
         layer,
+        replace(_layer(small), name=f"{layer.name}, small"),
         replace(layer, name=f"{layer.name}, monokernel", options={"monokernel": "on"}),
     ]
 

@@ -23,6 +23,7 @@ struct Machine {
 struct Entry {
   void (*run)(const void* argument);
   unsigned long argument_size;
+  const char* source_line;
 };
 
 }  // namespace simulator

@@ -35,8 +35,9 @@ std::string entry_table(const std::string& source) {
   std::string table;
   for (std::string line; std::getline(lines, line);) {
     if (line.rfind("extern \"C\" __global__", 0) != 0) continue;
-    const size_t name = line.find(") ") + 2;
-    table += "\nSIMULATOR_ENTRY(" + line.substr(name, line.find('(', name) - name) + ")";
+    const size_t start = line.find(") ") + 2;
+    const std::string name = line.substr(start, line.find('(', start) - start);
+    table += "\nSIMULATOR_ENTRY(" + name + ", R\"line(" + line + ")line\")";
   }
   return table;
 }

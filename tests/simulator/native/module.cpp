@@ -7,6 +7,7 @@
 #include <fstream>
 #include <list>
 #include <numeric>
+#include <utility>
 #include <vector>
 
 #include "code_object.h"
@@ -25,6 +26,7 @@ struct Function {
   std::string name;
   const Entry* entry;
   const Module* module;
+  bool is_listed = false;
 };
 
 struct Module {
@@ -72,6 +74,13 @@ void run_grid(const Function& function, Dim blocks, Dim threads, const void* arg
     std::memset(shared.data, 0xFF, shared.bytes);
     run_block(*function.entry, argument, function.module->device->wave_size, random);
   }
+}
+
+// For tests/amd, which compiles what the tests have launched.
+void list_launch(Function& function) {
+  const char* path = std::getenv("SIMULATOR_LAUNCHES");
+  if (path && !std::exchange(function.is_listed, true))
+    std::ofstream(path, std::ios::app) << std::string(function.entry->source_line) + '\n';
 }
 
 }  // namespace
@@ -123,6 +132,7 @@ EXPORT int hipModuleLaunchKernel(Function* function, unsigned blocks_x, unsigned
                 blocks_z == 1 && threads_y == 1 && threads_z == 1 && !dynamic_shared_bytes &&
                 arguments && !extra,
             "a kind of launch that is not simulated");
+    list_launch(*function);
     const char* given = static_cast<const char*>(arguments[0]);
     const std::vector<char> argument(given, given + function->entry->argument_size);
     const auto run = [=] {

@@ -13,8 +13,8 @@ static Machine* machine;
 static thread_local volatile char shared_anchor;
 
 template <class Params>
-constexpr Entry entry(void (*)(Params), void (*run)(const void*)) {
-  return {run, sizeof(Params)};
+constexpr Entry entry(void (*)(Params), void (*run)(const void*), const char* line) {
+  return {run, sizeof(Params), line};
 }
 
 template <class Params>
@@ -25,9 +25,9 @@ void call(void (*kernel)(Params), const void* argument) {
 }  // namespace simulator
 
 #define SIMULATOR_EXPORT extern "C" __attribute__((visibility("default")))
-#define SIMULATOR_ENTRY(name)                                                  \
+#define SIMULATOR_ENTRY(name, line)                                            \
   SIMULATOR_EXPORT const simulator::Entry simulated_##name = simulator::entry( \
-      kvfuse::name, [](const void* argument) { simulator::call(kvfuse::name, argument); });
+      kvfuse::name, [](const void* argument) { simulator::call(kvfuse::name, argument); }, line);
 
 SIMULATOR_EXPORT void simulator_attach(simulator::Machine* machine) {
   simulator::machine = machine;
