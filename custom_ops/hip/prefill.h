@@ -107,7 +107,8 @@ KVFUSE_DEVICE void prefill(const AttentionParams& p) {
     if (slot + kStep < all.end) load_tiles();
     Operand<typename Form::Element> weights[kCount];
     queries.weigh(job, scores, slot, slot < common.begin || slot + kStep > common.end, weights);
-    multiply_shared(queries.mixed, weights, shared_values, pass_keys);
+    multiply_shared(queries.mixed, weights, shared_values,
+                    [&] { pass_keys(), renew(queries.operands, p.window < 0); });
   }
   store_rows(job, queries, wave);
 }

@@ -34,7 +34,8 @@ KVFUSE_DEVICE void project_rows(const ProjectParams& p) {
       to[c] = Weights::fetch(p.weights, column, chunk_at(step));
     }
   };
-  if (kIsSmall && kIsLight<Weights>) give_way(Norm::kExists ? 1000 : 500);
+  // The down projection, the deep one, gets its place last and has little time to spare.
+  if (kIsSmall && kIsLight<Weights>) give_way(kBusy > kWaves / 2 ? 400 : 1000);
 #pragma unroll
   for (int step = 0; step < kDepth; ++step) fetch(step, held[step]);
   Norm::template prefetch_constants<Weights::kIn>(p.in);

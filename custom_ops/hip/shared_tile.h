@@ -27,7 +27,8 @@ struct alignas(128) SharedTile {
   }
 };
 
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+// NVRTC 12.8 and 12.9 crash on this.
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL) && __CUDACC_VER_MAJOR__ >= 13
 
 template <class T>
 constexpr bool kAsynchronous = sizeof(T) == 2;
@@ -99,6 +100,18 @@ constexpr bool kAsynchronous = false;
 KVFUSE_DEVICE void publish_tiles() {}
 
 #endif
+
+// Writes operands anew, unchanged; `zero` must be unknown to the compiler. If nothing in a loop
+// writes an asynchronous product's `own`, NVRTC 13.0 may give its registers away after one round.
+template <class T, int kSteps>
+KVFUSE_DEVICE void renew(Operand<T> (&own)[kSteps], unsigned zero) {
+  if constexpr (kAsynchronous<T>) {
+#pragma unroll
+    for (int i = 0; i < kSteps * kHeldRows; ++i)
+#pragma unroll
+      for (unsigned& word : own[i / kHeldRows].rows[i % kHeldRows].words) word ^= zero;
+  }
+}
 
 // All waves call this together. `publish_tiles` and a barrier must have followed the writes.
 template <class T, int kSteps, int kCount, class Work>

@@ -50,7 +50,7 @@ class PrefetchPlan {
         if (earlier > 1) projections_[earlier - 2].working[1] = take(4 * kMiB);
         previous.waiting = take(8 * kMiB);
       }
-      previous.working[0] = take(std::min(4 * kMiB, weights.bytes() / 4));
+      previous.working[0] = take(std::min(4 * kMiB, weights.bytes() / 8));
     }
     return projections_.emplace_back(Projection{std::exchange(has_attended_, false), {}, {}});
   }

@@ -67,12 +67,11 @@ class Project : public Stage {
                          nullptr,
                          {},
                          store_ ? store_->prepare(step) : CacheParams{},
-                         {},
+                         prefetches_.params(),
                          input_.x.offer ? input_.x.offer->launched : Unmerged{}};
     for (size_t part = 0; part < sinks_.size(); ++part) params.sinks[part] = sinks_[part].params();
     if (rows() == 0) return;
     if (const FewRows* few = few_rows()) {
-      if (rows() == 1) params.prefetches = prefetches_.params();
       if (few->arrange) step.launch(few->arrange, {rows()}, params);
       return step.launch(few->kernel, few->grid, params);
     }

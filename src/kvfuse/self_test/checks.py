@@ -26,6 +26,7 @@ def all_checks(sizes: Sizes) -> list[Check]:
     product, layer = _project(sizes, _FP16), _layer(sizes)
     # Its attention leaves the splits for the projection to merge.
     small = replace(sizes, width=min(sizes.width, 256), heads=4, kv_heads=2, head_size=64)
+    converted = _attention(replace(sizes, head_size=min(sizes.head_size, 64)), _FP32, _FP16)
     return [
         _locate(sizes),
         _locate_pages(sizes),
@@ -44,6 +45,7 @@ def all_checks(sizes: Sizes) -> list[Check]:
         *(_project(sizes, _FP16, bits) for bits in (4, 8)),
         *(_append(sizes, cache) for cache in (_BF16, _FP8)),
         *(_attention(sizes, dtype, dtype) for dtype in (_FP16, _BF16, _FP32)),
+        replace(converted, name="Attention fp16, fp32 query", tolerance=_TOLERANCES[_FP16]),
         _attention(sizes, _FP16, _FP8),
         _attention(sizes, _FP16, _INT8, paged=True),
         _sample(sizes),
