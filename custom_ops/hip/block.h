@@ -18,7 +18,7 @@ KVFUSE_DEVICE bool report(const Verdict& verdict, const Fault& fault) {
 }
 
 // Until `await_inputs`, which all of its threads call, a stage may write nothing, and trust only
-// constants and the step's inputs.
+// constants, the step's inputs, and cache slots that the step does not write.
 #ifndef KVFUSE_MONOKERNEL
 
 constexpr bool kOverlaps = kKernelsOverlap;

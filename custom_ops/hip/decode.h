@@ -77,7 +77,7 @@ KVFUSE_DEVICE void decode(const AttentionParams& p) {
   // from that guess, which is nearly always right, and starts again if it was wrong.
   const int likely_row = Job<Form, kRows>::likely_row(p, own_block().x);
   const unsigned long long guess =
-      load_coherent(reinterpret_cast<const unsigned long long*>(p.slots.spans + likely_row));
+      load_guess(reinterpret_cast<const unsigned long long*>(p.slots.spans + likely_row));
   const Job<Form, kRows> job(p, own_block().x);
   const int wave = own_wave();
   Span span{int(guess), int(guess >> 32)};

@@ -1,5 +1,5 @@
 // How a decode job's softmax states become its result: those of a block's waves meet in shared
-// memory, and those of the blocks in messages to the block that started last.
+// memory, and those of the blocks in messages to the block that started last; or see unmerged.h.
 #pragma once
 
 #include "hip/attention.h"

@@ -9,7 +9,8 @@ namespace kvfuse {
 template <int kHeads, int kSize>
 struct Splits {};
 
-// It is made before `await_inputs`, and all threads call `chunk` afterwards.
+// It is made before `await_inputs`, and `get_ready` has its addresses worked out by then. Unless
+// it `kIsStored`, all threads must call `chunk`.
 template <class Input>
 struct SmallInput {
   static constexpr bool kIsStored = true;
@@ -31,7 +32,7 @@ struct SmallInput<Splits<kHeads, kSize>> {
 
   const ProjectParams& p;
   int index, wave = own_wave(), channel = least(int(threadIdx.x) * kOwn, kWidth - kOwn);
-  int guess = in_range(load_coherent(p.unmerged.splits));  // the count of the layer before
+  int guess = in_range(load_guess(p.unmerged.splits));  // the count of the layer before
   const float* sums = static_cast<const float*>(p.in.x) + channel;
   const float* summary = summary_of(0, guess);
 

@@ -150,6 +150,11 @@ KVFUSE_DEVICE unsigned long long load_coherent(const unsigned long long* from) {
   return x;
 }
 
+// From one address, the same in all lanes even if it is being written. All of them must call it.
+KVFUSE_DEVICE unsigned long long load_guess(const unsigned long long* from) {
+  return load_coherent(from);
+}
+
 KVFUSE_DEVICE void store_coherent(unsigned long long* to, unsigned long long x) {
   asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(to), "l"(x));
 }
@@ -270,6 +275,12 @@ KVFUSE_DEVICE Words load_here(const Words* from) { return load_global(from); }
 
 KVFUSE_DEVICE unsigned long long load_coherent(const unsigned long long* from) {
   return __atomic_load_n(from, __ATOMIC_RELAXED);
+}
+
+// A wave's load may be several requests, with a store in between.
+KVFUSE_DEVICE unsigned long long load_guess(const unsigned long long* from) {
+  const unsigned long long x = load_coherent(from), high = unsigned(uniform(int(x >> 32)));
+  return high << 32 | unsigned(uniform(int(x)));
 }
 
 KVFUSE_DEVICE void store_coherent(unsigned long long* to, unsigned long long x) {
