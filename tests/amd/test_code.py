@@ -106,7 +106,7 @@ def most_scratch_bytes(chip, kernel):
         return 0
     arguments = kernel.body.split(", ")
     if kernel.function == "indexer_logits":
-        return 320 if arguments[2] == "float" else 0
+        return 384 if arguments[2] == "float" else 0
     if arguments[1] == "float" or int(arguments[7]) > 256:
         return 384
     return 192 if kernel.function == "prefill" else 0
