@@ -86,15 +86,15 @@ def compile_for(chip, source):
     return (_with_clang if chip == "gfx950" else _with_hiprtc)(source.encode(), chip)
 
 
-def read_code(path):
-    """The Code of each kernel, by name."""
+def read_code(path, disassembles):
+    """The Code of each kernel, by name. Disassembly takes a third as long as compiling."""
     notes = _run(_llvm() / "bin/llvm-readelf-21", "--notes", path).decode()
-    listing = _run(_llvm() / "bin/llvm-objdump-21", "-d", path).decode()
+    listing = _run(_llvm() / "bin/llvm-objdump-21", "-d", path).decode() if disassembles else ""
     bodies = dict(re.findall(r"^\w+ <(\w+)>:\n(.*?)(?:\n\n|\Z)", listing, re.M | re.S))
     kernels = {}
     for entry in re.split(r"^  - ", notes.partition("amdhsa.kernels:")[2], flags=re.M)[1:]:
         if fields := dict(re.findall(r"^    \.(\w+): +(\S+)$", entry, re.M)):
             sizes = ("private_segment_fixed_size", "group_segment_fixed_size")
-            instructions = Counter(re.findall(r"^\t(\w+)", bodies[fields["name"]], re.M))
+            instructions = Counter(re.findall(r"^\t(\w+)", bodies.get(fields["name"], ""), re.M))
             kernels[fields["name"]] = Code(*(int(fields[size]) for size in sizes), instructions)
     return kernels

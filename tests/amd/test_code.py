@@ -50,15 +50,15 @@ def simulated(benchmarked, exhaustive):
     return {chip: {k for k in kernels if k.headers in headers[chip]} for chip in CHIPS}
 
 
-def compile_together(chip, kernels):
+def compile_together(chip, kernels, disassembles):
     source = kernels[0].headers + "".join(k.definition(f"k{n}") for n, k in enumerate(kernels))
     with tempfile.NamedTemporaryFile() as file:
         Path(file.name).write_bytes(compile_for(chip.name, source))
-        codes = read_code(file.name)
+        codes = read_code(file.name, disassembles)
     return [(chip, kernel, codes[f"k{n}"]) for n, kernel in enumerate(kernels)]
 
 
-def faults_in(kernels, faults):
+def faults_in(kernels, faults, disassembles):
     assert all({k.function for k in each} >= set(FUNCTIONS.split()) for each in kernels.values())
     assert any("Splits<" in kernel.body for each in kernels.values() for kernel in each)
     jobs = []
@@ -68,7 +68,7 @@ def faults_in(kernels, faults):
             while some := list(itertools.islice(group, KERNELS_A_COMPILE)):
                 jobs.append((chip, some))
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        compiled = pool.map(lambda job: compile_together(*job), jobs)
+        compiled = pool.map(lambda job: compile_together(*job, disassembles), jobs)
         return "\n".join(
             f"{chip.name}: {fault} in {kernel.body[:300]}"
             for chip, kernel, code in itertools.chain.from_iterable(compiled)
@@ -117,12 +117,12 @@ def faults_at_any_size(chip, kernel, code):
         yield f"{code.shared_bytes} bytes of shared memory"
     if code.scratch_bytes > most_scratch_bytes(chip, kernel):
         yield f"{code.scratch_bytes} bytes spilled"
-    if code.count("s_swappc"):
-        yield "a call that was not inlined"
 
 
 def faults_at_real_sizes(chip, kernel, code):
     yield from faults_at_any_size(chip, kernel, code)
+    if code.count("s_swappc"):
+        yield "a call that was not inlined"
     loads, products = fewest_instructions(kernel, chip.wave)
     if code.count(WIDE_LOAD) < loads:
         yield f"{code.count(WIDE_LOAD)} wide loads, not {loads}"
@@ -133,10 +133,10 @@ def faults_at_real_sizes(chip, kernel, code):
 
 
 def test_the_benchmarks_kernels_have_the_loads_and_products_that_were_meant(benchmarked):
-    if found := faults_in(benchmarked, faults_at_real_sizes):
+    if found := faults_in(benchmarked, faults_at_real_sizes, disassembles=True):
         pytest.fail(found, pytrace=False)
 
 
 def test_the_tests_kernels_fit_the_chips(simulated):
-    if found := faults_in(simulated, faults_at_any_size):
+    if found := faults_in(simulated, faults_at_any_size, disassembles=False):
         pytest.fail(found, pytrace=False)
