@@ -112,6 +112,7 @@ struct EmbedParams {
   long long first_row, rows;
   SinkParams sink;
   Verdict verdict;
+  bool ids_are_input = false;  // of the step, so that no stage makes them
 };
 
 struct NormInputs {

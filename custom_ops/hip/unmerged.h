@@ -41,7 +41,7 @@ struct SmallInput<Splits<kHeads, kSize>> {
   KVFUSE_DEVICE void get_ready() const { compute_here(sums), compute_here(summary); }
 
   KVFUSE_DEVICE Chunk<float> chunk() const {
-    __shared__ Words merged[kWidth / kOwn];
+    auto& merged = large_shared<Words[kWidth / kOwn]>();
     if (wave * kWave < kWidth / kOwn) {
       // Nothing may use the count until the first splits' loads are in flight too.
       const unsigned long long count = kOverlaps ? load_coherent(p.unmerged.splits) : guess;

@@ -147,14 +147,13 @@ template <class Weights, class Sink>
 KVFUSE_DEVICE void embed(const EmbedParams& p) {
   start_next_kernel();
   const auto* ids = static_cast<const long long*>(resolve(p.ids).data);
-  const bool ids_are_input = p.ids.slot;
-  if (!ids_are_input) await_inputs();
+  if (!p.ids_are_input) await_inputs();
   const Index at = global_thread(), token = least(at / Weights::kChunks, p.rows - 1);
   const Index id = p.first_row + (ids ? ids[token] : token);
   const Index row = id < 0 ? id + Weights::kOut : id;  // as Gather does
   const bool is_outside = row < 0 || row >= Weights::kOut;
   const auto loaded = Weights::fetch(p.weights, is_outside ? 0 : row, int(at % Weights::kChunks));
-  if (ids_are_input) await_inputs();
+  if (p.ids_are_input) await_inputs();
   if (at >= p.rows * Weights::kChunks) return;
   if (is_outside) report(p.verdict, {FaultKind::kTokenOutside, int(token), id, Weights::kOut, 0});
   float x[kChunk];

@@ -21,7 +21,7 @@ class Embed : public Stage {
   void launch(const Step& step) const override {
     step.launch(kernel_, grid_for(sink_.output().shape.elements() / kChunk),
                 EmbedParams{step.feed(ids_), weights_.params(), offset_, ids_.shape.elements(),
-                            sink_.params(), step.verdict});
+                            sink_.params(), step.verdict, ids_.home == Operand::Home::kInput});
   }
 
  private:

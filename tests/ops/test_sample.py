@@ -12,6 +12,9 @@ import transformers
 
 import kvfuse
 from kvfuse.graph_passes import ops
+from models.op_graphs import OpGraph
+
+from .graphs import open_session
 
 SETTINGS = [(1, 0, 1), (0.6, 0, 1), (1.5, 5, 1), (1, 0, 0.7), (2, 12, 0.8), (1, 99, 0.999)]
 
@@ -127,3 +130,18 @@ def test_several_steps_need_the_models_inputs(device):
 def test_bad_settings(bad):
     with pytest.raises(kvfuse.Error, match=next(iter(bad))):
         kvfuse.Sampler(**bad)
+
+
+def test_an_embedding_waits_for_the_tokens_that_it_looks_up(gpu, tmp_path):
+    """Where kernels overlap, it reads its ids early only if they are the step's input."""
+    table = np.arange(64 * 8, dtype=np.float32).reshape(64, 8)
+    graph = OpGraph(logits=np.float32, seeds=np.int64, settings=np.float32)
+    graph.constant("table", table)
+    graph.add(ops.SAMPLE, ["logits", "seeds", "settings"], {"tokens": np.int64})
+    graph.add(ops.EMBED, ["tokens", "table"], {"y": np.float32}, in_features=8, out_features=64)
+    session = open_session(graph.save(tmp_path / "model.onnx"), gpu)
+    feeds = {"seeds": np.zeros((1, 1), np.int64), "settings": np.array([0, 0, 1], np.float32)}
+    for token in (5, 41, 17, 63):
+        logits = np.eye(64, dtype=np.float32)[token].reshape(1, 1, 64)
+        (y,) = session.run(["y"], feeds | {"logits": logits})
+        np.testing.assert_array_equal(y.ravel(), table[token])

@@ -1,5 +1,7 @@
 """Whole seeded decoders, and stock ORT's logits for them."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx_ir as ir
 
@@ -14,13 +16,15 @@ _TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 8e-2}
 class Decoder(Model):
     """`edit(graph)` changes the model before it is rewritten."""
 
-    def __init__(self, dtype, edit=None, left_on_cpu=(), **quantisation):
+    def __init__(self, dtype, edit=None, left_on_cpu=(), shape=SHAPE, **quantisation):
         super().__init__()
         self.dtype, self.edit, self.quantisation = dtype, edit, quantisation
-        self.left_on_cpu = frozenset(left_on_cpu)
+        self.left_on_cpu, self.shape = frozenset(left_on_cpu), shape
 
     def write(self, folder, widened):
-        path = write_llama(folder, SHAPE, "fp32" if widened else self.dtype, **self.quantisation)
+        path = write_llama(
+            folder, self.shape, "fp32" if widened else self.dtype, **self.quantisation
+        )
         if self.edit is None:
             return path
         model = ir.load(path)
@@ -30,7 +34,7 @@ class Decoder(Model):
 
     def check(self, logits, ids):
         """`logits` [tokens, vocabulary] belong to the last tokens of one row's `ids`."""
-        empty = np.zeros((1, SHAPE.kv_heads, 0, SHAPE.head_size), np.float32)
+        empty = np.zeros((1, self.shape.kv_heads, 0, self.shape.head_size), np.float32)
         feeds = {value.name: empty for value in self.stock.get_inputs()}
         feeds |= {"input_ids": np.array([ids]), "attention_mask": np.ones((1, len(ids)), np.int64)}
         (expected,) = self.stock.run(["logits"], feeds)
@@ -43,6 +47,8 @@ DECODERS = {
     "bf16": Decoder("bf16"),
     "int4": Decoder("fp16", bits=4, zero_points=True),
 }
+# The widest attention whose splits the next projection merges.
+MERGING = Decoder("fp16", shape=replace(SHAPE, hidden=64, heads=16, kv_heads=2, head_size=64))
 
 
 class Conversation:

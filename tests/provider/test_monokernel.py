@@ -7,7 +7,7 @@ import pytest
 import kvfuse
 from tests.simulator.trace import tracing
 
-from .decoders import DECODERS
+from .decoders import DECODERS, MERGING
 
 ON = (("ep.kvfuse.monokernel", "on"),)
 
@@ -20,9 +20,9 @@ def logits_of(session, batch=1):
     return [cache.step(ids[:, [token]]) for token in range(130, 134)]
 
 
-@pytest.mark.parametrize("name", ["fp16", "int4"])
+@pytest.mark.parametrize("name", ["fp16", "int4", "merging"])
 def test_its_results_equal_the_separate_kernels(gpu, name):
-    decoder = DECODERS[name]
+    decoder = MERGING if name == "merging" else DECODERS[name]
     np.testing.assert_array_equal(
         logits_of(decoder.session(gpu, ON)), logits_of(decoder.session(gpu))
     )

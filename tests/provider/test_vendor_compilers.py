@@ -4,7 +4,7 @@ import struct
 
 import pytest
 
-from .decoders import DECODERS
+from .decoders import DECODERS, MERGING
 from .vendors import compile_kernels
 
 MODELS = [*DECODERS.values()]
@@ -23,3 +23,9 @@ def test_the_kernels_compile(architecture, machine, tmp_path, pytestconfig):
         code = binary.read_bytes()
         assert struct.unpack_from("<4s14xH", code) == (b"\x7fELF", machine)
         assert b"decode_" in code or b"monokernel_" in code
+
+
+@pytest.mark.simulator
+def test_the_monokernel_fits_shared_memory_before_hopper(tmp_path):
+    binaries = compile_kernels([MERGING.rewritten], "sm_80", tmp_path)
+    assert any(b"monokernel_" in binary.read_bytes() for binary in binaries)
