@@ -107,9 +107,12 @@ def most_scratch_bytes(chip, kernel):
     arguments = kernel.body.split(", ")
     if kernel.function == "indexer_logits":
         return 384 if arguments[2] == "float" else 0
-    if arguments[1] == "float" or int(arguments[7]) > 256:
+    head_size = int(arguments[7])
+    if arguments[1] == "float" or head_size > 256:
         return 384
-    return 192 if kernel.function == "prefill" else 0
+    if kernel.function != "prefill":
+        return 0
+    return 128 if head_size <= 128 else 192
 
 
 def faults_at_any_size(chip, kernel, code):
