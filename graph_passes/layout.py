@@ -29,7 +29,7 @@ class Layout:
     padding: Literal["anywhere", "right"]  # where attention_mask may hold zeros
     unfused_layers: int
     weight_bytes: int  # read by every step
-    positions: int | None = None  # the rows of the shortest table that positions index
+    positions: int | None = None  # the config's limit, or the rows of a shorter table
     takes_row_ends: bool = False  # whether the mask may say where each row ends; see Locate
     causal: bool = True  # whether no token attends to a later one
     in_place: bool = True  # whether nothing would take a buffer's capacity for the length
@@ -37,7 +37,7 @@ class Layout:
     idle_inputs: list[str] = field(default_factory=list)  # scalars that are only handed back
 
     @classmethod
-    def of(cls, model: ir.Model, unfused_layers: int) -> "Layout":
+    def of(cls, model: ir.Model, unfused_layers: int, positions: int | None) -> "Layout":
         nodes = [node for node in model.graph if node.domain == DOMAIN]
         caches = [
             CacheTensor(
@@ -65,7 +65,7 @@ class Layout:
             "anywhere" if by_width else "right",
             unfused_layers,
             weight_bytes,
-            positions=min(_position_limits(model.graph), default=None),
+            positions=min(filter(None, [positions, *_position_limits(model.graph)]), default=None),
             takes_row_ends=by_width and _only_locate_knows_slots(model.graph),
             causal=all(attribute(node, "causal") for node in filter(ATTENTION.matches, nodes)),
             in_place=all(map(_ignores_capacity, nodes)),

@@ -1,13 +1,10 @@
 """The passes, in order."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from pathlib import Path
 
 import onnx_ir as ir
 
-from . import files
 from .attention import fuse_attention
 from .cleanup import inline_functions, simplify, simplify_the_rest
 from .editor import Editor
@@ -30,38 +27,14 @@ from .stages import fold_biases, fold_norms, pack_siblings
 FitScales = Callable[[ir.Model], Mapping[str, Array]]
 
 
-def rewrite(
-    src: files.StrPath,
-    dst: files.StrPath,
-    dtype: str | None = None,
-    kv_cache: str | None = None,
-    fit_scales: FitScales | None = None,
-) -> Report:
-    """`kvfuse.rewrite`, with the part of calibration that opens a session left to `fit_scales`."""
-    source = files.find_model(src)
-    model = files.load(source)
-    files.open_external_data(source, model)
-    destination = files.output_path(src, dst, files.source_files(source, model))
-    with files.blamed_on(source, "cannot be rewritten; it is damaged, or this is a bug in kvfuse"):
-        report = rewrite_model(model, dtype, kv_cache, fit_scales)
-        copies = files.companions(source.parent) if Path(src).is_dir() else []
-        files.save(model, destination, copies)
-    if copies and (strays := files.other_companions(destination.parent, copies)):
-        warnings.warn(
-            f"{destination.parent} also holds {', '.join(strays)}, which did not come from {src}; "
-            "remove what is another model's, as it can change this one's text",
-            stacklevel=2,
-        )
-    return report
-
-
 def rewrite_model(
     model: ir.Model,
     dtype: str | None = None,
     kv_cache: str | None = None,
     fit_scales: FitScales | None = None,
+    positions: int | None = None,
 ) -> Report:
-    """Rewrites a loaded model in place."""
+    """Rewrites a loaded model in place. `positions` is the limit that its config states."""
     if dtype is not None and dtype not in DTYPES:
         raise Error(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
     if kv_cache not in (None, "fp8"):
@@ -77,7 +50,7 @@ def rewrite_model(
         if dtype or kv_cache:
             raise _cannot_convert(dtype or kv_cache, report)
         if report.fused_layers:
-            _finished(editor, is_in_branch=True)
+            _finished(editor, positions, is_in_branch=True)
         restore_choice(model.graph, merged)
     elif report.fused_layers:
         report.sparse_ops = fuse_sparse(editor)
@@ -86,8 +59,8 @@ def rewrite_model(
             convert_precision(editor, dtype)
         if kv_cache is not None:
             check_caches(editor)
-            convert_caches(editor, fit_scales(_finished(editor)) if fit_scales else None)
-        _finished(editor)
+            convert_caches(editor, fit_scales(_finished(editor, positions)) if fit_scales else None)
+        _finished(editor, positions)
     elif dtype or kv_cache:
         raise _cannot_convert(dtype or kv_cache, report)
     elif made := fuse_sparse(editor):
@@ -106,11 +79,11 @@ def _count_nodes(model: ir.Model) -> int:
     return sum(1 for _ in model.graph.all_nodes())
 
 
-def _finished(editor: Editor, is_in_branch: bool = False) -> ir.Model:
+def _finished(editor: Editor, positions: int | None, is_in_branch: bool = False) -> ir.Model:
     model, report = editor.model, editor.report
     raise_opset(model)
     attach_functions(model)
-    layout = Layout.of(model, report.layers - report.fused_layers)
+    layout = Layout.of(model, report.layers - report.fused_layers, positions)
     layout = replace(layout, in_place=False) if is_in_branch else layout
     model.metadata_props[METADATA_KEY] = layout.to_json()
     return model

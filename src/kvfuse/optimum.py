@@ -11,7 +11,8 @@ import numpy as np
 
 from . import sessions, store
 from .cache import KVCache
-from .graph_passes import Error, rewrite
+from .graph_passes import Error
+from .rewriting import rewrite
 
 try:
     import optimum.onnxruntime

@@ -11,8 +11,9 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from . import graph_passes, runtime
-from .graph_passes import Error, files, rewrite
+from .graph_passes import Error, files
 from .graph_passes.layout import METADATA_KEY
+from .rewriting import rewrite
 
 Progress = Callable[[str], AbstractContextManager[object]]
 
@@ -46,7 +47,11 @@ def exported(model: str, progress: Progress) -> Path:
 
 
 def rewritten(
-    path: Path, dtype: str | None, progress: Progress, kv_cache: str | None = None
+    path: Path,
+    dtype: str | None,
+    progress: Progress,
+    kv_cache: str | None = None,
+    max_kl: float | None = None,
 ) -> Path:
     """The rewritten form of the ONNX file `path`, which is `path` if it is one."""
     model = files.load(path)
@@ -59,12 +64,12 @@ def rewritten(
 
     def write(folder: Path) -> None:
         with progress("Rewriting the model (once)"):
-            report = rewrite(path, folder / "model.onnx", dtype, kv_cache)
+            report = rewrite(path, folder / "model.onnx", dtype, kv_cache, max_kl=max_kl)
         if not report.layers or report.fused_layers < report.layers:
             reason = f" Left {report.declined[0]}" if report.declined else ""
             raise Error(f"{path} cannot run in place. {str(report).splitlines()[0]}{reason}")
 
-    key = repr((stamps, dtype, kv_cache, _passes_digest()))
+    key = repr((stamps, dtype, kv_cache, max_kl, _passes_digest()))
     return _entry(f"{path.absolute().parent.name}-{dtype or 'fused'}", key, write) / "model.onnx"
 
 
