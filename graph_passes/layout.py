@@ -37,7 +37,7 @@ class Layout:
     idle_inputs: list[str] = field(default_factory=list)  # scalars that are only handed back
 
     @classmethod
-    def of(cls, model: ir.Model, unfused_layers: int, positions: int | None) -> "Layout":
+    def of(cls, model: ir.Model, unfused_layers: int, positions: int | None = None) -> "Layout":
         nodes = [node for node in model.graph if node.domain == DOMAIN]
         caches = [
             CacheTensor(

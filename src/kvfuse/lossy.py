@@ -26,5 +26,5 @@ class Conversion:
 
     def apply(self, model: ir.Model, positions: int | None) -> Report:
         """Rewrites `model` in place. `positions` is the limit that its config states."""
-        fit_scales = self._calibration and self._calibration.fit_scales
+        fit_scales = self._calibration.fit_scales if self._calibration else None
         return rewrite_model(model, self._dtype, self._kv_cache, fit_scales, positions)
