@@ -73,9 +73,11 @@ class Appender {
         isa_.to_float(source.type, element(source, token * source.shape.last() + column), channels,
                       heads.size);
         if (part != kV) prepare(channels, part, token);
+        if (part == kK)
+          each_channel(channels, heads.size, inputs_[In::kKeyOffset], head, std::minus<>());
         if (part != kQ)
-          apply_scale(channels, heads.size, inputs_[In::kKeyScale + part - kK], head,
-                      std::divides<>());
+          each_channel(channels, heads.size, inputs_[In::kKeyScale + part - kK], head,
+                       std::divides<>());
         const int64_t place = part == kQ ? (token * heads.queries + head) * heads.size
                                          : rows.slots(row, head).place(slot);
         isa_.from_float(target.type, channels, element(target, place), heads.size);

@@ -2,6 +2,7 @@
 #include <cmath>
 #include <cstring>
 #include <memory>
+#include <numeric>
 
 #include "cpu/kernels.h"
 #include "cpu/rows.h"
@@ -164,11 +165,18 @@ class Planner {
     const Tensor &bias = inputs_[In::kBias], &occupied = inputs_[In::kOccupied];
     int first[kMostRows], last[kMostRows];
     const void* bias_rows[kMostRows];
+    const float* key_offset = inputs_[In::kKeyOffset].as<float>();
+    float shifts[kMostRows];
     for (int i = 0; i < tile.queries; ++i) {
       const Query query = query_of(tile, i);
       isa_.to_float(source.type, element(source, query.offset), queries + i * size, size);
-      apply_scale(queries + i * size, size, inputs_[In::kKeyScale], query.kv_head,
-                  std::multiplies<>());
+      if (key_offset) {
+        const float* offset = key_offset + query.kv_head * size;
+        shifts[i] =
+            settings_.scale * std::inner_product(offset, offset + size, queries + i * size, 0.f);
+      }
+      each_channel(queries + i * size, size, inputs_[In::kKeyScale], query.kv_head,
+                   std::multiplies<>());
       first[i] = first_slot(tile.row, query.index);
       last[i] = last_slot(tile.row, query.index);
       if (bias) bias_rows[i] = bias_of(tile.row, query);
@@ -183,6 +191,7 @@ class Planner {
     };
     float* maxima = state + tile.queries * size;
     isa_.attend({queries,
+                 key_offset ? shifts : nullptr,
                  first,
                  last,
                  bias ? bias_rows : nullptr,
@@ -225,7 +234,7 @@ class Planner {
       }
       const float inverse = total == 0 ? 0 : unit_ / total;
       for (int c = 0; c < size; ++c) sum[c] *= inverse;
-      apply_scale(sum, size, inputs_[In::kValueScale], query.kv_head, std::multiplies<>());
+      each_channel(sum, size, inputs_[In::kValueScale], query.kv_head, std::multiplies<>());
       isa_.from_float(output_.type, sum, element(output_, query.offset), size);
     }
   }

@@ -87,6 +87,7 @@ float weigh(const AttentionTask& task, const KeyBlock& block, int row, float* sc
   Floats highest = splat(task.maxima[row]), total{};
   for (int i = 0; i < count; i += kLanes) {
     Floats score = load(scores + i);
+    if (task.shifts) score += task.shifts[row];
     if (task.softcap > 0) score = soft_cap(score, task.softcap);
     if (task.bias) score += load(bias + i);
     if (!sees_all) {

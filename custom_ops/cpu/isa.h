@@ -33,6 +33,7 @@ struct SlotMap {
 // rows, it may hold as many rows again for each of the following KV heads.
 struct AttentionTask {
   const float* queries;     // [rows][head_size], already scaled
+  const float* shifts;      // [rows], added to their products; or null
   const int* first;         // [rows]: each row sees the slots from `first` to `last`
   const int* last;          // neither falls from row to row of a KV head
   const void* const* bias;  // [rows][slots], or null

@@ -38,9 +38,9 @@ inline void* element(const Tensor& tensor, int64_t index) {
   return tensor.as<char>() + index * size_of(tensor.type);
 }
 
-// Replaces each channel x of one KV head with combine(x, its scale).
+// Replaces each channel x of one KV head with combine(x, its scale or offset).
 template <class Combine>
-void apply_scale(float* head, int size, const Tensor& scale, int kv_head, Combine combine) {
+void each_channel(float* head, int size, const Tensor& scale, int kv_head, Combine combine) {
   if (!scale) return;
   const float *scales = scale.as<float>(), only = *scales;
   if (scale.shape.elements() == 1) {

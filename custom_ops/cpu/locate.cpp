@@ -10,6 +10,7 @@ void locate(const LocateSettings& settings, const StepSizes& step, const Inputs&
                        inputs[In::kNonpadLengths].as<long long>()};
   const auto* seqlens = inputs[In::kSeqlens].as<int32_t>();
   const auto* ids = inputs[In::kPositionIds].as<int64_t>();
+  const Broadcast of_ids = broadcast_of(inputs[In::kPositionIds]);
   const auto* limit = inputs[In::kPositionLimit].as<int64_t>();
   const auto* mask = inputs[In::kMask].as<long long>();
   const bool counts = mask && settings.mask_counts;
@@ -33,7 +34,7 @@ void locate(const LocateSettings& settings, const StepSizes& step, const Inputs&
     for (int64_t token = 0, at = row * step.tokens; token < step.tokens; ++token, ++at) {
       positions[at] = !ids        ? position_of(span, token)
                       : counts_up ? count_up(ids[0], token)
-                                  : ids[at];
+                                  : ids[of_ids.index(row, token)];
       if (limit) raise_if(check_position(row, span.total, positions[at], *limit));
     }
     if (mask && !counts) {

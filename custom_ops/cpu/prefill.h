@@ -130,8 +130,11 @@ class Strip {
   }
 
  private:
-  // The cap, the bias and the mask. Most blocks need none.
+  // The shift, the cap, the bias and the mask. Most blocks need none.
   void adjust(const KeyBlock& block, int count) {
+    for (int i = 0; task_.shifts && i < count; ++i)
+      for (int row = 0; row < rows_; ++row)
+        scores_[i * kRows + row] += task_.shifts[first_row_ + row];
     for (int i = 0; task_.softcap > 0 && i < count * kRows; i += kLanes)
       store(scores_ + i, soft_cap(load(scores_ + i), task_.softcap));
     for (int row = 0; task_.bias && row < rows_; ++row) {

@@ -41,11 +41,22 @@ struct CacheLayout {
     return {run, p.slots.spans[run.row], *p.verdict.failed};
   }
 
-  // What a channel is divided by as it is stored.
-  static KVFUSE_DEVICE float scale(const CacheParams& p, int head, int channel) {
-    if (sizeof(Cache) > 1 || head < kQueries) return 1;
-    const Scale scale = head < kQueries + kKv ? p.key_scale : p.value_scale;
-    return scale.data[scale.per_channel ? (head - kQueries) % kKv * kSize + channel : 0];
+  // From a channel's value to what an 8-bit cache rounds.
+  struct Units {
+    float offset = 0, scale = 1;
+
+    KVFUSE_DEVICE float operator()(float x) const {
+      return sizeof(Cache) == 1 ? (x - offset) / scale : x;
+    }
+  };
+
+  static KVFUSE_DEVICE Units units(const CacheParams& p, int head, int channel) {
+    if (sizeof(Cache) > 1 || head < kQueries) return {};
+    const bool is_key = head < kQueries + kKv;
+    const Scale scale = is_key ? p.key_scale : p.value_scale;
+    const int index = (head - kQueries) % kKv * kSize + channel;
+    return {is_key && p.key_offset ? p.key_offset[index] : 0,
+            scale.data[scale.per_channel ? index : 0]};
   }
 
   // The head's first element, a Query or a Cache; or null, if the step has failed.
@@ -118,7 +129,7 @@ KVFUSE_DEVICE void append_chunk(const CacheParams& p, const Head& given, int tok
       const Index angle = Index(token) * Layout::kRotaryPairs + pair;
       x[i] = x[i] * p.cos[angle] + (is_first ? -partner : partner) * p.sin[angle];
     }
-    x[i] /= Layout::scale(p, head, channel);
+    x[i] = Layout::units(p, head, channel)(x[i]);
   }
   void* const destination = Layout::destination(p, permit, token, head);
   Layout::store_head(destination, head,

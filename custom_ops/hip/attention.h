@@ -10,7 +10,7 @@ constexpr float kLowest = -3.0e38f;  // finite, so that the difference of two em
 
 template <class QueryType, class StoredType, class OutputType, class BiasType, class SinkType,
           int kQueryHeads, int kKeyHeads, int kHeadSize, bool kIsPaged, bool kIsMasked,
-          bool kIsCapped>
+          bool kIsCapped, bool kIsShifted>
 struct AttentionForm {
   using Query = QueryType;
   using Stored = StoredType;
@@ -20,6 +20,7 @@ struct AttentionForm {
   static constexpr int kHeads = kQueryHeads, kKvHeads = kKeyHeads, kSize = kHeadSize;
   static constexpr int kSlice = least(kSize, kWidestSlice);
   static constexpr bool kMasked = kIsMasked, kCapped = kIsCapped, kScaled = sizeof(Stored) == 1;
+  static constexpr bool kShifted = kIsShifted;  // the keys have an offset
   using Where = Addressing<kIsPaged, kKvHeads>;
   using Tiles = CacheTiles<Stored, kSize, kSlice, Where::kStride>;
   using Element = typename Tiles::Element;
@@ -200,11 +201,13 @@ struct Queries {
   using Tiles = typename Form::Tiles;
   using Element = typename Form::Element;
   static constexpr int kOwn = kRows / kRowLanes;
-  static constexpr bool kLinear = !Form::kCapped && !kPresent<typename Form::Bias>;
+  static constexpr bool kLinear =
+      !Form::kCapped && !Form::kShifted && !kPresent<typename Form::Bias>;
 
   Operand<Element, kRows> operands[Tiles::kSteps];
   Sums<kRows> mixed[Tiles::kValueTiles] = {};
   float factor[kOwn];                     // positive: from a product to a score
+  float shift[kOwn];                      // what the keys' offset adds to a score
   float maximum[kOwn], total[kOwn] = {};  // the total is over this lane's columns
   SlotRange seen[kOwn];
   Index bias_row[kOwn];
@@ -299,6 +302,7 @@ struct Queries {
   KVFUSE_DEVICE float adjusted(const Job& job, float product, int j, int slot) const {
     if constexpr (kLinear) return product;
     float score = product * factor[j];
+    if constexpr (Form::kShifted) score += shift[j];
     if constexpr (Form::kCapped) score = job.p.softcap * tanhf(score / job.p.softcap);
     if constexpr (kPresent<typename Form::Bias>) {
       score += load<typename Form::Bias>(job.bias.data, bias_row[j] + slot);
@@ -330,6 +334,20 @@ struct Queries {
 #pragma unroll
     for (int n = 0; n < kChunks; ++n)
       if (exists(n)) chunks[n] = Chunk<Query>::at(query + (channel_of(n) - channel_of(0)), 0);
+    const auto of_channels = [&](const float* numbers, int n) {
+      return Chunk<float>::at(numbers, (job.kv_head * Form::kSize + channel_of(n)) / kChunk);
+    };
+    if constexpr (Form::kShifted) {
+      float sum = 0;
+#pragma unroll
+      for (int n = 0; n < kChunks; ++n) {
+        if (!exists(n)) continue;
+        const auto offsets = of_channels(p.key_offset, n);
+#pragma unroll
+        for (int i = 0; i < kChunk; ++i) sum += chunks[n][i] * offsets[i];
+      }
+      shift[j] = p.scale * reduce_row(sum, [](float a, float b) { return a + b; });
+    }
     const float scale = p.scale * job.of_tensor(p.key_scale);
     if constexpr (kSame<Query, Element> && sizeof(Query) == 2) {
       if (scale > 0 && !(Form::kScaled && p.key_scale.per_channel)) {
@@ -348,8 +366,7 @@ struct Queries {
 #pragma unroll
       for (int n = 0; n < kChunks; ++n) {
         if (!exists(n)) continue;
-        const auto chunk = Chunk<float>::at(p.key_scale.data,
-                                            (job.kv_head * Form::kSize + channel_of(n)) / kChunk);
+        const auto chunk = of_channels(p.key_scale.data, n);
 #pragma unroll
         for (int i = 0; i < kChunk; ++i) x[n * kChunk + i] *= chunk[i];
       }

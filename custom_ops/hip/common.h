@@ -80,10 +80,13 @@ KVFUSE_DEVICE unsigned to_halves(Int8, unsigned short codes) {
 }
 
 #ifndef KVFUSE_FP8_UNPACKING
-// Not gfx942's own conversion, which reads another format. The code for NaN gives 480.
+// Not gfx942's own conversion, which reads another format.
 KVFUSE_DEVICE unsigned to_halves(Fp8, unsigned short codes) {
   const unsigned high = pick_bytes<4, 0, 4, 1>(codes, 0);
-  const unsigned divided_by_256 = (high & 0x80008000) | (high >> 1 & 0x3f803f80);
+  const unsigned sizes = high >> 1 & 0x3f803f80;
+  // Only NaN's code carries into the exponent's highest bit, which makes the half a NaN too.
+  const unsigned nans = (sizes + 0x00800080) & 0x40004000;
+  const unsigned divided_by_256 = (high & 0x80008000) | sizes | nans;
   return multiply_add_halves(divided_by_256, 0x5c005c00, 0x80008000);
 }
 #endif

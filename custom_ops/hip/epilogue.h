@@ -114,7 +114,7 @@ struct CacheEpilogue {
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
       cells[side].prepare(p, row, column(pair, side));
-      scales[side] = Layout::scale(p.cache, head, Layout::channel(pair % kHeadPairs, side));
+      units[side] = Layout::units(p.cache, head, Layout::channel(pair % kHeadPairs, side));
     }
     if (Layout::rotates(head, pair % kHeadPairs)) {
       const Index angle = Index(row) * Layout::kRotaryPairs + pair % kHeadPairs;
@@ -134,16 +134,16 @@ struct CacheEpilogue {
     Layout::store_head(destination, head, [&](auto type) {
 #pragma unroll
       for (int side = 0; side < 2; ++side)
-        store<decltype(type)>(
-            destination, Layout::channel(pair % kHeadPairs, side),
-            sizeof(typename Layout::Cache) == 1 ? result[side] / scales[side] : result[side]);
+        store<decltype(type)>(destination, Layout::channel(pair % kHeadPairs, side),
+                              units[side](result[side]));
     });
   }
 
   typename Layout::Permit permit;
   void* destination;
   Cell cells[2];
-  float scales[2], cos = 1, sin = 0;
+  typename Layout::Units units[2];
+  float cos = 1, sin = 0;
 };
 
 }  // namespace kvfuse

@@ -56,9 +56,10 @@ KVFUSE_DEVICE void locate(const LocateParams& p) {
 
   for (Index token = threadIdx.x; token < p.tokens; token += kThreads) {
     const Index at = row * p.tokens + token;
-    const Index position = !position_ids                          ? position_of(span, token)
-                           : kPromptFromFirst && step.is_prompt() ? count_up(position_ids[0], token)
-                                                                  : position_ids[at];
+    const Index position = !position_ids ? position_of(span, token)
+                           : kPromptFromFirst && step.is_prompt()
+                               ? count_up(position_ids[0], token)
+                               : position_ids[p.of_position_ids.index(row, token)];
     const bool bad =
         failed || (p.position_limit &&
                    report(p.verdict, check_position(row, span.total, position, *p.position_limit)));

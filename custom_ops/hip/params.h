@@ -56,6 +56,7 @@ struct Verdict {
 struct LocateParams {
   Feed mask, seqlens, total_length, position_ids;  // total_length is in the width
   Feed query_seqlens, write_indices, nonpad_kv_seqlen, bias;
+  Broadcast of_position_ids;
   const long long* position_limit;
   long long tokens, past_length;
   Span* spans;
@@ -93,7 +94,7 @@ struct RotaryParams {
 struct WeightParams {
   const void* data;
   const void* scales;
-  const unsigned char* zero_points;
+  const void* zero_points;
 };
 
 struct SinkParams {
@@ -159,6 +160,7 @@ struct CacheParams {
   Slots slots;
   const float *cos, *sin;
   Scale key_scale, value_scale;
+  const float* key_offset;  // or null
   Verdict verdict;
 };
 
@@ -220,6 +222,7 @@ struct AttentionParams {
   Slots slots;
   const bool* occupied;
   Scale key_scale, value_scale;
+  const float* key_offset;  // or null
   Feed bias;
   long long bias_row_stride, bias_head_stride;  // in rows of the bias
   const void* sinks;

@@ -31,8 +31,11 @@ struct Dense {
   }
 };
 
+// The middle code; codes, packed as the weights are; or float32 numbers.
+enum class ZeroPoints { kMiddle, kCodes, kNumbers };
+
 // MatMulNBits' layout: (code - zero point) * scale, with a scale and zero point a block.
-template <class Scale, int kInFeatures, int kOutFeatures, int kBits, int kBlock, bool kZeroPoints>
+template <class Scale, int kInFeatures, int kOutFeatures, int kBits, int kBlock, ZeroPoints kZeros>
 struct Quantised {
   static constexpr int kIn = kInFeatures, kOut = kOutFeatures, kChunks = kIn / kChunk;
   static constexpr int kBlocks = parts_of(kIn, kBlock), kWords = kChunk * kBits / 32;
@@ -44,13 +47,16 @@ struct Quantised {
   // kCount chunks of one block.
   template <int kCount>
   struct Codes {
-    unsigned codes[kCount * kWords], zero_point;
+    unsigned codes[kCount * kWords];
+    unsigned zero_point;  // a code, or a float's bits
     Scale scale;
 
     KVFUSE_DEVICE float operator[](int i) const {
       // A small integer in the low bits of 2^23 converts without the slow conversion unit.
       constexpr unsigned kTwoTo23 = 0x4b000000;
       const unsigned code = (codes[i * kBits / 32] >> (i * kBits % 32)) & kCodeMask;
+      if constexpr (kZeros == ZeroPoints::kNumbers)
+        return (float(code) - __uint_as_float(zero_point)) * widen(scale);
       return (__uint_as_float(kTwoTo23 | code) - __uint_as_float(kTwoTo23 | zero_point)) *
              widen(scale);
     }
@@ -74,9 +80,11 @@ struct Quantised {
     }
     loaded.scale = static_cast<const Scale*>(weights.scales)[row * kBlocks + block];
     loaded.zero_point = 1u << (kBits - 1);
-    if constexpr (kZeroPoints) {
-      const unsigned byte =
-          weights.zero_points[row * parts_of(kBlocks * kBits, 8) + block * kBits / 8];
+    if constexpr (kZeros == ZeroPoints::kNumbers) {
+      loaded.zero_point = __float_as_uint(load<float>(weights.zero_points, row * kBlocks + block));
+    } else if constexpr (kZeros == ZeroPoints::kCodes) {
+      const unsigned byte = static_cast<const unsigned char*>(
+          weights.zero_points)[row * parts_of(kBlocks * kBits, 8) + block * kBits / 8];
       loaded.zero_point = (byte >> (block * kBits % 8)) & kCodeMask;
     }
     return loaded;
@@ -93,7 +101,7 @@ struct Quantised {
     Packed<4> result;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      if constexpr (kSame<Scale, Half>) {
+      if constexpr (kSame<Scale, Half> && kZeros != ZeroPoints::kNumbers) {
         result.words[i] =
             multiply_add_halves(centred(run, chunk, i), run.scale.bits * 0x10001u, kMinusZeros);
       } else {

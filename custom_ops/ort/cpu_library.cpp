@@ -367,11 +367,11 @@ struct Domain {
                                            spans{kInt32};
         add<AppendKernel>("Append", level,
                           {query, fresh, fresh, cache, cache, spans, flags, floats, floats, any,
-                           any, floats, floats, ints, ints},
+                           any, floats, floats, ints, ints, floats},
                           {query_type, cache_type, cache_type});
         add<AttentionKernel>(
             "Attention", level,
-            {query, cache, cache, spans, flags, any, any, floats, floats, ints, ints},
+            {query, cache, cache, spans, flags, any, any, floats, floats, ints, ints, floats},
             {query_type});
       }
     }

@@ -37,7 +37,7 @@ CacheStore::CacheStore(Builder& builder, const Node& append)
     require(bool(input(index)), "Append lacks input ", index);
   for (ValueId id : {append.input(In::kPastKey), append.input(In::kPastValue), append.outputs[2]})
     expect_type(builder.value(id), keys_.type);
-  for (int index : {In::kCos, In::kSin, In::kKeyScale, In::kValueScale})
+  for (int index : {In::kCos, In::kSin, In::kKeyScale, In::kValueScale, In::kKeyOffset})
     expect_type(builder.value(append.input(index)), DType::kFloat);
   for (int index : {In::kSpans, In::kPages, In::kOffsets})
     expect_type(builder.value(append.input(index)), DType::kInt32);
@@ -73,6 +73,7 @@ CacheParams CacheStore::prepare(const Step& step) const {
           input(In::kSin).as<float>(),
           scale_of(input(In::kKeyScale)),
           scale_of(input(In::kValueScale)),
+          input(In::kKeyOffset).as<float>(),
           step.verdict};
 }
 

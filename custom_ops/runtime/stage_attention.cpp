@@ -38,12 +38,12 @@ class Attending : public Stage {
     builder.prefetch_plan.add_attention();
   }
 
-  std::string form(DType query, DType cache, DType bias, DType sinks, bool paged,
-                   bool masked) const {
+  std::string form(DType query, DType cache, DType bias, DType sinks, bool paged, bool masked,
+                   bool shifted) const {
     const Heads& heads = settings_.heads;
     return Builder::instance("AttentionForm", query, cache, output_.type, bias, sinks,
                              heads.queries, heads.kv, heads.size, paged, masked,
-                             settings_.softcap > 0);
+                             settings_.softcap > 0, shifted);
   }
 
   bool has_narrow_tile(const Builder& builder) const {
@@ -78,6 +78,7 @@ class Attending : public Stage {
             in[In::kOccupied].as<bool>(),
             scale_of(in[In::kKeyScale]),
             scale_of(in[In::kValueScale]),
+            in[In::kKeyOffset].as<float>(),
             bias,
             shape[0] == 1 ? 0 : shape[1] * shape[2],
             shape[1] == 1 ? 0 : shape[2],
@@ -123,7 +124,7 @@ class Attention : public Attending {
 
     const std::string type =
         form(input(In::kQuery).type, cache, input(In::kBias).type, input(In::kSinks).type,
-             bool(input(In::kPages)), bool(input(In::kOccupied)));
+             bool(input(In::kPages)), bool(input(In::kOccupied)), bool(input(In::kKeyOffset)));
     const auto add_decoder = [&](int rows) {
       decoders_.push_back({builder.bulk_kernel("decode", "AttentionParams", type, rows), rows});
     };
@@ -208,7 +209,7 @@ class SlotAttention : public Attending {
       expect_type(value(index), DType::kInt32);
     for (int index : {Own::kQuery, Own::kSinks}) expect_float(value(index));
     const std::string type = form(inputs_[Own::kQuery]->type, cache, DType::kUndefined,
-                                  inputs_[Own::kSinks]->type, true, false);
+                                  inputs_[Own::kSinks]->type, true, false, false);
     const int rows = has_narrow_tile(builder) ? kNarrowTileRows : kTileRows;
     decode_ = {builder.bulk_kernel("decode_joined", "AttentionParams", type, rows), rows};
   }

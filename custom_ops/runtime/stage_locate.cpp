@@ -56,8 +56,9 @@ class Locate : public Stage {
         kernel_, {spans_.shape[0]},
         LocateParams{step.feed(mask_), step.feed(seqlens_), step.feed(total_length_),
                      step.feed(position_ids_), step.feed(query_seqlens_), step.feed(write_indices_),
-                     step.feed(nonpad_lengths_), step.feed(bias_), position_limit_.as<long long>(),
-                     step_.tokens, step_.past_length, spans_.as<Span>(), positions_.as<long long>(),
+                     step.feed(nonpad_lengths_), step.feed(bias_), broadcast_of(position_ids_),
+                     position_limit_.as<long long>(), step_.tokens, step_.past_length,
+                     spans_.as<Span>(), positions_.as<long long>(),
                      occupied_is_read_ ? occupied_.as<bool>() : nullptr, occupied_leaves_,
                      (seqlens_ ? seqlens_ : mask_).home == Operand::Home::kInput, step.verdict});
   }

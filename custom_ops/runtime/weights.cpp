@@ -43,10 +43,14 @@ Weights::Weights(Builder& builder, const Node& node)
   const int64_t blocks = ceil_div(in_features, block);
   read_constant(builder, node.input(1), {out_features, blocks, block * bits / 8});
   read_constant(builder, node.input(2), {out_features, blocks});
-  read_constant(builder, node.input(3), {out_features, ceil_div(blocks * bits, 8)});
-  for (int index : {1, 3}) expect_type(builder.value(node.input(index)), DType::kUint8);
+  const bool are_numbers = zero_points_.type == DType::kFloat;
+  read_constant(builder, node.input(3),
+                {out_features, are_numbers ? blocks : ceil_div(blocks * bits, 8)});
+  expect_type(builder.value(node.input(1)), DType::kUint8);
+  if (!are_numbers) expect_type(builder.value(node.input(3)), DType::kUint8);
+  const char* zeros = are_numbers ? "kNumbers" : zero_points_ ? "kCodes" : "kMiddle";
   format_ = Builder::instance("Quantised", type(), in_features, out_features, bits, block,
-                              bool(zero_points_));
+                              text("ZeroPoints::", zeros));
 }
 
 NormedInput::NormedInput(Builder& builder, const Node& node, int weight_index, int width)

@@ -9,9 +9,7 @@ class Weights {
  public:
   Weights(Builder& builder, const Node& node);
 
-  WeightParams params() const {
-    return {data_.data, scales_.data, zero_points_.as<unsigned char>()};
-  }
+  WeightParams params() const { return {data_.data, scales_.data, zero_points_.data}; }
   bool is_quantised() const { return bool(scales_); }
   DType type() const { return is_quantised() ? scales_.type : data_.type; }
   // The kernels' Dense or Quantised.

@@ -48,6 +48,15 @@ struct Span {
   int total;
 };
 
+// Finds a row's token in a tensor [batch or 1, tokens or 1].
+struct Broadcast {
+  long long row_stride, token_stride;
+
+  constexpr long long index(long long row, long long token) const {
+    return row * row_stride + token * token_stride;
+  }
+};
+
 struct StepSizes {
   long long tokens;
   long long past_length;

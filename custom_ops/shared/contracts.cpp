@@ -30,6 +30,12 @@ void check_scale(const char* name, const Tensor& scale, const Tensor& cache, con
           scale.shape);
 }
 
+void check_key_offset(const Tensor& offset, const Tensor& cache, const Heads& heads) {
+  require(!offset || (is_quantised(cache.type) && offset.type == DType::kFloat),
+          "k_offset is float32, and goes with an fp8 or int8 cache");
+  expect_floats("k_offset", offset, heads.kv_width());
+}
+
 // Returns the batch.
 int64_t check_block_table(const Tensor& pages, const Tensor& offsets, const Tensor& cache) {
   expect_rank("block_table", pages, 2);
@@ -197,7 +203,9 @@ StepSizes check_locate(const std::vector<Tensor>& inputs, const int32_t* total_l
           " is ", step.total_length, ", below the step's ", step.tokens, " new tokens");
   require(step.capacity() <= kLongestCache, "seqlens_k cannot fit: a cache of ", step.capacity(),
           " slots exceeds the limit of ", kLongestCache);
-  expect_shape("position_ids", inputs[In::kPositionIds], {batch, step.tokens});
+  const Shape& ids = inputs[In::kPositionIds].shape;
+  expect_shape("position_ids", inputs[In::kPositionIds],
+               {ids[0] == 1 ? 1 : batch, ids[1] == 1 ? 1 : step.tokens});
   const Tensor& limit = inputs[In::kPositionLimit];
   require(!limit || limit.shape.elements() == 1, "position_limit must hold one number");
   for (size_t index = In::kFirstCache; index < inputs.size(); ++index) {
@@ -275,6 +283,7 @@ void AppendSettings::check(const std::vector<Tensor>& inputs) const {
   expect_floats("k_norm_weight", inputs[In::kKeyNorm], heads.size);
   check_scale("k_scale", inputs[In::kKeyScale], past, heads);
   check_scale("v_scale", inputs[In::kValueScale], past, heads);
+  check_key_offset(inputs[In::kKeyOffset], past, heads);
 }
 
 AttentionSettings::AttentionSettings(const Attributes& attributes, bool of_lists)
@@ -301,6 +310,7 @@ void AttentionSettings::check(const std::vector<Tensor>& inputs) const {
   expect_floats("head_sink", inputs[In::kSinks], heads.queries);
   check_scale("k_scale", inputs[In::kKeyScale], keys, heads);
   check_scale("v_scale", inputs[In::kValueScale], keys, heads);
+  check_key_offset(inputs[In::kKeyOffset], keys, heads);
 }
 
 }  // namespace kvfuse

@@ -63,6 +63,7 @@ struct AppendInputs {
     kValueScale,
     kPages,
     kOffsets,
+    kKeyOffset,
     kCount
   };
 };
@@ -79,6 +80,7 @@ struct AttentionInputs {
     kValueScale,
     kPages,
     kOffsets,
+    kKeyOffset,
     kCount
   };
 };
@@ -87,6 +89,10 @@ struct AttentionInputs {
 StepSizes check_locate(const std::vector<Tensor>& inputs, const int32_t* total_length,
                        bool mask_counts);
 PagedSizes check_locate_pages(const std::vector<Tensor>& inputs, int64_t token_axis);
+
+inline Broadcast broadcast_of(const Tensor& tensor) {
+  return {tensor.shape[0] == 1 ? 0 : tensor.shape[1], tensor.shape[1] == 1 ? 0 : 1};
+}
 
 // Of a paged Append or Attention whose shapes have been checked.
 PagedSizes paged_sizes(const Tensor& query, const Tensor& cache, const Tensor& pages);

@@ -12,7 +12,7 @@
 namespace kvfuse {
 
 constexpr const char* kDomain = "ai.kvfuse";
-constexpr int kFormatVersion = 1;
+constexpr int kFormatVersion = 2;
 
 struct Error : std::runtime_error {
   using std::runtime_error::runtime_error;

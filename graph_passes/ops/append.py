@@ -83,6 +83,7 @@ def _body(
     v_scale: ir.Value | None,
     pages: ir.Value | None,
     offsets: ir.Value | None,
+    k_offset: ir.Value | None,
     *,
     num_heads: int,
     kv_num_heads: int,
@@ -100,8 +101,10 @@ def _body(
     rotate the first `rotary_size` channels of each head.
 
     An fp8 or int8 cache holds x / scale, rounded to even and saturated; each scale has 1 or
-    kv_heads*size elements. With `pages` and `offsets` in place of `occupied`, the caches are paged
-    as LocatePages describes, and `query` is [T,width] or [1,T,width].
+    kv_heads*size elements. `k_offset`, of kv_heads*size, is first taken from its rotated keys.
+
+    With `pages` and `offsets` in place of `occupied`, the caches are paged as LocatePages
+    describes, and `query` is [T,width] or [1,T,width].
     """
     widths = [heads * head_size for heads in (num_heads, kv_num_heads, kv_num_heads)]
     if key is None or value is None:
@@ -115,6 +118,8 @@ def _body(
     q, k = _normalise(op, q, q_norm_weight, q_epsilon), _normalise(op, k, k_norm_weight, k_epsilon)
     if cos is not None and sin is not None:
         q, k = (_rotate(op, x, cos, sin, head_size, rotary_size, interleaved) for x in (q, k))
+    if k_offset is not None:
+        k = op.Sub(k, op.Reshape(k_offset, [kv_num_heads, head_size]))
 
     start = op.Gather(to_long(op, spans), op.Constant(value_int=0), axis=1)
 
@@ -150,6 +155,7 @@ APPEND = Op(
         "v_scale",
         "pages",
         "offsets",
+        "k_offset",
     ),
     outputs=("rotated_query", "present_key", "present_value"),
     attributes={

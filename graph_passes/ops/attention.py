@@ -43,6 +43,7 @@ def _body(
     v_scale: ir.Value | None,
     pages: ir.Value | None,
     offsets: ir.Value | None,
+    k_offset: ir.Value | None,
     *,
     num_heads: int,
     kv_num_heads: int,
@@ -58,7 +59,8 @@ def _body(
     of W hides all but W of the slots up to its own. A query that sees nothing gives zeros. Other
     slots never reach the result. Scores are scaled, capped, then added to `bias`
     [B or 1, heads or 1, S, T]. `sinks` [heads] is one more logit, with no value. The scales,
-    `pages` and `offsets` are as for Append.
+    `pages` and `offsets` are as for Append. `k_offset` is added back to each key; as it moves all
+    of a query's scores alike, it matters only with a cap or sinks.
     """
     start, total = (op.Gather(to_long(op, spans), [i], axis=1) for i in (0, 1))
     longest = reduce(op, "ReduceMax", total, 0, keepdims=0)
@@ -96,6 +98,8 @@ def _body(
     groups = [kv_num_heads, num_heads // kv_num_heads]
     q = op.Transpose(op.Reshape(q, [0, 0, *groups, head_size]), perm=[0, 2, 3, 1, 4])
     keys = op.Transpose(live(key_cache, k_scale), perm=[0, 1, 2, 4, 3])
+    if k_offset is not None:
+        keys = op.Add(keys, op.Reshape(k_offset, [kv_num_heads, 1, head_size, 1]))
     scores = op.Mul(op.MatMul(q, keys), scale)
     if softcap:
         scores = op.Mul(op.Tanh(op.Div(scores, softcap)), softcap)
@@ -129,6 +133,7 @@ ATTENTION = Op(
         "v_scale",
         "pages",
         "offsets",
+        "k_offset",
     ),
     outputs=("output",),
     attributes={

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnxscript import OpBuilder
 
 DOMAIN = "ai.kvfuse"
-VERSION = 1
+VERSION = 2
 OLDEST_ONNX_OPSET = 13
 CONTRIB = "com.microsoft"
 

@@ -40,8 +40,9 @@ def _body(
     exporter's mask is negative; this lets `KVCache` hold rows of different lengths without gaps.
 
     Outputs: `spans` [B,2], each row's first new slot and its total; `positions` [B,S], which are
-    `position_ids` or else the slots; `occupied` [B,C], the slots that hold a real token after the
-    step. C is the present's length: the larger of the past's and `total_sequence_length`.
+    `position_ids` [B or 1, S or 1] or else the slots; `occupied` [B,C], the slots that hold a real
+    token after the step. C is the present's length: the larger of the past's and
+    `total_sequence_length`.
 
     `prompt_from_first=1` is GroupQueryAttention's reading of `position_ids`: without
     `query_seqlens`, every row of a first prompt counts up from the first element of the first row.
@@ -101,10 +102,13 @@ def _body(
 
     slots = op.Add(start, arange(op, count))
     # As in GroupQueryAttention, right padding is at position 1.
-    positions = op.Where(op.Less(slots, total), slots, 1) if position_ids is None else position_ids
-    if position_ids is not None:
-        shape, expected = op.Shape(position_ids), op.Shape(slots)
+    if position_ids is None:
+        positions = op.Where(op.Less(slots, total), slots, 1)
+    else:
+        shape, full = op.Shape(position_ids), op.Shape(slots)
+        expected = op.Where(op.Equal(shape, 1), 1, full)
         failures.append(mismatch(op, "position_ids_differs_in_shape", shape, expected))
+        positions = op.Expand(position_ids, after(op, failures[-1:], full))
     if position_ids is not None and prompt_from_first and query_seqlens is None:
         first = op.Gather(op.Reshape(position_ids, [-1]), [0])
         positions = op.Where(is_prompt, op.Add(first, slots), positions)

@@ -65,6 +65,7 @@ def _project(
     """Norm(x) · weightᵀ + bias, the norm and the bias optional.
 
     The result is split along its last axis into one to three outputs of these `widths`.
+    `zero_points` are packed codes, or float32 numbers in the shape of `scales`.
     """
     y = to_float(op, x)
     if norm_weight is not None:

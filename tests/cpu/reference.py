@@ -88,10 +88,12 @@ def reference(feed, settings, stored=None):
 
     output = np.zeros((offsets[-1], settings["num_heads"], size))
     is_real, is_held = np.zeros(output.shape, bool), np.zeros(caches[0].shape, bool)
+    if (given := feed.get("position_ids")) is not None:
+        given = np.broadcast_to(given, (len(starts), tokens))
     for row, (start, total) in enumerate(zip(starts, totals, strict=True)):
         queries, slots = [], np.arange(total)
         for slot in range(start, total):
-            position = feed["position_ids"][row, slot - start] if "position_ids" in feed else slot
+            position = slot if given is None else given[row, slot - start]
             q, *new = _token(feed, settings, offsets[row] + slot - start, position)
             queries.append(q.astype(feed["query"].dtype).astype(float))
             for cache, x, scale in zip(caches, new, scales, strict=True):

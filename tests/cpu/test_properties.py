@@ -176,7 +176,7 @@ def alone(name, types, settings):
         "scale": [np.nan, np.inf],
         "softcap": [-1.0, np.nan, np.inf],
         "k_epsilon": [-1.0, np.nan],
-        "version": [2],
+        "version": [99],
     }.items(),
 )
 def test_attributes_that_cannot_be(opened, name, values):

@@ -1,5 +1,10 @@
 """Models of independent attention layers that share their lengths. One compile serves them all."""
 
+import onnx_ir as ir
+
+from kvfuse.graph_passes import Report, files, ops
+from kvfuse.graph_passes.editor import Editor
+
 from .graphs import Model
 from .layers import HEAD_NORM_EPSILON
 
@@ -32,6 +37,24 @@ class AttentionModel(Model):
                 shared[name] = graph.op("Cast", value, to=int(graph.type("int32")))
         for index, layer in enumerate(self.layers):
             self._add_layer(graph, index, layer, shared)
+
+    def amend(self, path):
+        if not any(layer.offset for layer in self.layers):
+            return path
+        model = files.load(path)
+        files.open_external_data(path, model)
+        editor = Editor(model, Report())
+        for op in (ops.APPEND, ops.ATTENTION):
+            for node in editor.nodes(op):
+                key = node.outputs[1] if op is ops.APPEND else node.inputs[1]
+                if (layer := self.layers[int(key.name.split(".")[1])]).offset:
+                    offset = editor.initializer("offset", layer.cache_offsets[0])
+                    node.resize_inputs(len(op.inputs))
+                    node.replace_input_with(op.inputs.index("k_offset"), offset)
+        ops.attach_functions(model)
+        with ops.variants.numbered(model):
+            ir.save(model, amended := path.with_name("amended.onnx"))
+        return amended
 
     def operands(self, graph, index, layer):
         return [

@@ -46,6 +46,16 @@ QUANTISED = AttentionModel(
         Layer("fp32", size=8, cache="int8", scales="tensor", sinks="smooth"),
     ]
 )
+OFFSET = AttentionModel(
+    [
+        Layer(
+            "fp16", packed=True, rotary=64, cache="fp8", scales="tensor", offset=True, softcap=2.0
+        ),
+        Layer(
+            "fp32", size=24, rotary=8, cache="fp8", scales="channel", offset=True, sinks="learned"
+        ),
+    ]
+)
 PAGED = PagedModel(
     [
         Layer("fp16", packed=True, rotary=64),

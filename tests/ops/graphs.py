@@ -132,6 +132,10 @@ class Model:
         path = self._folder("rewritten") / "model.onnx"
         report = kvfuse.rewrite(self.write(self._folder("original"), widened=False), path)
         assert report.fused_layers == report.layers > 0, str(report)
+        return self.amend(path)
+
+    def amend(self, path):
+        """Adds to the rewritten model what no stock op can ask for."""
         return path
 
     @functools.cached_property

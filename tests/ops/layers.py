@@ -29,6 +29,7 @@ class Layer:
     bias: tuple = ()  # whether it differs by row, and by head
     cache: str = ""  # "fp8" or "int8"
     scales: str = ""  # "unit", "tensor" or "channel"
+    offset: bool = False  # of the keys in an 8-bit cache; only a rewrite gives one
 
     def __repr__(self):
         values = ((field, getattr(self, field.name)) for field in fields(self))
@@ -80,10 +81,15 @@ class Layer:
         step = 0.03 if self.cache == "int8" else 0.01
         return [typed(step * self._uniform(name, 0.5, 2, shape), "fp32") for name in "kv"]
 
+    @functools.cached_property
+    def cache_offsets(self):
+        shape = self.kv_heads, 1, self.size
+        return [typed(self.offset * self._uniform("offset", -1, 1, shape), "fp32"), 0]
+
     def stored(self, values, kind):
         """K (`kind` 0) or V (1) in the cache's units, saturated but not rounded."""
         limits = {"fp8": (-448, 448), "int8": (-128, 127)}.get(self.cache, (None, np.inf))
-        return np.clip(values / self.cache_scales[kind], *limits)
+        return np.clip((values - self.cache_offsets[kind]) / self.cache_scales[kind], *limits)
 
     def split_heads(self, q, k, v, positions):
         """[B,S,width] to [B,heads,S,size], with Q and K normed and rotated."""
@@ -116,6 +122,7 @@ class Layer:
             np.repeat(cache[:, columns].astype(np.float64) * scale, self.heads // self.kv_heads, 0)
             for cache, scale in zip((keys, values), self.cache_scales, strict=True)
         )
+        keys = keys + np.repeat(self.cache_offsets[0], self.heads // self.kv_heads, 0)
         scores = q @ keys.swapaxes(1, 2) * (self.scale or self.size**-0.5)
         if self.softcap:
             scores = self.softcap * np.tanh(scores / self.softcap)

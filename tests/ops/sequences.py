@@ -111,6 +111,12 @@ class Sequences:
         self.lengths = self.lengths + tokens if is_width else step.held.sum(1)
         return outputs
 
+    def run(self, tokens):
+        """Returns each layer's output, unchecked."""
+        self._bind(self.plan(tokens), None)
+        self.buffers.run()
+        return [self.buffers[f"output.{index}"] for index in range(len(self.model.layers))]
+
     def refuse(self, tokens, **overrides):
         """Returns the error's text, having checked that no cache changed."""
         self._bind(self.plan(tokens, **overrides), None)

@@ -78,7 +78,7 @@ PRODUCED = ProducedModel(
         Layer("fp32", size=16, rotary=16, interleaved=True): _after_layer_norm,
         Layer("fp16", size=32, rotary=16): _clipped,
         Layer("fp32", size=16, rotary=16, scale=0.2): _scaled,
-        Layer("fp16", size=16, rotary=16, cache="fp8", scales="channel"): _separate,
+        Layer("fp16", size=16, rotary=16, cache="fp8", scales="channel", offset=True): _separate,
     }
 )
 HEAD_NORMED = ProducedModel({Layer("fp32", size=48, rotary=48, head_norm=True): _separate})

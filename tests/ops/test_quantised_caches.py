@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from .attention_models import AttentionModel
-from .catalogue import QUANTISED
+from .catalogue import OFFSET, QUANTISED
 from .graphs import TYPES, typed
 from .layers import Layer
 from .sequences import KINDS, Sequences, both_ways, start
@@ -45,6 +45,22 @@ def test_scaled_caches_over_a_long_past(backend):
     rows = start(QUANTISED, backend, [600, 129], 604)
     for tokens in (1, 3):
         rows.step(tokens)
+
+
+def test_a_key_offset_is_taken_off_and_still_reaches_the_cap_and_the_sinks(backend):
+    rows = start(OFFSET, backend, [0, 0], 150)
+    rows.step(130, real=[130, 6])
+    for tokens in (1, 1, 5):
+        rows.step(tokens)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("code", [0x7F, 0xFF])
+def test_fp8_s_nan_is_read_as_nan(backend, kind, code):
+    nan = np.uint8(code).view(TYPES["fp8"].numpy())
+    rows = start(UNSCALED["fp8"], backend, [1], 21)
+    rows.fill(lambda filled, shape: np.full(shape, nan if filled == kind else 1, np.float32))
+    assert all(np.isnan(output.astype(np.float32)).all() for output in rows.run(1))
 
 
 def test_a_bad_length_leaves_a_quantised_cache_alone(backend):
