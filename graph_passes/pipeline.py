@@ -6,6 +6,7 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from .attention import fuse_attention
+from .cache_casts import lift_cache_casts, restore_cache_casts
 from .cleanup import inline_functions, simplify, simplify_the_rest
 from .editor import Editor
 from .errors import Error
@@ -41,17 +42,22 @@ def rewrite_model(
         raise Error(f"kv_cache must be fp8, not {kv_cache!r}")
     report = Report(nodes_before=_count_nodes(model))
     inline_functions(model)
+    casts = lift_cache_casts(model.graph)
     merged = open_merged(model)
     editor = Editor(model, report)
     simplify(editor)
     fuse_attention(editor, is_branch=merged is not None)
-    if merged and not drop_choice(editor, merged):
+    keeps_choice = merged is not None and not drop_choice(editor, merged)
+    if not keeps_choice:
+        restore_cache_casts(model.graph, casts, report)
+    if merged and keeps_choice:
         # The dense passes would store the weights a second time, for this branch alone.
         if dtype or kv_cache:
             raise _cannot_convert(dtype or kv_cache, report)
         if report.fused_layers:
             _finished(editor, positions, is_in_branch=True)
         restore_choice(model.graph, merged)
+        restore_cache_casts(model.graph, casts, report)
     elif report.fused_layers:
         report.sparse_ops = fuse_sparse(editor)
         fuse_dense(editor)
