@@ -14,6 +14,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from .configs import read_json
 from .graph_passes import Error
 
 _CONTEXT_TOKENS = 8  # a token's spelling can depend on those before it
@@ -160,17 +161,6 @@ def _read_text(file: Path) -> str:
         return file.read_text("utf-8-sig")
     except UnicodeDecodeError as error:
         raise Error(f"{file}: not UTF-8; save it again in that encoding") from error
-
-
-def read_json(file: Path) -> dict[str, Any]:
-    """The object in `file`, or an empty one if there is no such file."""
-    try:
-        content = json.loads(file.read_bytes()) if file.exists() else {}
-    except (OSError, ValueError) as error:
-        raise Error(f"{file}: not readable as JSON ({error})") from error
-    if not isinstance(content, dict):
-        raise Error(f"{file}: not a JSON object")
-    return content
 
 
 def _raise_exception(message: str) -> NoReturn:
