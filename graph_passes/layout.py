@@ -7,9 +7,10 @@ from typing import Literal
 
 import onnx_ir as ir
 
-from .graph import attribute, is_constant, is_op, operand, scalar
+from .findings import Findings
+from .graph import attribute, is_constant, is_op, operand, producer, scalar, upstream
 from .ops import APPEND, ATTENTION, DOMAIN, EMBED, LOCATE, PROJECT, ROTARY_ANGLES, ROTARY_LOOKUP
-from .steps import CACHE_POSITION, MASK, POSITIONS, role
+from .steps import CACHE_POSITION, MASK, POSITIONS, TOKENS, role
 
 METADATA_KEY = "kvfuse.layout"
 STATES = "draft_states"  # an optional output [batch, tokens, width], which a draft head reads
@@ -35,6 +36,14 @@ class Layout:
     in_place: bool = True  # whether nothing would take a buffer's capacity for the length
     rotary_switch: int | None = None  # the length above which the rotation changes
     idle_inputs: list[str] = field(default_factory=list)  # scalars that are only handed back
+    steady_length: int | None = None  # above it, every length may have a rotation of its own
+    mixes_rows: bool = False  # whether a row's logits depend on the other rows, or on padding
+    lengths_from_positions: bool = False  # whether position_ids say how long each row is
+
+    @property
+    def longest(self) -> int | None:
+        """The length that a row can be decoded to."""
+        return min(filter(None, (self.positions, self.steady_length)), default=None)
 
     @classmethod
     def of(cls, model: ir.Model, unfused_layers: int, positions: int | None = None) -> "Layout":
@@ -59,18 +68,28 @@ class Layout:
             for value in node.inputs
             if value is not None and value.const_value is not None and is_constant(value)
         )
-        switches = [above for node in nodes if (above := attribute(node, "switch_above"))]
+        found = Findings.read(model.metadata_props)
+        changes = {attribute(node, "switch_above") for node in nodes} | {found.changes_above}
+        first_change, *later_changes = sorted(filter(None, changes)) or [None]
+        is_switch = not later_changes and (found.changes_above is None or found.changes_once)
+        takes_row_ends = by_width and _only_locate_knows_slots(model.graph)
+        pads_in_slots = by_width and not takes_row_ends
         return cls(
             caches,
             "anywhere" if by_width else "right",
             unfused_layers,
             weight_bytes,
             positions=min(filter(None, [positions, *_position_limits(model.graph)]), default=None),
-            takes_row_ends=by_width and _only_locate_knows_slots(model.graph),
+            takes_row_ends=takes_row_ends,
             causal=all(attribute(node, "causal") for node in filter(ATTENTION.matches, nodes)),
             in_place=all(map(_ignores_capacity, nodes)),
-            rotary_switch=min(switches, default=None),
+            rotary_switch=first_change if is_switch else None,
             idle_inputs=[value.name or "" for value in filter(_is_idle, model.graph.inputs)],
+            steady_length=None if is_switch else first_change,
+            mixes_rows=found.counts_slots
+            or any(map(_pools_rows, model.graph.all_nodes()))
+            or (pads_in_slots and any(map(_misreads_padding, nodes))),
+            lengths_from_positions=any(POSITIONS in _length_sources(node) for node in nodes),
         )
 
     @classmethod
@@ -126,11 +145,40 @@ def _is_idle(value: ir.Value) -> bool:
     return is_scalar and bool(readers) and is_handed_back
 
 
+def _pools_rows(node: ir.Node) -> bool:
+    """Dynamic quantisation takes one scale from all of a step's tokens."""
+    if node.op_type in ("DynamicQuantizeLinear", "DynamicQuantizeMatMul"):
+        return not is_constant(node.inputs[0])
+    if not is_op(node, "ReduceMax", "ReduceMin") or any(node.inputs[1:]) or attribute(node, "axes"):
+        return False
+    behind = upstream([operand(node, 0)], _is_shape)
+    return any(value.is_graph_input() and role(value) in TOKENS for value in behind)
+
+
+def _misreads_padding(node: ir.Node) -> bool:
+    """Whether it attends to padding, or looks up learned positions by slots that count it."""
+    if ATTENTION.matches(node):
+        return not any(ATTENTION.input(node, name) for name in ("occupied", "bias"))
+    source = operand(node, 0).producer() if EMBED.matches(node) else None
+    return source is not None and LOCATE.matches(source) and not LOCATE.input(source, POSITIONS)
+
+
+def _length_sources(node: ir.Node) -> set[str]:
+    """The graph inputs from whose contents a Locate's seqlens_k is computed."""
+    lengths = LOCATE.input(node, "seqlens_k") if LOCATE.matches(node) else None
+    return {role(v) for v in upstream(filter(None, [lengths]), _is_shape) if v.is_graph_input()}
+
+
+def _is_shape(value: ir.Value) -> bool:
+    return producer(value, "Shape") is not None
+
+
 def _ignores_capacity(node: ir.Node) -> bool:
     if LOCATE.matches(node):
         lengths = [LOCATE.input(node, name) for name in ("seqlens_k", "total_sequence_length")]
         are_given = all(value is not None and value.is_graph_input() for value in lengths)
-        return are_given or LOCATE.input(node, "attention_mask") is not None
+        are_counted = bool(_length_sources(node) & {MASK, POSITIONS})
+        return are_given or are_counted or LOCATE.input(node, "attention_mask") is not None
     if APPEND.matches(node):
         caches = [*(APPEND.input(node, n) for n in ("past_key", "past_value")), *node.outputs[1:]]
         return all(r.domain == DOMAIN for cache in caches if cache for r in cache.consumers())

@@ -1,0 +1,153 @@
+"""What the attention pass leaves behind that `KVCache` must know, noted while probes can see it.
+
+A cache holds each key as it was rotated when it was written. A rotation that stays outside the
+fused ops may depend on the whole step, as LongRoPE's and dynamic NTK's do on its length.
+"""
+
+import json
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from .editor import Editor
+from .errors import Declined
+from .graph import is_op, producer, upstream
+from .ops import ATTENTION, DOMAIN, LOCATE, ROTARY_ANGLES, ROTARY_LOOKUP
+from .probe import Probe, Probes
+from .steps import MASK, POSITIONS, Sizes, role
+
+FINDINGS_KEY = "kvfuse.findings"
+
+_LENGTHS = [2**power for power in range(22)]
+_LONGEST_PROMPT = 512  # its mask may be evaluated on the way
+# These make positions or shapes of a length, and do not hand it on as a number.
+_TAKE_LENGTHS = (
+    *("Add", "Sub", "Range", "Slice", "Split"),
+    *("Reshape", "Expand", "Tile", "ConstantOfShape"),
+)
+
+
+@dataclass(frozen=True)
+class Findings:
+    refusal: str | None = None  # why the first layer that did not fuse was left
+    changes_above: int | None = None  # the length above which a token's rotation is another one
+    changes_once: bool = False  # whether it is the same at all greater lengths
+    counts_slots: bool = False  # whether something takes one row's slots for every row's positions
+
+    @classmethod
+    def read(cls, metadata: dict[str, str]) -> "Findings":
+        return cls(**json.loads(metadata.get(FINDINGS_KEY, "{}")))
+
+
+def record_findings(editor: Editor) -> None:
+    """Follows `fuse_attention`."""
+    report, probes, metadata = editor.report, editor.probes, editor.model.metadata_props
+    left = (f"{d.op_type} {d.node!r}: {d.reason}" for d in report.details if not d.fused)
+    findings = Findings(next(left, None))
+    if report.fused_layers and findings.refusal is None:
+        sides = list(dict.fromkeys(_side_inputs(editor)))
+        change = _first_change(probes, list(_step_wide(probes, sides)))
+        findings = Findings(None, *change, any(_counts_slots(probes, side) for side in sides))
+    if findings != Findings():
+        metadata[FINDINGS_KEY] = json.dumps(asdict(findings))
+
+
+def _side_inputs(editor: Editor) -> Iterator[ir.Value]:
+    """What the model computes from positions and lengths, and then applies to its activations."""
+    probes = editor.probes
+    for node in editor.graph:
+        if LOCATE.matches(node):
+            values = [LOCATE.input(node, "position_ids")]
+        elif ATTENTION.matches(node) or not any(map(probes.is_activation, node.outputs)):
+            continue
+        elif ROTARY_ANGLES.matches(node) or ROTARY_LOOKUP.matches(node):
+            values = list(node.inputs[:1]) + [v for v in node.inputs if _is_float(editor, v)]
+        elif node.op_type == "RotaryEmbedding":
+            values = list(node.inputs)
+        else:
+            values = [value for value in node.inputs if _is_float(editor, value)]
+        for value in filter(None, values):
+            if value.producer() and not probes.is_static(value) and not probes.is_activation(value):
+                yield value
+
+
+def _is_float(editor: Editor, value: ir.Value | None) -> bool:
+    dtype = None if value is None else editor.dtype(value)
+    return dtype is not None and dtype.is_floating_point()
+
+
+def _step_wide(probes: Probes, sides: list[ir.Value]) -> Iterator[ir.Value]:
+    """The values behind `sides` that are one for a whole step or row, and act on each token."""
+    batches = [probe.sizes.batch for probe in probes.short]
+    tokens_vary = len({probe.sizes.tokens for probe in probes.short}) > 1
+
+    def is_wide(value: ir.Value) -> bool:
+        shapes = probes.shapes(value) or []
+        if tokens_vary and [shape[0] for shape in shapes if shape] == batches:
+            shapes = [shape[1:] for shape in shapes]
+        return len(set(shapes)) == 1 and (tokens_vary or len(set(batches)) > 1)
+
+    behind = probes.behind(sides)
+    among = set(behind)
+    for value in behind:
+        if probes.is_static(value) or probes.is_activation(value):
+            continue
+        if probes.short[0][value].dtype == ir.DataType.BOOL:
+            is_suspect = is_wide(value) or len(set(probes.shapes(value) or ())) == 1
+        else:
+            is_suspect = is_wide(value) and (
+                value in sides
+                or any(
+                    output in among and not is_wide(output) and not is_op(reader, *_TAKE_LENGTHS)
+                    for reader in value.consumers()
+                    for output in reader.outputs
+                )
+            )
+        if is_suspect:
+            yield value
+
+
+def _first_change(probes: Probes, values: list[ir.Value]) -> tuple[int | None, bool]:
+    """The greatest length at which `values` are as for one token, and if they change only once."""
+    if not values:
+        return None, False
+
+    def state(length: int) -> set[tuple[bytes | None, ...]]:
+        """On a step of one token, and on one of several."""
+        counts = {1, length} if length <= _LONGEST_PROMPT else {1, 2}
+        steps = (probes.interface.fit(Sizes(1, count, length - count)) for count in counts)
+        alike = (Probe(probes, s, in_order=True) for s in steps if s.tokens + s.past == length)
+        return {tuple(_bytes(probe, value) for value in values) for probe in alike}
+
+    near: Iterable[int] = ()
+    with suppress(Declined):
+        near = [limit + shift for limit in probes.thresholds(values) for shift in (-1, 0, 1, 2)]
+    lengths = sorted({length for length in (*_LENGTHS, *near) if length > 0})
+    first = state(1)
+    index = next((index for index, n in enumerate(lengths) if not state(n) <= first), None)
+    if index is None or not first:
+        return None, False
+    between = range(lengths[index - 1] + 1, lengths[index] + 1)
+    changed = between[bisect_left(between, True, key=lambda length: state(length) != first)]
+    second = state(changed)
+    return changed - 1, len(second) == 1 and all(state(n) == second for n in lengths[index:])
+
+
+def _bytes(probe: Probe, value: ir.Value) -> bytes | None:
+    array = probe[value].contents()
+    return None if array is None else np.ascontiguousarray(array).tobytes()
+
+
+def _counts_slots(probes: Probes, side: ir.Value) -> bool:
+    """Whether it changes with the past, though it reads neither position_ids nor the mask."""
+    sources = upstream([side], lambda v: producer(v, "Shape") is not None, into_branches=True)
+    if any(value.is_graph_input() and role(value) in (MASK, POSITIONS) for value in sources):
+        return False
+    if any((node := value.producer()) and node.domain == DOMAIN for value in sources):
+        return False
+    early, late = (_bytes(probes.at_position(position), side) for position in (1, 2))
+    return early != late
