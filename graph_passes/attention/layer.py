@@ -178,7 +178,7 @@ class Layer:
 
     def __post_init__(self) -> None:
         for past, scale in zip(self.pasts, self.cache_scales, strict=True):
-            allowed = (self.dtype,) if scale is None else QUANTISED_TYPES
+            allowed = FLOAT_TYPES if scale is None else QUANTISED_TYPES
             is_uniform = past.dtype == self.pasts[0].dtype
             if self.dtype not in FLOAT_TYPES or past.dtype not in allowed or not is_uniform:
                 types = " and ".join(str(past.dtype) for past in self.pasts)
