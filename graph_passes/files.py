@@ -1,11 +1,9 @@
 """Reading and writing model files."""
 
-import fcntl
 import os
 import re
-import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import onnx_ir as ir
@@ -13,13 +11,13 @@ import onnx_ir as ir
 from . import validity
 from .errors import Error
 from .ops import DOMAIN, VERSION, variants
+from .record import Record
 
 StrPath = str | os.PathLike[str]
 
 HEAD_FILE = "markov_head.onnx"  # a draft head, beside its model
-_DEFAULT_NAME = "model.onnx"
+DEFAULT_NAME = "model.onnx"
 _HUB_FOLDER = "onnx"  # where a Hugging Face repository keeps its exports
-_COMPANIONS = ("*.json", "*.jinja", "*.txt", "*.model", HEAD_FILE, f"{HEAD_FILE}.data")
 _SMALLEST_EXTERNAL_TENSOR = 4096  # bytes; ORT's shape inference cannot read external ones
 _LARGEST_PROTOBUF = 2**31
 _LFS_POINTER = re.compile(rb"version \S+git-lfs")
@@ -33,15 +31,25 @@ def find_model(path: StrPath) -> Path:
         raise Error(f"{path}: no such file or folder")
     if not path.is_dir():
         return path
-    if (path / _DEFAULT_NAME).exists():
-        return path / _DEFAULT_NAME
+    if last := last_written(path):
+        return last
+    if (path / DEFAULT_NAME).exists():
+        return path / DEFAULT_NAME
     found = sorted(path.glob("*.onnx"))
+    found = [file for file in found if file.name != HEAD_FILE] or found
     if not found and (path / _HUB_FOLDER).is_dir():
         return find_model(path / _HUB_FOLDER)
     if len(found) != 1:
         names = ", ".join(file.name for file in found)
         raise Error(f"{path}: " + (f"name one of {names}" if found else "holds no .onnx file"))
     return found[0]
+
+
+def last_written(folder: Path) -> Path | None:
+    """The model that kvfuse last wrote in `folder`, unless the user has a model.onnx there."""
+    record, models = Record.of(folder), {file.name: file for file in folder.glob("*.onnx")}
+    is_users = DEFAULT_NAME in models and DEFAULT_NAME not in record.models
+    return None if is_users else models.get(record.last)
 
 
 def load(path: Path) -> ir.Model:
@@ -161,82 +169,17 @@ def source_files(path: Path, model: ir.Model) -> set[Path]:
     return {path, *(Path(tensor.path) for tensor in _external_tensors(model))}
 
 
-def output_path(source: StrPath, destination: StrPath, inputs: set[Path]) -> Path:
-    """Where the model goes: `destination` is a folder if it is one, or if `source` is."""
-    path = Path(destination)
-    if path.is_dir() or (Path(source).is_dir() and path.suffix != ".onnx"):
-        path /= find_model(source).name
-    for file in (path, _data_path(path)):
-        if file.exists() and any(file.samefile(other) for other in inputs):
-            raise Error(f"{file} belongs to the input model; choose another output")
-    return path
+def save(model: ir.Model, path: Path) -> None:
+    """Writes the model over whatever is there. In a user's folder, go through `outputs.Output`."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    data = data_path(path)
+    with variants.numbered(model):
+        ir.save(model, path, "protobuf", data.name, _SMALLEST_EXTERNAL_TENSOR)
+    if data.exists() and not data.stat().st_size:
+        data.unlink()
 
 
-def companions(folder: Path) -> list[Path]:
-    """The config, tokenizer and draft head of the model in `folder`."""
-    homes = [folder.absolute().parent] if folder.absolute().name == _HUB_FOLDER else []
-    found = (f for home in (*homes, folder) for pattern in _COMPANIONS for f in home.glob(pattern))
-    return list({file.name: file for file in found if file.is_file()}.values())
-
-
-def other_companions(folder: Path, own: Iterable[Path]) -> list[str]:
-    """The names of such files in `folder` that are not among `own`."""
-    return sorted({file.name for file in companions(folder)} - {file.name for file in own})
-
-
-def save(model: ir.Model, path: Path, copies: Iterable[Path] = ()) -> None:
-    """Writes the model, and `copies` beside it. A failure leaves an earlier output whole."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with _staging(path) as folder:
-            staged = folder / "new" / path.name
-            staged.parent.mkdir()
-            data = _data_path(staged)
-            with variants.numbered(model):
-                ir.save(model, staged, "protobuf", data.name, _SMALLEST_EXTERNAL_TENSOR)
-            if data.exists() and not data.stat().st_size:
-                data.unlink()
-            for file in copies:
-                is_replaced = file.name in (staged.name, data.name)  # a draft head is the model
-                if not is_replaced and not file.parent.samefile(path.parent):
-                    shutil.copyfile(file, staged.with_name(file.name))
-            _swap_in(staged, path, folder / "old")
-    except OSError as error:
-        raise Error(f"{path}: cannot be written ({error.strerror or error})") from error
-
-
-@contextmanager
-def _staging(path: Path) -> Iterator[Path]:
-    """A folder beside `path`, which replaces the one that a killed rewrite left."""
-    folder = path.with_name(f".{path.name}.partial")
-    with ExitStack() as stack:
-        lock = os.open(path.parent, os.O_RDONLY)
-        stack.callback(os.close, lock)
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir()
-        stack.callback(shutil.rmtree, folder, ignore_errors=True)
-        yield folder
-
-
-def _swap_in(staged: Path, path: Path, aside: Path) -> None:
-    """The model leaves first and arrives last, so it never stands beside another's weights.
-
-    No rename overwrites a file, as freeing gigabytes would make the swap take seconds.
-    """
-    aside.mkdir()
-    names = sorted((file.name for file in staged.parent.iterdir()), key=path.name.__eq__)
-    earlier = [path.with_name(name) for name in reversed(names)]
-    moves = [(file, aside / file.name) for file in earlier if file.is_file()]
-    moves += [(staged.with_name(name), path.with_name(name)) for name in names]
-    with ExitStack() as undo:
-        for source, target in moves:
-            source.rename(target)
-            undo.callback(target.rename, source)
-        undo.pop_all()
-
-
-def _data_path(path: Path) -> Path:
+def data_path(path: Path) -> Path:
     return path.with_name(path.name + ".data")
 
 

@@ -1,14 +1,18 @@
 """Exporting a Hugging Face model to ONNX. Needs the `export` extra."""
 
+import os
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 import transformers
 
-from .graph_passes.files import StrPath
-
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
+from . import companions, hub
+from .configs import CONFIG, GENERATION_CONFIG
+from .graph_passes.files import DEFAULT_NAME, StrPath
+from .outputs import Companions, Output, files_under
 
 
 class _FlatCache(torch.nn.Module):
@@ -41,16 +45,34 @@ class _FlatCache(torch.nn.Module):
 def export_dynamo(source: StrPath, folder: StrPath, opset: int = 23) -> Path:
     """Exports a Hugging Face id or folder in float32 with torch's dynamo exporter.
 
-    Writes model.onnx, the configs and the tokenizer into `folder`, and returns `folder`.
+    Writes model.onnx, the configs and the tokenizer into `folder`, and returns `folder`. It
+    replaces only files that kvfuse wrote.
     """
     folder = Path(folder)
-    model: Any = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
-    folder.mkdir(parents=True, exist_ok=True)
-    model.config.save_pretrained(folder)
-    model.generation_config.save_pretrained(folder)
-    if not Path(source).is_dir() or any(Path(source, name).exists() for name in _TOKENIZER_FILES):
-        transformers.AutoTokenizer.from_pretrained(source).save_pretrained(folder)
+    checkpoint = Path(source) if Path(source).is_dir() else hub.download(os.fspath(source), None)
+    model: Any = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
+    is_own_folder = folder.is_dir() and folder.samefile(checkpoint)
+    beside = None if is_own_folder else Companions.of(_companions(checkpoint, model))
+    Output(folder / DEFAULT_NAME, beside).write(partial(_write_graph, model, opset))
+    return folder
 
+
+def _companions(checkpoint: Path, model: Any) -> dict[str, bytes]:
+    """The configs skip `save_pretrained`, which refuses settings that transformers reads."""
+    with TemporaryDirectory() as scratch:
+        if any((checkpoint / name).exists() for name in companions.VOCABULARIES):
+            transformers.AutoTokenizer.from_pretrained(checkpoint).save_pretrained(scratch)
+        saved = {name: file.read_bytes() for name, file in files_under(Path(scratch)).items()}
+    # The model's own copy of the config has lost the checkpoint's dtype.
+    config = transformers.AutoConfig.from_pretrained(checkpoint).to_json_string().encode()
+    if (file := checkpoint / GENERATION_CONFIG).exists():
+        generation = file.read_bytes()
+    else:
+        generation = model.generation_config.to_json_string().encode()
+    return saved | {CONFIG: config, GENERATION_CONFIG: generation}
+
+
+def _write_graph(model: Any, opset: int, path: Path) -> None:
     # Sizes above 1, and all different, so that none is taken for a constant or for another.
     batch, tokens, earlier = 2, 3, 5
     with torch.no_grad():
@@ -65,7 +87,7 @@ def export_dynamo(source: StrPath, folder: StrPath, opset: int = 23) -> Path:
             torch.arange(earlier, earlier + tokens).repeat(batch, 1),
             past,
         ),
-        folder / "model.onnx",
+        path,
         input_names=["input_ids", "attention_mask", "position_ids"]
         + [f"past_key_values.{name}" for name in names],
         output_names=["logits"] + [f"present.{name}" for name in names],
@@ -79,4 +101,3 @@ def export_dynamo(source: StrPath, folder: StrPath, opset: int = 23) -> Path:
         dynamo=True,
         verbose=False,
     )
-    return folder

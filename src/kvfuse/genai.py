@@ -1,36 +1,34 @@
 """Setting up an onnxruntime-genai folder to load the CPU kernels."""
 
 import json
-import shutil
 from pathlib import Path
-from typing import Any
 
+from .configs import GENAI_CONFIG, read_json
 from .graph_passes import Error
-from .libraries import library_path
-from .text import read_json
 
-CONFIG = "genai_config.json"
+LIBRARY = "libkvfuse_cpu.so"  # a copy, so that the folder needs no kvfuse where it goes
 
 
-def planned_config(folder: Path) -> dict[str, Any] | None:
-    """The folder's config as its rewritten copy needs it, or None if it is not genai's."""
-    if not (file := folder / CONFIG).exists():
-        return None
-    config, name = read_json(file), Path(library_path()).name
+def config_for(file: Path, model_name: str) -> bytes:
+    """The config `file`, as a rewritten model of that name needs it."""
+    config = read_json(file)
     try:
-        options = config["model"]["decoder"].setdefault("session_options", {})
-        library = options.setdefault("custom_ops_library", name)
+        decoder = config["model"]["decoder"]
+        options = decoder.setdefault("session_options", {})
+        library = options.setdefault("custom_ops_library", LIBRARY)
     except (KeyError, TypeError, AttributeError) as error:
         raise Error(f"{file}: model.decoder.session_options is not an object") from error
-    if library != name:
+    if library != LIBRARY:
         raise Error(f"{file} names the library {library}, and onnxruntime-genai loads only one")
-    return config
+    decoder["filename"] = model_name
+    return (json.dumps(config, indent=4) + "\n").encode()
 
 
-def set_up(model: Path, config: dict[str, Any]) -> None:
-    """The library is copied, so that the folder can move, and needs no kvfuse where it goes."""
-    config["model"]["decoder"]["filename"] = model.name
-    library = model.with_name(Path(library_path()).name)
-    library.unlink(missing_ok=True)  # writing into it would crash a process that has it loaded
-    shutil.copy(library_path(), library)
-    model.with_name(CONFIG).write_text(json.dumps(config, indent=4) + "\n", "utf-8")
+def is_set_up(folder: Path, model_name: str) -> bool:
+    """Whether the folder's config loads that model, with the library."""
+    try:
+        decoder = read_json(folder / GENAI_CONFIG)["model"]["decoder"]
+        named = decoder["filename"], decoder["session_options"]["custom_ops_library"]
+    except (Error, KeyError, TypeError):
+        return False
+    return named == (model_name, LIBRARY)

@@ -153,22 +153,6 @@ def test_a_checkpoint_is_exported_once(generate):
     assert "Exporting" not in second.err
 
 
-def test_a_failed_download_leaves_nothing_behind(generate, monkeypatch, store_root):
-    def refuse(*_, **__):
-        raise OSError("Repository Not Found")
-
-    monkeypatch.setattr("huggingface_hub.snapshot_download", refuse)
-    status, _, err = generate("nobody/nothing")
-    assert status == 1
-    assert "no file or folder, and exporting it failed: Repository Not Found" in err
-    assert list((store_root / "models").iterdir()) == []
-
-
-def test_a_hub_id_without_the_export_extra(generate, monkeypatch):
-    monkeypatch.setitem(sys.modules, "transformers", None)
-    assert "`export` extra" in generate("nobody/nothing").err
-
-
 @pytest.mark.parametrize(
     ("model", "is_id"),
     [("gpt2", True), ("a/b-1.5B", True), ("a/b.onnx", False), ("./a", False), ("a/b/c", False)],

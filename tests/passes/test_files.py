@@ -20,14 +20,6 @@ def _are_same(a, b):
     return all(filecmp.cmp(a / f, b / f, shallow=False) for f in ("model.onnx", "model.onnx.data"))
 
 
-def test_an_earlier_models_files_are_kept_and_named(tmp_path):
-    stray = tmp_path / "special_tokens_map.old.json"
-    stray.write_text("{}")
-    with pytest.warns(UserWarning, match=f"also holds {stray.name}, which"):
-        kvfuse.rewrite(export("optimum"), tmp_path)
-    assert stray.exists()
-
-
 @pytest.mark.parametrize("one_file", [True, False])
 def test_every_tensor_external(tmp_path, one_file):
     original, source = export("optimum"), tmp_path / "in"

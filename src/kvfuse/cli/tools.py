@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from .. import comparison, devices, inspection, rewriting, store, timing
+from .. import comparison, devices, inspection, rewriting, timing
 from ..doctor import diagnose, self_test
 from ..plot import Plot
 from ..terminal import note, progress, show, track
@@ -18,25 +18,28 @@ from .options import (
     JsonOption,
     MaxKlOption,
     ModelArgument,
+    RevisionOption,
     source_of,
+    stored_rewrite,
+    writing,
 )
 
 
 def rewrite(
     source: Annotated[Path, typer.Argument(metavar="IN", help="An ONNX file or folder.")],
-    destination: Annotated[
-        Path, typer.Argument(metavar="OUT", help="The file or folder to write.")
+    destination: Annotated[  # a Path would lose a final slash
+        str, typer.Argument(metavar="OUT", help="The folder to write, or a file named *.onnx.")
     ],
     dtype: DtypeOption = None,
     kv_cache: CacheOption = None,
     max_kl: MaxKlOption = None,
     calibrate: Annotated[
         Path | None,
-        typer.Option(metavar="TEXT_FILE", help="Fit the fp8 cache's scales to this text."),
+        typer.Option(metavar="TEXT_FILE", help="Fit the fp8 cache to this text."),
     ] = None,
 ) -> None:
     """Rewrite an exported model into kvfuse's ops, and say what fused."""
-    with progress("Rewriting and calibrating the model" if calibrate else "Rewriting the model"):
+    with writing("Rewriting and measuring the model" if kv_cache else "Rewriting the model"):
         report = rewriting.rewrite(
             source,
             destination,
@@ -91,6 +94,7 @@ def bench(
     dtype: DtypeOption = None,
     kv_cache: CacheOption = None,
     max_kl: MaxKlOption = None,
+    revision: RevisionOption = None,
     plot: Annotated[Path | None, typer.Option(help="Draw a .png, .svg or .pdf file.")] = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -99,10 +103,8 @@ def bench(
         raise typer.BadParameter("give lengths such as 128,8000", param_hint="--contexts")
     lengths = None if contexts is None else list(map(int, contexts.split(",")))
     picture, chosen = plot and Plot(plot), devices.choose(device)
-    source, dtype = source_of(model, chosen, dtype)
-    path = store.rewritten(
-        source, dtype and dtype.value, progress, kv_cache and kv_cache.value, max_kl
-    )
+    source, dtype = source_of(model, chosen, dtype, revision)
+    path = stored_rewrite(source, dtype, kv_cache, max_kl)
     if path == source:
         note("The model is rewritten already; name the original to compare the two.")
     note("Loading...")
