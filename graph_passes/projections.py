@@ -4,15 +4,17 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
-from .blocks import repack
+from .blocks import from_float_zero_points, repack
 from .editor import Editor
 from .errors import Declined
 from .graph import (
     FLOAT_TYPES,
     attribute,
     both_orders,
+    constant,
     is_constant,
     is_op,
     only_reader,
@@ -26,7 +28,7 @@ from .weights import Matrices, reshaped, shape_of
 
 ROW_WISE = ("weight", "scales", "zero_points", "bias")  # one row for each output feature
 
-_NBITS_ATTRIBUTES = {"K", "N", "bits", "block_size", "accuracy_level"}
+_NBITS_ATTRIBUTES = {"K", "N", "bits", "block_size", "accuracy_level", "weight_prepacked"}
 _GATHER_ATTRIBUTES = {"bits", "block_size", "gather_axis", "quantize_axis"}
 _INT8_ACTIVATIONS = 4  # the accuracy level at which ORT runs DequantizeLinear and MatMul
 
@@ -38,7 +40,9 @@ def fuse_projections(editor: Editor) -> None:
             if is_op(node, "Gather"):
                 _embedding(editor, matrices, node)
             elif is_op(node, "MatMul"):
-                _product(editor, matrices, node)
+                _product(editor, matrices, node, operand(node, 0), operand(node, 1))
+            elif is_op(node, "Einsum") and (factors := _einsum_factors(editor, node)):
+                _product(editor, matrices, node, *factors)
             elif is_op(node, "GatherBlockQuantized", domain=CONTRIB):
                 _quantised_embedding(editor, node)
             elif is_op(node, "MatMulNBits", domain=CONTRIB):
@@ -91,12 +95,29 @@ def _without_offset(ids: ir.Value) -> tuple[ir.Value, int]:
     return ids, 0
 
 
-def _product(editor: Editor, matrices: Matrices, node: ir.Node) -> None:
-    x = operand(node, 0)
+def _einsum_factors(editor: Editor, node: ir.Node) -> tuple[ir.Value, ir.Value] | None:
+    """The operands of the MatMul by a matrix that an Einsum is, if it is one."""
+    given, _, result = attribute(node, "equation").replace(" ", "").partition("->")
+    terms = given.split(",")
+    for order in (1, -1) if len(terms) == 2 and result else ():
+        (rows, matrix), (x, weight) = terms[::order], both_orders(node)[order < 0]
+        letters = rows.replace("...", "") + result[-1]
+        if rows[:-1] != result[:-1] or len(set(letters)) < len(letters) or not matrix.isalpha():
+            continue
+        if matrix == result[-1] + rows[-1]:
+            return x, editor.standard("Transpose", editor.dtype(weight), weight, perm=[1, 0])
+        if matrix == rows[-1] + result[-1]:
+            return x, weight
+    return None
+
+
+def _product(
+    editor: Editor, matrices: Matrices, node: ir.Node, x: ir.Value, matrix: ir.Value
+) -> None:
     dtype = editor.dtype(x)
-    if dtype in FLOAT_TYPES and (found := _dequantiser(operand(node, 1))):
-        _dequantised_product(editor, node, *found)
-    elif dtype in FLOAT_TYPES and (weight := matrices.projection(operand(node, 1))):
+    if dtype in FLOAT_TYPES and (found := _dequantiser(matrix)):
+        _dequantised_product(editor, node, x, *found)
+    elif dtype in FLOAT_TYPES and (weight := matrices.projection(matrix)):
         rows, width = shape_of(weight)
         sizes = {"in_features": width, "out_features": rows}
         y = editor.fused(PROJECT, [x, weight], [dtype], **sizes, widths=(rows,))
@@ -113,19 +134,22 @@ def _dequantiser(weight: ir.Value) -> tuple[ir.Node, bool] | None:
 
 
 def _dequantised_product(
-    editor: Editor, node: ir.Node, source: ir.Node, is_transposed: bool
+    editor: Editor, node: ir.Node, x: ir.Value, source: ir.Node, is_transposed: bool
 ) -> None:
-    block_size, x = attribute(source, "block_size", 0), operand(node, 0)
-    if not block_size or attribute(source, "axis", 1) % 2 == is_transposed:
-        raise Declined(source, "only blocks along the product's inner axis are supported")
+    block_size = attribute(source, "block_size", 0)
     parts = operand(source, 0), operand(source, 1), optional(source, 2)
+    is_outer_axis = attribute(source, "axis", 1) % 2 == is_transposed
+    if not block_size and producer(x, "DequantizeLinear"):
+        raise Declined(node, "its activations are quantised too, so ORT multiplies integers")
+    if is_outer_axis == bool(block_size) and scalar(parts[1]) is None:
+        raise Declined(source, "it has not one scale for each output, or each block of its inputs")
     weights = repack(editor, source, parts, block_size, is_transposed)
     y = editor.fused(
         PROJECT,
         [x, *weights.inputs],
         [editor.dtype(x)],
         **weights.settings,
-        accuracy_level=_INT8_ACTIVATIONS if is_transposed else 0,
+        accuracy_level=_INT8_ACTIVATIONS if is_transposed and block_size else 0,
         widths=(weights.settings["out_features"],),
     )
     editor.replace(node.outputs[0], *y)
@@ -134,8 +158,12 @@ def _dequantised_product(
 def _quantised_product(editor: Editor, node: ir.Node) -> None:
     if unknown := node.attributes.keys() - _NBITS_ATTRIBUTES:
         raise Declined(node, f"attribute {min(unknown)} is not supported")
-    if optional(node, 4):
-        raise Declined(node, "input g_idx is not supported")
+    if attribute(node, "weight_prepacked", 0):
+        raise Declined(node, "its weight is prepacked for one of ORT's own kernels")
+    if groups := optional(node, 4):
+        in_order = np.arange(attribute(node, "K")) // max(attribute(node, "block_size"), 1)
+        if not is_constant(groups) or not np.array_equal(constant(groups), in_order):
+            raise Declined(node, "its g_idx reorders the blocks")
     x, bias = operand(node, 0), optional(node, 5)
     settings = {
         "in_features": attribute(node, "K"),
@@ -206,16 +234,19 @@ def _blocks(
     if bits not in (4, 8):
         raise Declined(node, f"{bits}-bit weights are not supported")
     blocks = -(-in_features // block_size)
+    zeros = optional(node, 3)
+    are_floats = (
+        zeros is not None
+        and zeros.dtype in FLOAT_TYPES
+        and is_op(node, "MatMulNBits", domain=CONTRIB)
+    )
     parts: list[ir.Value | None] = []
     for name, value, types, shape in (
         ("weight", weight, [ir.DataType.UINT8], (out_features, blocks, block_size * bits // 8)),
         ("scales", operand(node, 2), FLOAT_TYPES, (out_features, blocks)),
-        (
-            "zero_points",
-            optional(node, 3),
-            [ir.DataType.UINT8],
-            (out_features, -(-blocks * bits // 8)),
-        ),
+        ("zero_points", zeros, FLOAT_TYPES, (out_features, blocks))
+        if are_floats
+        else ("zero_points", zeros, [ir.DataType.UINT8], (out_features, -(-blocks * bits // 8))),
     ):
         tensor = value.const_value if value is not None and is_constant(value) else None
         if value and (
@@ -223,4 +254,6 @@ def _blocks(
         ):
             raise Declined(node, f"{name} is not a {types[0]} constant of {list(shape)}")
         parts.append(value and reshaped(editor, value, shape))
+    if are_floats and parts[2] is not None:
+        parts[2] = from_float_zero_points(editor, parts[2], bits)
     return parts
