@@ -1,59 +1,16 @@
-"""What the probes need to know of ORT's own ops, which the onnx package has no schemas for."""
+"""The ops of ORT's own that probes must run, which the onnx package has no kernels for."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 import onnx_ir as ir
 
-from .graph import Array, attribute, optional
+from .graph import Array, attribute
 from .ops import CONTRIB
-
-Type = tuple[ir.DataType | None, tuple[int, ...] | None]
-
-_KEEP_SHAPE = (
-    "BiasGelu",
-    "FastGelu",
-    "Gelu",
-    "MoE",
-    "QMoE",
-    "QuickGelu",
-    "RotaryEmbedding",
-    "SimplifiedLayerNormalization",
-)
-_SKIP_NORMS = ("SkipLayerNormalization", "SkipSimplifiedLayerNormalization")
 
 
 def is_ort_op(node: ir.Node) -> bool:
     return node.domain == CONTRIB or node.op_type == "SimplifiedLayerNormalization"
-
-
-def output_types(node: ir.Node, inputs: Sequence[Type]) -> dict[int, Type]:
-    """The outputs whose types are known, by index. `inputs` leaves out the omitted ones."""
-    dtype, shape = first = inputs[0]
-    if node.op_type in _KEEP_SHAPE:
-        return {0: first}
-    if node.op_type in _SKIP_NORMS:
-        return {0: first, 3: first}
-    if node.op_type == "MatMulNBits":
-        return {0: (dtype, shape and (*shape[:-1], attribute(node, "N")))}
-    if node.op_type == "FusedMatMul" and shape and len(weight := inputs[1][1] or ()) == 2:
-        is_plain = not any(attribute(node, name) for name in ("transA", "transBatchA"))
-        width = weight[0 if attribute(node, "transB") else 1]
-        return {0: (dtype, (*shape[:-1], width) if is_plain else None)}
-    if node.op_type == "MultiHeadAttention" and shape and len(shape) == 3:
-        return {0: first}
-    if node.op_type in ("GroupQueryAttention", "PagedAttention"):
-        if shape and optional(node, 1) is None:
-            heads, kv_heads = attribute(node, "num_heads", 1), attribute(node, "kv_num_heads", 1)
-            shape = (*shape[:-1], shape[-1] * heads // max(heads + 2 * kv_heads, 1))
-        return {0: (dtype, shape)}
-    if node.op_type == "GatherBlockQuantized":
-        (_, ids), (scale_type, _) = inputs[1:3]
-        if not shape or ids is None or attribute(node, "gather_axis", 0):
-            return {0: (scale_type, None)}
-        packed = 8 // attribute(node, "bits", 4) if dtype == ir.DataType.UINT8 else 1
-        return {0: (scale_type, (*ids, *shape[1:-1], shape[-1] * packed))}
-    return {}
 
 
 def rotate(x: Array, cos: Array, sin: Array, interleaved: bool) -> Array:

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 
 from . import contrib
+from .contrib_shapes import output_types
 from .graph import Array, attribute, is_op
 
 Shape = tuple[int, ...]
@@ -152,7 +153,7 @@ class Evaluator:
     def _infer(self, node: ir.Node, inputs: Sequence[Fact | None]) -> list[Fact]:
         facts = {f"i{index}": fact for index, fact in enumerate(inputs) if fact is not None}
         if contrib.is_ort_op(node):
-            known = contrib.output_types(node, [(f.dtype, f.shape) for f in facts.values()])
+            known = output_types(node, [(f.dtype, f.shape) if f else (None, None) for f in inputs])
             return [Fact(*known.get(index, (None, None))) for index in range(len(node.outputs))]
         data = {
             name: fact.array

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from .evaluate import Fact
-from .graph import Array, attribute, is_op, optional, producer, scalar, upstream
+from .graph import FLOAT_TYPES, Array, attribute, is_op, optional, producer, scalar, upstream
 
 MASK, POSITIONS, CACHE_POSITION = "attention_mask", "position_ids", "cache_position"
 TOKENS = ("input_ids", "inputs_embeds")
@@ -22,6 +22,7 @@ PAST_INPUTS = {
     "MultiHeadAttention": (6, 7),
 }
 _SPARE_SLOTS = 2
+_LEAST_FREE_SIZE = 19
 _END = 2**31 - 1
 
 
@@ -56,6 +57,7 @@ class Interface:
     pasts: dict[ir.Value, int | None]  # with the most tokens that each keeps, if it evicts
     write_indices: ir.Value | None  # of a cache that never grows
     counters: frozenset[ir.Value]  # the inputs that those are computed from
+    present_lengths: frozenset[str]  # the symbols that the outputs declare for their third axis
 
     @classmethod
     def of(cls, graph: ir.Graph) -> "Interface":
@@ -73,7 +75,8 @@ class Interface:
                     starts = optional(node, 2)
         behind = upstream(filter(None, [starts]), lambda v: producer(v, "Shape") is not None)
         counters = frozenset(v for v in behind if v.is_graph_input() and _rank(v) in (0, 1))
-        return cls(tuple(graph.inputs), pasts, starts, counters)
+        lengths = frozenset(filter(None, (_symbol(v, 2) for v in graph.outputs if _rank(v) == 4)))
+        return cls(tuple(graph.inputs), pasts, starts, counters, lengths)
 
     def named(self, name: str, rank: int) -> ir.Value | None:
         return next((v for v in self.inputs if role(v) == name and _rank(v) == rank), None)
@@ -81,6 +84,12 @@ class Interface:
     @property
     def mask(self) -> ir.Value | None:
         return self.named(MASK, 2)
+
+    @property
+    def length_mask(self) -> ir.Value | None:
+        """The mask, read or not, if the graph declares that it is as wide as a present is long."""
+        mask = self.mask
+        return mask if mask is not None and _symbol(mask, 1) in self.present_lengths else None
 
     @property
     def tokens(self) -> ir.Value | None:
@@ -141,7 +150,7 @@ class Step:
         if value.shape is None:
             return Fact(value.dtype)
         dims = [
-            _declared(value, axis) or (self._symbols.get(str(size)) if guess is None else guess)
+            _first(_declared(value, axis), guess, self._symbols.get(str(size)))
             for (axis, size), guess in zip(
                 enumerate(value.shape), chain(guesses, repeat(None)), strict=False
             )
@@ -162,6 +171,11 @@ class Step:
             array = starts if _is_per_row(value, batch) else starts[:1].reshape([1] * _rank(value))
         if array is not None and value.dtype is not None:
             return Fact.of(array.astype(value.dtype.numpy()))
+        if interface.tokens not in (None, value) and _is_weight(value):
+            # A LoRA's rank. It differs between probes, so that nothing takes it for fixed.
+            free = _LEAST_FREE_SIZE + sum(self.sizes) % 7
+            symbols = (_symbol(value, axis) for axis in range(_rank(value)))
+            return self.declared(value, tuple(self._symbols.get(s, free) for s in symbols))
         if value not in interface.pasts:
             sizes = (batch, None, tokens, self.columns) if _rank(value) == 4 else (batch, tokens)
             return self.declared(value, sizes)
@@ -177,6 +191,22 @@ def _declared(value: ir.Value, axis: int) -> int | None:
     """An axis's fixed size. Some exporters write it as a symbol that is all digits."""
     size = str(value.shape[axis]) if value.shape else ""
     return int(size) if size.isdecimal() else None
+
+
+def _symbol(value: ir.Value, axis: int) -> str:
+    """The name of an axis whose size is not fixed, if it has one."""
+    size = value.shape[axis] if value.shape else 0
+    return "" if isinstance(size, int) or str(size).isdecimal() else size.value or ""
+
+
+def _first(*sizes: int | None) -> int | None:
+    return next((size for size in sizes if size is not None), None)
+
+
+def _is_weight(value: ir.Value) -> bool:
+    """Whether an input is a matrix of floats, or is what some product multiplies by."""
+    is_factor = any(index and "MatMul" in node.op_type for node, index in value.uses())
+    return is_factor or (_rank(value) == 2 and value.dtype in FLOAT_TYPES)
 
 
 def _is_per_row(value: ir.Value, batch: int) -> bool:

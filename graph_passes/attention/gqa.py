@@ -1,16 +1,17 @@
 """Matches com.microsoft GroupQueryAttention and PagedAttention, which state what they compute."""
 
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import ArrayLike
 
 from ..editor import Editor
 from ..errors import Declined
 from ..graph import FLOAT_TYPES, attribute, operand, optional, producer
 from ..probe import Probe, Probes
-from ..steps import is_past
+from ..steps import Step, is_past
 from .core import check_allow_list, inputs_from, presents_of
 from .layer import (
     HeadNorm,
@@ -29,6 +30,7 @@ from .mask import blind_queries, match_mask
 from .operands import RMS_NORMS, Abilities, match_operands
 from .output import match_output
 from .rotary import TOLERANCE, rotary_probes, wave_candidates, waves_on, with_switch
+from .rows import axis_size
 
 _SHARED = (
     "num_heads",
@@ -223,23 +225,41 @@ def _lengths(editor: Editor, node: ir.Node) -> Lengths:
     """The mask or the past's length, if the node's lengths follow from those; else its inputs."""
     probes = editor.probes
     seqlens_k, total, fresh = operand(node, 5), operand(node, 6), optional(node, 16)
-    mask, covering = probes.mask_behind(filter(None, (seqlens_k, total, optional(node, 10)))), []
-    with suppress(Declined):
-        covering = probes.covering([seqlens_k, total])
-    for counts in [] if fresh or not covering else [True, False] if mask else [False]:
-        if all(
-            (last := probe[seqlens_k].array) is not None
-            and (width := probe[total].array) is not None
-            and np.array_equal(last.ravel() + 1, (probe.step.mask | (not counts)).sum(axis=1))
-            and np.array_equal(width.ravel(), [probe.step.columns])
-            for probe in covering
-        ):
-            return Lengths(mask, mask_counts=counts)
+    read = filter(None, (seqlens_k, total, optional(node, 10)))
+    mask = probes.mask_behind(read) or probes.interface.length_mask
+    if _always_is(probes, total, lambda step: [step.columns]):
+        if not fresh and mask and _always_is(probes, seqlens_k, lambda s: s.mask.sum(axis=1) - 1):
+            return Lengths(mask, mask_counts=True)
+        if not fresh and _always_is(probes, seqlens_k, lambda s: [s.columns - 1] * s.sizes.batch):
+            return Lengths(mask)
+        if mask is not None:  # the model may have it from the past's shape, which will not do
+            total = probes.once("the mask's width", lambda: _width(editor, mask))
+
+    def shared(value: ir.Value) -> ir.Value:  # some exporters compute them again for each layer
+        return _as_int32(probes.once(("length", probes.spelling(value)), lambda: value))
+
     return Lengths(
-        seqlens_k=_as_int32(seqlens_k),
-        total_sequence_length=_as_int32(total),
-        query_seqlens=fresh and _as_int32(fresh),
+        seqlens_k=shared(seqlens_k),
+        total_sequence_length=shared(total),
+        query_seqlens=fresh and shared(fresh),
     )
+
+
+def _always_is(probes: Probes, value: ir.Value, expected: Callable[[Step], ArrayLike]) -> bool:
+    """Whether a value holds these numbers, in any shape, on every step."""
+    try:
+        covering = probes.covering([value])
+    except Declined:
+        return False
+    return all(
+        (array := probe[value].array) is not None
+        and np.array_equal(array.ravel(), expected(probe.step))
+        for probe in covering
+    )
+
+
+def _width(editor: Editor, mask: ir.Value) -> ir.Value:
+    return editor.cast(axis_size(editor, mask, 1), ir.DataType.INT32)
 
 
 def _as_int32(value: ir.Value) -> ir.Value:
