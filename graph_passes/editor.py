@@ -53,10 +53,12 @@ class Editor:
         """Adds an ordinary ONNX node with one output."""
         return self._add(ir.node(op_type, inputs, attributes), [op_type], [dtype])[0]
 
-    def copy(self, node: ir.Node, inputs: Sequence[ir.Value | None]) -> ir.Value:
+    def copy(
+        self, node: ir.Node, inputs: Sequence[ir.Value | None], dtype: ir.DataType | None = None
+    ) -> ir.Value:
         """Adds a node like `node`, but with other inputs and only its first output."""
         twin = ir.Node(node.domain, node.op_type, inputs, list(node.attributes.values()))
-        return self._add(twin, [node.op_type], [self.dtype(node.outputs[0])])[0]
+        return self._add(twin, [node.op_type], [dtype or self.dtype(node.outputs[0])])[0]
 
     def cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
         if self.dtype(value) == dtype:

@@ -5,6 +5,7 @@ from ..errors import Declined
 from ..graph import is_op
 from ..ops import CONTRIB, OLDEST_ONNX_OPSET
 from .anchors import Anchor, find_anchors
+from .angles import widen_angles
 from .cached import match_cached
 from .core import attention_core, multi_head_core
 from .details import declined_detail, earlier_details, fused_detail
@@ -18,10 +19,12 @@ from .softmax import softmax_core
 def fuse_attention(editor: Editor, is_branch: bool = False) -> None:
     """Needs `simplify`. Matches every layer before it changes any: probes read the original."""
     editor.probes.notice_inputs()
+    if anchors := find_anchors(editor.graph):
+        widen_angles(editor)
     report = editor.report
     report.details += earlier_details(editor)
     layers: list[Layer] = []
-    for anchor in find_anchors(editor.graph):
+    for anchor in anchors:
         try:
             layer = _match(editor, anchor)
             if is_branch and layer.lengths.evicted:

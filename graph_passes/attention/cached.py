@@ -35,7 +35,7 @@ class _Cache:
 def match_cached(editor: Editor, anchor: ir.Node, core: Core) -> Layer:
     probes = editor.probes
     keys, values = (_cache(probes, anchor, core, index) for index in (0, 1))
-    dtype = keys.past.dtype
+    dtype = _row_type(editor, core, values)
     heads, kv_heads, head_size = _head_counts(probes, anchor, core, keys, values)
     scale = head_size**-0.5 if core.scale is None else core.scale
     if keys.chain and values.chain:
@@ -58,7 +58,7 @@ def match_cached(editor: Editor, anchor: ir.Node, core: Core) -> Layer:
     if editor.dtype(output.value) not in (dtype, ir.DataType.FLOAT) or rank != (
         4 if output.heads_first else 3
     ):
-        raise Declined(output.value.producer(), "its output is not heads of the cache's type")
+        raise Declined(output.value.producer(), "its output is not heads of its input's type")
     views = _views(probes, keys) | _views(probes, values)
     for cache in (keys, values):
         _check_contained(cache, output.value, [term.value for term in visibility.bias], views)
@@ -117,6 +117,12 @@ def _cache(probes: Probes, anchor: ir.Node, core: Core, index: int) -> _Cache:
     return _Cache(node, operand(node, 0), Heads(operand(node, 1), True), whole, present, chain)
 
 
+def _row_type(editor: Editor, core: Core, values: _Cache) -> ir.DataType | None:
+    """That of the cache, unless the layer works in another and casts what it stores."""
+    projected = editor.dtype(trace_back(editor.probes, values.new.value).source)
+    return projected if projected == editor.dtype(core.query.value) else values.past.dtype
+
+
 def _head_counts(
     probes: Probes, anchor: ir.Node, core: Core, keys: _Cache, values: _Cache
 ) -> tuple[int, int, int]:
@@ -173,7 +179,7 @@ def _grown_lengths(
     if core.key_lengths or is_op(values.node, "TensorScatter") or interface.write_indices:
         raise Declined(keys.node, "a growing cache is mixed with one of fixed size")
     kept = {interface.pasts.get(cache.past) for cache in (keys, values)}
-    mask = probes.mask_behind(term.value for term in core.terms)
+    mask = probes.mask_behind(term.value for term in core.terms) or interface.length_mask
     if kept == {None}:
         return Lengths(mask)
     if mask is None or visibility.bias:
