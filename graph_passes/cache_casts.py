@@ -57,7 +57,8 @@ def restore_cache_casts(graph: ir.Graph, lifted: LiftedCasts, report: Report) ->
         _retype(graph, past, dtype, casts, is_fused=past in fused)
     for present in (value for node in appends for value in node.outputs[1:]):
         if present.dtype is not None and present.dtype in FLOAT_TYPES and present.dtype != dtype:
-            _retype(graph, present, dtype, [_Cast(None, None, present.dtype)], is_fused=True)
+            name = f"kvfuse/{present.name}"
+            _retype(graph, present, dtype, [_Cast(name, name, present.dtype)], is_fused=True)
     for index, casts in lifted.outputs.items():
         if graph.outputs[index].producer() not in appends:
             _cast_output(graph, index, casts)

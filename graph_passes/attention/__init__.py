@@ -11,6 +11,7 @@ from .core import attention_core, multi_head_core
 from .details import declined_detail, earlier_details, fused_detail
 from .emit import emit_layers
 from .gqa import match_gqa, match_paged
+from .head_sizes import stated_head_sizes
 from .layer import Layer
 from .positions import find_learned_positions
 from .softmax import softmax_core
@@ -19,6 +20,11 @@ from .softmax import softmax_core
 def fuse_attention(editor: Editor, is_branch: bool = False) -> None:
     """Needs `simplify`. Matches every layer before it changes any: probes read the original."""
     editor.probes.notice_inputs()
+    with stated_head_sizes(editor):
+        _fuse_layers(editor, is_branch)
+
+
+def _fuse_layers(editor: Editor, is_branch: bool) -> None:
     if anchors := find_anchors(editor.graph):
         widen_angles(editor)
     report = editor.report

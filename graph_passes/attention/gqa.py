@@ -195,8 +195,16 @@ def _rotary(
         raise Declined(node, "the type of the rotary tables is not known")
     rotary = Rotary(waves, 2 * pairs, bool(attribute(node, "rotary_interleaved", 0)))
     if positions is not None and not positions.is_graph_input():
-        return _traced(probes, rotary, [cos, sin, positions]) or rotary
+        cos, sin = _without_spare_rows(cos), _without_spare_rows(sin)
+        given = waves if waves.switch else Waves(Tables(Table(cos), Table(sin)), positions)
+        return _traced(probes, replace(rotary, waves=given), [cos, sin, positions]) or rotary
     return rotary
+
+
+def _without_spare_rows(table: ir.Value) -> ir.Value:
+    """The op wants a row for each slot, so exporters pad a table that has one for each token."""
+    concat = producer(table, "Concat")
+    return operand(concat, 0) if concat and attribute(concat, "axis") == 0 else table
 
 
 def _traced(probes: Probes, rotary: Rotary, inputs: list[ir.Value]) -> Rotary | None:
