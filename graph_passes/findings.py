@@ -18,6 +18,7 @@ from .errors import Declined
 from .graph import is_op, producer, upstream
 from .ops import ATTENTION, DOMAIN, LOCATE, ROTARY_ANGLES, ROTARY_LOOKUP
 from .probe import Probe, Probes
+from .report import Refusal
 from .steps import MASK, POSITIONS, Sizes, role
 
 FINDINGS_KEY = "kvfuse.findings"
@@ -46,9 +47,10 @@ class Findings:
 def record_findings(editor: Editor) -> None:
     """Follows `fuse_attention`."""
     report, probes, metadata = editor.report, editor.probes, editor.model.metadata_props
-    left = (f"{d.op_type} {d.node!r}: {d.reason}" for d in report.details if not d.fused)
-    findings = Findings(next(left, None))
-    if report.fused_layers and findings.refusal is None:
+    left = (Refusal(d.node, d.op_type, d.reason) for d in report.details if not d.fused)
+    reasons = (f"the rewrite left {refusal}" for refusal in left)
+    findings = Findings(next(reasons, None if report.layers else "it has none with a KV cache"))
+    if findings.refusal is None:
         sides = list(dict.fromkeys(_side_inputs(editor)))
         change = _first_change(probes, list(_step_wide(probes, sides)))
         findings = Findings(None, *change, any(_counts_slots(probes, side) for side in sides))

@@ -39,6 +39,7 @@ class Layout:
     steady_length: int | None = None  # above it, every length may have a rotation of its own
     mixes_rows: bool = False  # whether a row's logits depend on the other rows, or on padding
     lengths_from_positions: bool = False  # whether position_ids say how long each row is
+    has_fp16: bool = True  # whether something may be computed in float16
 
     @property
     def longest(self) -> int | None:
@@ -90,6 +91,7 @@ class Layout:
             or any(map(_pools_rows, model.graph.all_nodes()))
             or (pads_in_slots and any(map(_misreads_padding, nodes))),
             lengths_from_positions=any(POSITIONS in _length_sources(node) for node in nodes),
+            has_fp16=any(v.dtype == ir.DataType.FLOAT16 for n in model.graph for v in n.outputs),
         )
 
     @classmethod

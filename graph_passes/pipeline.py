@@ -10,6 +10,7 @@ from .cache_casts import lift_cache_casts, restore_cache_casts
 from .cleanup import inline_functions, simplify, simplify_the_rest
 from .editor import Editor
 from .errors import Error
+from .findings import record_findings
 from .fp8_cache import check_caches, convert_caches, raise_opset
 from .graph import Array
 from .layout import METADATA_KEY, Layout
@@ -47,6 +48,7 @@ def rewrite_model(
     editor = Editor(model, report)
     simplify(editor)
     fuse_attention(editor, is_branch=merged is not None)
+    record_findings(editor)
     keeps_choice = merged is not None and not drop_choice(editor, merged)
     if not keeps_choice:
         restore_cache_casts(model.graph, casts, report)

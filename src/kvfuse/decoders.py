@@ -3,10 +3,12 @@
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from . import runtime
-from .buffers import Run
 from .cache import KVCache
+from .cache.buffers import Places
+from .cache.texts import LONG, SHORT
 from .graph_passes.layout import Layout
 from .signature import Signature
 from .slots import SharedSlots
@@ -49,7 +51,7 @@ class BoundDecoder:
 
     def step(self) -> None:
         binding = self._binding
-        step = self._slots.plan(np.array([[_TOKEN]]), None)
+        step = self._slots.plan(_token(_TOKEN, self._signature.embedding_width), None)
         feed = self._signature.feed(step)
         for name, value in feed.items():
             binding.bind_cpu_input(name, value)
@@ -70,13 +72,24 @@ class CacheDecoder:
 
     def __init__(self, session: "InferenceSession", context: int, steps: int) -> None:
         self.cache = cache = KVCache(session, capacity=context + steps)
-        self._ids = np.array([[_TOKEN]])
+        self._ids = _token(_TOKEN % cache.vocabulary, cache.embedding_width)
         for token in range(held := min(context, _REAL_TOKENS)):
-            cache.step([[token]])
+            cache.step(_token(token, cache.embedding_width))
+        rows, row = cache._rows, np.zeros(1, np.int64)
         while size := min(held, context - held):
-            cache._buffers.copy([Run(0, held, size)], cache._buffers, [Run(0, 0, size)])
-            cache._slots = cache._slots.plan(np.zeros((1, size), np.int64), None).after
+            rows.buffers.copy(Places(row, held), rows.buffers, Places(row), row + size)
+            rows.slots = rows.slots.plan(np.zeros((1, size), np.int64), None).after
             held += size
+        if rows.texts and rows.switch:
+            rows.texts.tokens[:, :context] = self._ids
+            rows.texts.rotations[:] = LONG if context >= rows.switch else SHORT
 
     def step(self) -> None:
         self.cache.step(self._ids)
+
+
+def _token(number: int, embedding_width: int | None) -> NDArray[Any]:
+    """A step of one id, or of one made-up embedding."""
+    if embedding_width is None:
+        return np.array([[number]])
+    return np.random.default_rng(number).standard_normal((1, 1, embedding_width), np.float32)

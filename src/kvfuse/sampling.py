@@ -19,7 +19,8 @@ _LOWEST_TEMPERATURE, _HIGHEST_TEMPERATURE = 1e-30, 1e30  # both, and their inver
 class Sampler:
     """Temperature 0 is greedy. Otherwise top-k (0 for all) and then top-p limit the draw.
 
-    A draw depends only on the seed, the row and the position: up to rounding, on every device.
+    With a seed, a draw depends only on that, the row and the position: up to rounding, on every
+    device. Without one, each use has noise of its own.
     """
 
     def __init__(
@@ -33,28 +34,42 @@ class Sampler:
             raise Error(f"top_p must be above 0 and at most 1, not {top_p!r}")
         if seed is not None and (not isinstance(seed, Integral) or seed < 0):
             raise Error(f"seed must be a whole number, 0 or more, not {seed!r}")
-        self.seed = secrets.randbits(32) if seed is None else seed
-        self._key: NDArray[Any] = np.random.SeedSequence(self.seed).generate_state(1, np.uint64)
+        self.seed = seed
+        self._key = None if seed is None else _key_of(int(seed))
         temperature = temperature if temperature > _LOWEST_TEMPERATURE else 0
         self.settings: NDArray[np.float32] = np.array(
             [min(temperature, _HIGHEST_TEMPERATURE), min(top_k, _MOST_TOP_K), top_p], np.float32
         )
         self._rows: Integers | None = None
 
+    def seeded(self) -> "Sampler":
+        """Itself if it has a seed; or else a copy with a new one, for draws that share noise."""
+        if self._key is not None:
+            return self
+        twin = copy.copy(self)
+        twin.seed = secrets.randbits(64)
+        twin._key = _key_of(twin.seed)
+        return twin
+
     def of_rows(self, rows: Integers) -> "Sampler":
         """For a step of only these rows: each still draws as it would in the whole batch."""
         part = copy.copy(self)
-        part._rows = rows
+        part._rows = rows if self._rows is None else self._rows[rows]
         return part
 
     def seeds(self, positions: Integers) -> Integers:
         """31 bits for each of `positions` [batch, steps], by the SplitMix64 hash."""
         rows = np.arange(len(positions)) if self._rows is None else self._rows
         counters = positions + (rows[:, None] << 32)
-        x = self._key + counters.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+        key = _key_of(secrets.randbits(64)) if self._key is None else self._key
+        x = key + counters.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
         for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
             x = (x ^ x >> np.uint64(shift)) * np.uint64(factor)
         return np.asarray(x >> np.uint64(33), np.int64)
+
+
+def _key_of(seed: int) -> NDArray[Any]:
+    return np.random.SeedSequence(seed).generate_state(1, np.uint64)
 
 
 GREEDY = Sampler(seed=0)

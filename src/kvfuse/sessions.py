@@ -2,14 +2,14 @@
 
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import onnx_ir as ir
 
 from . import devices, runtime
 from .graph_passes import Error, files
 from .graph_passes.ops import variants
-from .graph_passes.sampling import end_with_sample
+from .graph_passes.sampling import end_with_last_logits, end_with_sample
 from .libraries import library_path
 from .signature import read_layout
 
@@ -29,12 +29,13 @@ def session(
     path: files.StrPath,
     device: str = "auto",
     options: "SessionOptions | None" = None,
-    samples: bool = False,
+    samples: bool | Literal["host"] = False,
 ) -> "InferenceSession":
     """Opens the ONNX file or folder `path` on "auto", "cpu", "gpu" or "gpu:N".
 
     The library and the provider are added to `options`, so give each session its own. With
-    `samples`, the session chooses tokens on its device, for `KVCache.sample`, and has no logits.
+    `samples`, the session chooses tokens on its device, for `KVCache.sample`, and has no logits;
+    with "host", it gives only those to draw from, for `KVCache.last_logits`.
     """
     ort = runtime.onnxruntime()
     gpu = devices.choose(device).ep_device
@@ -43,7 +44,7 @@ def session(
     if options is None:
         options = ort.SessionOptions()
     library, variant_count = library_path(), variants.most(loaded, _CPU_OPS)
-    source = _sampling_form(loaded, model, options) if samples else model
+    source = _sampling_form(loaded, model, options, samples == "host") if samples else model
     del loaded
     try:
         options.add_session_config_entry("kvfuse.variants", str(variant_count))
@@ -67,9 +68,9 @@ def _openable(model: Path) -> Path:
     return model
 
 
-def _sampling_form(loaded: ir.Model, path: Path, options: "SessionOptions") -> bytes:
+def _sampling_form(loaded: ir.Model, path: Path, options: "SessionOptions", on_host: bool) -> bytes:
     read_layout(loaded.metadata_props)
-    end_with_sample(loaded)
+    (end_with_last_logits if on_host else end_with_sample)(loaded)
     folder = files.point_at_external_data(path, loaded)
     options.add_session_config_entry(
         "session.model_external_initializers_file_folder_path", str(folder)

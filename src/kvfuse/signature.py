@@ -10,8 +10,9 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from .graph_passes import Error
+from .graph_passes.findings import Findings
 from .graph_passes.layout import METADATA_KEY, Layout
-from .graph_passes.sampling import TOKENS, VOCABULARY_KEY
+from .graph_passes.sampling import LAST_LOGITS, LAST_ONLY_KEY, LOGIT_COUNTS, TOKENS, VOCABULARY_KEY
 from .slots import Step
 
 if TYPE_CHECKING:
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 # The inputs that change with every step, by the names that exporters give them.
 _STEP_VALUES: dict[str, Callable[[Step], NDArray[Any]]] = {
     "input_ids": lambda step: step.input_ids,
+    "inputs_embeds": lambda step: step.input_ids,
     "attention_mask": lambda step: step.attention_mask,
     "position_ids": lambda step: step.position_ids,
     "cache_position": lambda step: np.arange(step.past, step.total),
@@ -27,7 +29,17 @@ _STEP_VALUES: dict[str, Callable[[Step], NDArray[Any]]] = {
     "seqlens_k": lambda step: step.attention_mask.sum(axis=1) - 1,
     "total_sequence_length": lambda step: np.array(step.total),
 }
-_SYNONYMS = {"past_seq_len": "seqlens_k", "total_seq_len": "total_sequence_length"}
+_LOGIT_COUNT = "logits_to_keep"
+_SYNONYMS = {
+    "past_seq_len": "seqlens_k",
+    "total_seq_len": "total_sequence_length",
+    **dict.fromkeys(LOGIT_COUNTS, _LOGIT_COUNT),
+}
+_AXES = {
+    "input_ids": ("batch", "tokens"),
+    "inputs_embeds": ("batch", "tokens", "width"),
+    "position_ids": ("batch", "tokens"),
+}
 _SIDE = re.compile(r"^(input|output)\.|past_key_values|present_key_values|past|present")
 
 
@@ -54,29 +66,51 @@ class Signature:
     def __init__(self, session: "InferenceSession") -> None:
         self.inputs = {value.name: Tensor.of(value) for value in session.get_inputs()}
         self.outputs = {value.name: Tensor.of(value) for value in session.get_outputs()}
+        # Inputs that an initializer stands in for.
+        self.defaults = {v.name: Tensor.of(v) for v in session.get_overridable_initializers()}
         self.step_inputs = {
             role: tensor
-            for tensor in self.inputs.values()
-            if (role := _role(tensor.name)) in _STEP_VALUES
+            for tensor in (self.inputs | self.defaults).values()
+            if (role := _role(tensor.name)) in _STEP_VALUES or role == _LOGIT_COUNT
         }
-        if "input_ids" not in self.step_inputs:
-            raise Error(f"the model has no input_ids, only {', '.join(self.inputs)}")
-        for role in self.step_inputs.keys() & {"input_ids", "position_ids"}:
-            if len((tensor := self.step_inputs[role]).shape) != 2:
-                raise Error(f"the model's {tensor.name} must have two axes, [batch, tokens]")
+        if "input_ids" in self.step_inputs:
+            self.step_inputs.pop("inputs_embeds", None)
+        if not (tokens := self.step_inputs.get("input_ids", self.step_inputs.get("inputs_embeds"))):
+            raise Error(
+                f"the model has no input_ids or inputs_embeds, only {', '.join(self.inputs)}"
+            )
+        for role, axes in _AXES.items():
+            if role in self.step_inputs and len(self.step_inputs[role].shape) != len(axes):
+                name = self.step_inputs[role].name
+                raise Error(f"the model's {name} must have the axes [{', '.join(axes)}]")
+        self.tokens = tokens  # the ids, or the embeddings
+        self.fixed_batch, self.fixed_tokens = tokens.shape[:2]
+        self.embedding_width = tokens.shape[2] if len(tokens.shape) == 3 else None
+        metadata = session.get_modelmeta().custom_metadata_map
         self.samples = TOKENS in self.outputs
+        # Whether the session was opened to compute only the logits that draws are made from.
+        self.narrows = self.samples or LAST_LOGITS in self.outputs
         logits = [tensor for tensor in self.outputs.values() if _role(tensor.name) == "logits"]
-        if self.samples:  # they stay inside the model
-            shape = None, None, int(session.get_modelmeta().custom_metadata_map[VOCABULARY_KEY])
-            logits = [Tensor("logits", ir.DataType.FLOAT, shape, shape)]
+        if self.narrows:
+            shape = None, None, int(metadata[VOCABULARY_KEY])
+            dtype = ir.DataType.FLOAT if self.samples else self.outputs[LAST_LOGITS].type
+            logits = [Tensor(LAST_LOGITS, dtype, shape, shape)]
         if not logits:
             raise Error("the model has no output named logits")
         self.logits = logits[0]
-        self.fixed_batch, self.fixed_tokens = self.step_inputs["input_ids"].shape
+        # Whether the head is pruned: only a step's last token gets logits.
+        is_one = len(self.logits.shape) == 2 or self.logits.shape[1:-1] == (1,)
+        self.last_only = LAST_ONLY_KEY in metadata or (is_one and self.fixed_tokens != 1)
+        self._logit_count = self.step_inputs.get(_LOGIT_COUNT)
         self._feeds = [
             (tensor.name, _STEP_VALUES[role], tensor.type.numpy(), len(tensor.shape))
             for role, tensor in self.step_inputs.items()
+            if role != _LOGIT_COUNT
         ]
+
+    @property
+    def takes_logit_count(self) -> bool:
+        return self._logit_count is not None
 
     @property
     def takes_padding(self) -> bool:
@@ -95,16 +129,30 @@ class Signature:
             tensor.name.rpartition(".")[2] in ("input_ids", "attention_mask", "position_ids")
             and tensor.type == ir.DataType.INT64
             for tensor in self.step_inputs.values()
+            if tensor is not self._logit_count
         )
 
-    def feed(self, step: Step) -> dict[str, NDArray[Any]]:
-        """The inputs that describe `step`, in the model's own types and ranks."""
+    def is_per_row(self, tensor: Tensor) -> bool:
+        return isinstance(self.tokens.axes[0], str) and tensor.axes[:1] == self.tokens.axes[:1]
+
+    def feed(self, step: Step, logits: int | None = None) -> dict[str, NDArray[Any]]:
+        """The inputs that describe `step`, in the model's own types and ranks.
+
+        A model that can be told so is to compute the last `logits` tokens' logits, or else all.
+        """
         feed = {}
         for name, compute, dtype, rank in self._feeds:
             value = compute(step).astype(dtype, copy=False)
             if value.ndim < rank:
                 value = value.reshape(*value.shape, *[1] * (rank - value.ndim))
             feed[name] = value
+        if tensor := self._logit_count:
+            tokens = step.input_ids.shape[1]
+            count, dtype = 1 if self.last_only else logits or tokens, tensor.type.numpy()
+            if tensor.shape == (None,):  # as in transformers, a vector holds the tokens' indices
+                feed[tensor.name] = np.arange(tokens - count, tokens, dtype=dtype)
+            else:
+                feed[tensor.name] = np.full([1] * len(tensor.shape), count, dtype)
         return feed
 
     def presents(self, layout: Layout) -> dict[str, str]:
@@ -125,6 +173,11 @@ class Signature:
 
 def read_layout(metadata: dict[str, str]) -> Layout:
     if METADATA_KEY not in metadata:
+        if refusal := Findings.read(metadata).refusal:
+            raise Error(
+                "none of the model's attention layers fused, so its cache cannot be written in "
+                f"place; {refusal}"
+            )
         raise Error("the model has not been rewritten; run `kvfuse rewrite` on it first")
     try:
         return Layout.from_json(metadata[METADATA_KEY])

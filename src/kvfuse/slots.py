@@ -13,7 +13,7 @@ Flags = NDArray[np.bool_]
 
 
 class Step(NamedTuple):
-    input_ids: Integers
+    input_ids: NDArray[Any]  # or embeddings, [batch, tokens, width]
     attention_mask: Integers
     position_ids: Integers
     columns: Integers | None  # where each of the caller's tokens went, if any moved
@@ -30,9 +30,7 @@ class Step(NamedTuple):
 
     def as_given(self, logits: NDArray[Any]) -> NDArray[Any]:
         """The step's logits, in the order of the caller's tokens."""
-        if self.columns is None:
-            return logits
-        return logits[np.arange(len(logits))[:, None], self.columns]
+        return logits if self.columns is None else _taken(logits, self.columns)
 
 
 class SharedSlots(NamedTuple):
@@ -44,14 +42,14 @@ class SharedSlots(NamedTuple):
     lengths: Integers  # [batch, 1]
     mask: Integers  # [batch, slots in use]
 
-    def plan(self, ids: Integers, real: Flags | None) -> Step:
+    def plan(self, ids: NDArray[Any], real: Flags | None) -> Step:
         if real is None:
             columns, after = None, self.lengths + ids.shape[1]
             positions = _positions(self.lengths, ids.shape[1])
         else:
             order = np.argsort(real, axis=1, kind="stable")[:, -_widest(real) :]
             columns = -real[:, ::-1].cumsum(axis=1)[:, ::-1] * real
-            ids, real = np.take_along_axis(ids, order, 1), np.take_along_axis(real, order, 1)
+            ids, real = _taken(ids, order), _taken(real, order)
             totals = self.lengths + real.cumsum(axis=1)
             positions, after = (totals - 1) * real, totals[:, -1:].copy()
         used = self.mask.shape[1]
@@ -83,17 +81,16 @@ class PackedSlots(NamedTuple):
     lengths: Integers  # [batch, 1]
     marks_ends: bool = False  # the model does not count the mask's ones; see Locate
 
-    def plan(self, ids: Integers, real: Flags | None) -> Step:
+    def plan(self, ids: NDArray[Any], real: Flags | None) -> Step:
         if real is None:
             columns, after = None, self.lengths + ids.shape[1]
-            positions = _positions(self.lengths, ids.shape[1])
         else:
             order = np.argsort(~real, axis=1, kind="stable")[:, : _widest(real)]
-            ids = np.take_along_axis(ids, order, axis=1)
+            ids = _taken(ids, order)
             columns = (real.cumsum(axis=1) - 1) * real
             after = self.lengths + real.sum(axis=1, keepdims=True)
-            positions = _positions(self.lengths, ids.shape[1]) * np.take_along_axis(real, order, 1)
-        batch, tokens = ids.shape
+        batch, tokens = ids.shape[:2]
+        positions = _positions(self.lengths, tokens)
         totals = [length + tokens for (length,) in self.lengths.tolist()]
         width = max(totals)
         mask = np.empty((batch, width), np.int64)
@@ -120,6 +117,10 @@ def empty_slots(padding: str, batch: int, marks_ends: bool = False) -> SharedSlo
     if padding == "anywhere" and not marks_ends:
         return SharedSlots(lengths, np.zeros((batch, 0), np.int64))
     return PackedSlots(lengths, marks_ends)
+
+
+def _taken(array: NDArray[Any], columns: Integers) -> NDArray[Any]:
+    return array[np.arange(len(array))[:, None], columns]
 
 
 def _widest(real: Flags) -> int:

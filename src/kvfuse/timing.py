@@ -67,7 +67,11 @@ def bench(
     """`track` is given the contexts, to show progress over them."""
     shares_cores = original is not None and device == "cpu"
     session = sessions.session(rewritten, device, turn_taking_options() if shares_cores else None)
-    positions = read_layout(session.get_modelmeta().custom_metadata_map).positions
+    positions = read_layout(session.get_modelmeta().custom_metadata_map).longest
+    if positions is not None and positions <= steps_of(turns):
+        raise Error(
+            f"{turns} turns take more than the model's {positions} positions; lower --turns"
+        )
     contexts = _fitting(contexts, positions and positions - steps_of(turns))
     stock = original and sessions.stock_session(original, turn_taking_options())
     return Benchmark(device, [_time(stock, session, each, turns) for each in track(contexts)])

@@ -1,0 +1,144 @@
+"""A cache's tensors, on the device that the session wants them on, and copies of their slots."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import DTypeLike, NDArray
+
+from .. import devices, runtime
+from ..graph_passes import Error
+from ..graph_passes.layout import CacheTensor
+from ..slots import Integers
+
+if TYPE_CHECKING:
+    from onnxruntime import InferenceSession
+
+_MOST_ROWS, _MOST_SLOTS = 2**16, 2**24
+_BLOCK = 2048  # slots that are copied at a time on the host
+
+
+class Kind(NamedTuple):
+    """What a buffer is, whatever its batch and capacity."""
+
+    tensor: CacheTensor
+    type: ir.DataType
+    gpu: devices.GpuMemory | None
+
+    @property
+    def slot_bytes(self) -> int:
+        """Of one head."""
+        return self.tensor.head_size * self.type.bitwidth // 8
+
+
+class Places(NamedTuple):
+    """Where some runs of neighbouring slots start."""
+
+    rows: Integers
+    starts: Integers | int = 0
+
+
+def kinds_of(
+    session: "InferenceSession", tensors: Sequence[CacheTensor], types: Sequence[ir.DataType]
+) -> list[Kind]:
+    gpus = devices.input_memories(session)
+    return [Kind(t, dtype, gpus.get(t.past)) for t, dtype in zip(tensors, types, strict=True)]
+
+
+class Buffers:
+    """One [batch, heads, capacity, head size] tensor of each kind."""
+
+    def __init__(self, kinds: list[Kind], batch: int, capacity: int) -> None:
+        if batch > _MOST_ROWS or capacity > _MOST_SLOTS:
+            raise Error(
+                f"cannot allocate a cache with batch {batch} and capacity {capacity}; "
+                f"the limits are {_MOST_ROWS} and {_MOST_SLOTS}"
+            )
+        self.kinds, self.batch, self.capacity = kinds, batch, capacity
+        allocate = runtime.onnxruntime().OrtValue.ortvalue_from_shape_and_type
+        try:
+            self._values = [
+                allocate(
+                    [batch, tensor.heads, capacity, tensor.head_size],
+                    int(dtype),
+                    *(("gpu", *gpu) if gpu else ()),
+                )
+                for tensor, dtype, gpu in kinds
+            ]
+        except Exception as error:  # ORT's exceptions share no narrower base
+            size = batch * capacity * bytes_per_token(kinds) / 1e9
+            raise Error(f"cannot allocate a cache of {size:.1f} GB: {error}") from error
+
+    def binding(self, session: "InferenceSession") -> Any:
+        """An I/O binding in which each buffer is both a past and its present."""
+        binding = session.io_binding()
+        for kind, value in zip(self.kinds, self._values, strict=True):
+            binding.bind_ortvalue_input(kind.tensor.past, value)
+            binding.bind_ortvalue_output(kind.tensor.present, value)
+        return binding
+
+    def copy(self, to: Places, source: "Buffers", origin: Places, sizes: Integers) -> None:
+        """Copies runs of `sizes` slots, of which none overlaps another."""
+        *ends, sizes = (array[sizes > 0] for array in np.broadcast_arrays(*to, *origin, sizes))
+        to, origin = Places(*ends[:2]), Places(*ends[2:])
+        for index, kind in enumerate(self.kinds if len(sizes) else ()):
+            if kind.gpu:
+                addresses = (
+                    self._addresses(index, to, sizes),
+                    source._addresses(index, origin, sizes),
+                )
+                columns = np.broadcast_arrays(*addresses, sizes[:, None] * kind.slot_bytes)
+                devices.copy_on(kind.gpu, np.stack(columns, axis=-1).reshape(-1, 3))
+        if self._host_arrays:
+            self._copy_on_host(to, source, origin, sizes)
+
+    def _copy_on_host(self, to: Places, source: "Buffers", origin: Places, sizes: Integers) -> None:
+        ends, total = sizes.cumsum(), int(sizes.sum())
+        for first in range(0, total, _BLOCK):
+            slots = np.arange(first, min(first + _BLOCK, total))
+            runs = np.searchsorted(ends, slots, side="right")
+            offsets = slots - ends[runs] + sizes[runs]
+            targets, sources = (
+                (rows[runs], slice(None), np.take(starts, runs) + offsets)
+                for rows, starts in (to, origin)
+            )
+            for array, other in zip(self._host_arrays, source._host_arrays, strict=True):
+                array[targets] = other[sources]
+
+    @cached_property
+    def _host_arrays(self) -> list[NDArray[np.uint8]]:
+        """[batch, heads, capacity, bytes] views of the buffers that are not on a GPU."""
+        arrays = []
+        for kind, value in zip(self.kinds, self._values, strict=True):
+            if not kind.gpu:
+                shape = self.batch, kind.tensor.heads, self.capacity, kind.slot_bytes
+                view = {"data": (value.data_ptr(), False), "shape": shape, "typestr": "|u1"}
+                arrays.append(np.asarray(SimpleNamespace(__array_interface__=view)))
+        return arrays
+
+    def _addresses(self, index: int, places: Places, sizes: Integers) -> Integers:
+        """[runs, heads]: where each run starts."""
+        rows, starts = (np.reshape(numbers, (-1, 1)) for numbers in places)
+        is_inside = (rows < self.batch) & (starts + sizes[:, None] <= self.capacity)
+        assert is_inside.all(), "nothing else checks a copy by address"
+        kind, heads = self.kinds[index], self.kinds[index].tensor.heads
+        slots = (rows * heads + np.arange(heads)) * self.capacity + starts
+        addresses: Integers = self._values[index].data_ptr() + slots * kind.slot_bytes
+        return addresses
+
+
+def empty(what: str, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+    """An array on the host."""
+    try:
+        return np.empty(shape, dtype)
+    except (MemoryError, ValueError) as error:
+        size = math.prod(shape) * np.dtype(dtype).itemsize / 1e9
+        raise Error(f"cannot allocate {size:.1f} GB for {what}, of the shape {shape}") from error
+
+
+def bytes_per_token(kinds: list[Kind]) -> int:
+    return sum(kind.tensor.heads * kind.slot_bytes for kind in kinds)

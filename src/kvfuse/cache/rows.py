@@ -1,0 +1,278 @@
+"""A cache's rows, and the runs by which each gets the logits of its own text.
+
+Mostly a step is one run. But a run has one rotation for all its rows, and gives every row as many
+tokens as the fullest gets, so some steps take several.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..graph_passes import Error
+from ..slots import Flags, Integers, PackedSlots, SharedSlots, Step, empty_slots
+from .ancestry import Ancestry
+from .buffers import Buffers, Places
+from .runner import Inputs, Request, Result, Runner
+from .texts import LONG, SHORT, TORN, Texts
+
+_FEW_TOKENS = 16  # a row; running more for rows that are idle costs more than a copy of one row
+
+
+class Rows:
+    """`slots` says what the rows hold. Setting it back undoes the steps since."""
+
+    def __init__(self, runner: Runner, batch: int, capacity: int, inputs: Inputs) -> None:
+        layout, signature = runner.layout, runner.signature
+        if (fixed := signature.fixed_batch) not in (None, batch):
+            raise Error(f"the model was exported for a batch of {fixed}, and this needs {batch}")
+        self.runner, self.batch, self.capacity, self._inputs = runner, batch, capacity, inputs
+        self.buffers = Buffers(runner.kinds, batch, capacity)
+        self._binding = runner.binding(self.buffers, inputs)
+        self.switch = layout.rotary_switch or layout.steady_length
+        self.texts = Texts.blank(signature.tokens, batch, capacity) if self.switch else None
+        self.slots = empty_slots(layout.padding, batch, layout.takes_row_ends and layout.causal)
+        shares_slots = type(self.slots) is SharedSlots
+        self._runs_alone = layout.mixes_rows or (shares_slots and self.switch is not None)
+        if self._runs_alone:
+            self.slots = PackedSlots(self.slots.lengths)
+        self._ceiling = min(capacity, layout.positions or capacity)
+        self._is_plain = not self.switch and not (self._runs_alone and batch > 1)
+        self._ancestry: Ancestry | None = None
+        self._spare: Buffers | None = None
+
+    def advance(
+        self, request: Request, tokens: NDArray[Any], real: Flags | None, result: Result
+    ) -> None:
+        """If it raises, the caller sets `slots` back."""
+        step = self.slots.plan(tokens, real)
+        if type(self.slots) is SharedSlots:
+            self.check_room(int(step.after.lengths.max()))
+            self._check_slots(step.total)
+            _refuse_gaps(step)
+        elif not self._is_plain or step.total > self._ceiling:
+            self._advance_with_care(step, request, tokens, real, result)
+            return
+        self._run(step, request, real, result)
+
+    def check_room(self, longest: int) -> None:
+        limit = self.runner.layout.positions
+        if limit is not None and longest > limit:
+            raise Error(f"the model has {limit} positions, and {longest} are needed")
+        self._check_slots(longest)
+
+    def steps_together(self, most: int) -> int:
+        """How many steps of one token can be one run."""
+        shortest, longest = self.slots.lengths.min(), int(self.slots.lengths.max())
+        if self.switch and (shortest < self.switch or self.runner.layout.steady_length):
+            most = min(most, self.switch - longest)
+        return 1 if self._runs_alone else max(most, 1)
+
+    def crop(self, lengths: Integers) -> None:
+        self.slots = self.slots.cropped(lengths)
+        self._ancestry = self._ancestry and self._ancestry.changed_from(self.slots.extents)
+
+    def reordered(self, rows: Integers) -> "Rows":
+        """In place if the batch stays: beams differ only in their last few tokens."""
+        extents, ancestry = self.slots.extents, self._ancestry or Ancestry.unrelated(self.batch)
+        new = self if len(rows) == self.batch else self.copy_of(rows, self.capacity)
+        if new is self:
+            texts = self.texts and self.texts.of_rows(rows, self.capacity, extents.max())
+            inputs = self._inputs_of(rows)
+            is_same = all(inputs[name] is self._inputs[name] for name in inputs)
+            binding = self._binding if is_same else self.runner.binding(self.buffers, inputs)
+            self._move(rows, ancestry.alike(np.arange(self.batch), rows, extents))
+            self.slots, self.texts = self.slots.of_rows(rows), texts
+            self._inputs, self._binding = inputs, binding
+        new._ancestry = ancestry.of_rows(rows, extents)
+        return new
+
+    def copy(self, capacity: int) -> "Rows":
+        new = self.copy_of(np.arange(self.batch), capacity)
+        new._ancestry = self._ancestry
+        return new
+
+    def copy_of(self, rows: Integers, capacity: int) -> "Rows":
+        new = Rows(self.runner, len(rows), capacity, self._inputs_of(rows))
+        new.slots = self.slots.of_rows(rows)
+        sizes = new.slots.extents
+        new.buffers.copy(Places(np.arange(len(rows))), self.buffers, Places(rows), sizes)
+        new.texts = self.texts and self.texts.of_rows(rows, capacity, sizes.max())
+        return new
+
+    @contextmanager
+    def apart(self, rows: Integers, tokens: int) -> Iterator["Rows"]:
+        """A copy of the rows, to add up to `tokens` to: ORT cannot bind part of a GPU's tensor."""
+        if type(self.slots) is SharedSlots:
+            raise Error("this model computes with its mask, so its rows can only step together")
+        starts = self.slots.extents[rows]
+        part = self.copy_of(rows, min(int(starts.max()) + tokens, self.capacity))
+        yield part
+        if self.texts and part.texts:
+            starts = starts * (part.texts.rotations == self.texts.rotations[rows])
+            self._tear(rows[starts == 0])
+            self.texts.tokens[rows, : part.capacity] = part.texts.tokens
+        source = Places(np.arange(len(rows)), starts)
+        self.buffers.copy(Places(rows, starts), part.buffers, source, part.slots.extents - starts)
+        if self.texts and part.texts:
+            self.texts.rotations[rows] = part.texts.rotations
+        self._set_lengths(rows, part.slots.lengths)
+
+    def _run(self, step: Step, request: Request, real: Flags | None, result: Result) -> None:
+        self.runner.run(step, self._binding, request, real, result)
+        self.slots = step.after
+        if request.steps > 1:
+            fed = result.values[:, :-1]
+            if self.texts:
+                self.texts.append(self.slots.lengths, fed, np.ones(fed.shape, bool))
+            self.slots = self.slots._replace(lengths=self.slots.lengths + fed.shape[1])
+
+    def _advance_with_care(
+        self, step: Step, request: Request, tokens: NDArray[Any], real: Flags | None, result: Result
+    ) -> None:
+        given = np.ones(tokens.shape[:2], bool) if real is None else real
+        ends, counts = step.after.extents, given.sum(axis=1)
+        self.check_room(int(ends.max()))
+        is_long = (counts > 0) & (ends > (self.switch or self.capacity))
+        if self.texts:
+            self._rotate(counts > 0, is_long)
+            self.texts.append(self.slots.lengths, tokens, given)
+        is_unsteady = self.runner.layout.steady_length is not None and is_long.any()
+        goes_alone = self.batch > 1 and (self._runs_alone or is_unsteady)
+        is_alike = is_long.any() == is_long[counts > 0].all()
+        if not goes_alone and is_alike and step.total <= self._ceiling_for(is_long.any()):
+            self._run(step, request, real, result)
+            return
+        for array in result:
+            if array is not None:
+                array[counts == 0] = 0
+        if goes_alone or (tokens.shape[1] > _FEW_TOKENS and not self.runner.signature.fixed_batch):
+            for row in np.flatnonzero(counts)[:, None]:
+                mask = None if real is None else real[row]
+                with self.apart(row, tokens.shape[1]) as part:
+                    part.advance(request.of_rows(row), tokens[row], mask, result.of_row(row[0]))
+            return
+        kinds = (2 * counts + is_long) * (counts > 0)
+        for kind in np.unique(kinds[counts > 0]):
+            self._run_only(kinds == kind, bool(kind % 2), request, tokens, given, result)
+
+    def _run_only(
+        self,
+        members: Flags,
+        is_long: bool,
+        request: Request,
+        tokens: NDArray[Any],
+        real: Flags,
+        result: Result,
+    ) -> None:
+        """Steps rows that get equally many tokens. The others run padding.
+
+        A row that is too long for this run poses as empty, and gets back what that overwrites.
+        """
+        real, lengths = real & members[:, None], self.slots.lengths
+        count = int(real.sum(axis=1).max())
+        is_hidden = lengths + count > self._ceiling_for(is_long)
+        step = self.slots._replace(lengths=lengths * ~is_hidden).plan(tokens, real)
+        part = self.runner.result(request, *real.shape)
+        with self._first_slots_kept(np.flatnonzero(is_hidden), count):
+            self.runner.run(step, self._binding, request, real, part)
+        result.take(members, part)
+        self._set_lengths(members, step.after.lengths[members])
+
+    @contextmanager
+    def _first_slots_kept(self, rows: Integers, count: int) -> Iterator[None]:
+        if self._spare is None or self._spare.capacity < count:
+            self._spare = Buffers(self.runner.kinds, self.batch, count)
+        places, sizes = Places(rows), np.minimum(self.slots.extents[rows], count)
+        self._spare.copy(places, self.buffers, places, sizes)
+        try:
+            yield
+        finally:
+            self.buffers.copy(places, self._spare, places, sizes)
+
+    def _rotate(self, is_stepping: Flags, is_long: Flags) -> None:
+        """Gives the keys of the rows that step the rotation of the length that they will have."""
+        assert self.texts is not None
+        lengths, wanted = self.slots.extents, np.where(is_long, LONG, SHORT)
+        if (steady := self.runner.layout.steady_length) and lengths[is_long].any():
+            raise Error(
+                f"past {steady} tokens the model's rotation depends on the length, so no cached "
+                "key holds there; reset the row, and feed its whole text in one step"
+            )
+        for row in np.flatnonzero(is_stepping & (self.texts.rotations != wanted))[:, None]:
+            if length := int(lengths[row[0]]):
+                fresh = self._fed_again(row, self.texts.tokens[row, :length], is_long[row[0]])
+                self._tear(row)
+                self.buffers.copy(Places(row), fresh.buffers, Places(0 * row), lengths[row])
+            self.texts.rotations[row] = wanted[row]
+
+    def _fed_again(self, row: Integers, text: NDArray[Any], is_long: bool) -> "Rows":
+        """Rows of which the first starts with `text` [1, tokens], in the rotation asked for."""
+        runner, length, switch = self.runner, text.shape[1], self.switch or 0
+        # The long rotation takes a long run: with more tokens after the text, or a long neighbour.
+        has_neighbour = is_long and runner.signature.fixed_tokens is not None
+        if not runner.layout.causal or (has_neighbour and self._runs_alone):
+            raise Error(f"this model cannot take a row across {switch} tokens; reset it first")
+        rows, capacity = row.repeat(1 + has_neighbour), max(length, switch + 1 if is_long else 0)
+        fresh = Rows(runner, len(rows), capacity, self._inputs_of(rows))
+        first = runner.chunk
+        if is_long and not has_neighbour:
+            text, first = text.take(np.arange(capacity), axis=1, mode="clip"), switch + 1
+        for part in np.split(text, range(first, text.shape[1], runner.chunk), axis=1):
+            fresh._set_lengths(slice(1, None), switch)
+            step = fresh.slots.plan(part.repeat(len(rows), axis=0), None)
+            room = runner.result(runner.filling, len(rows), part.shape[1])
+            fresh._run(step, runner.filling, None, room)
+        return fresh
+
+    def _tear(self, rows: Integers) -> None:
+        """All their slots are about to be written."""
+        assert self.texts is not None
+        self.texts.rotations[rows] = TORN
+        kept = self.slots.extents.copy()
+        kept[rows] = 0
+        self._ancestry = self._ancestry and self._ancestry.changed_from(kept)
+
+    def _move(self, rows: Integers, starts: Integers) -> None:
+        """A row may be both read and written, so all go through a spare buffer."""
+        sizes = self.slots.extents[rows] - starts
+        if len(moved := np.flatnonzero(sizes)):
+            starts, sizes, staged = starts[moved], sizes[moved], Places(np.arange(len(moved)))
+            spare = Buffers(self.runner.kinds, len(moved), int(sizes.max()))
+            spare.copy(staged, self.buffers, Places(rows[moved], starts), sizes)
+            self.buffers.copy(Places(moved, starts), spare, staged, sizes)
+
+    def _set_lengths(self, rows: Any, new: Integers | int) -> None:
+        lengths = self.slots.lengths.copy()
+        lengths[rows] = new
+        self.slots = self.slots._replace(lengths=lengths)
+
+    def _inputs_of(self, rows: Integers) -> Inputs:
+        tensors, signature = self.runner.further_inputs, self.runner.signature
+        return {
+            name: value[rows] if signature.is_per_row(tensors[name]) else value
+            for name, value in self._inputs.items()
+        }
+
+    def _ceiling_for(self, is_long: bool | np.bool_) -> int:
+        """The most slots that a row of a run may reach, with its padding."""
+        return self._ceiling if is_long or not self.switch else min(self._ceiling, self.switch)
+
+    def _check_slots(self, needed: int) -> None:
+        if needed > self.capacity:
+            raise Error(f"the cache is full: {needed} slots are needed, of {self.capacity}")
+
+
+def _refuse_gaps(step: Step) -> None:
+    mask = step.attention_mask
+    if step.after.lengths.min() == step.total:
+        return
+    runs = mask[:, 0] + (mask[:, 1:] > mask[:, :-1]).sum(axis=1)
+    if runs.max() > 1:
+        raise Error(
+            f"row {runs.argmax()} would have padding between its tokens, which this model may "
+            "count as distance, as it computes with its mask; pad only a row's first step, or "
+            "rows that have ended"
+        )

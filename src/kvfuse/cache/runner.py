@@ -1,0 +1,211 @@
+"""One run of a rewritten model on a cache's buffers."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from .. import runtime
+from ..graph_passes import Error
+from ..graph_passes.findings import Findings
+from ..graph_passes.layout import STATES
+from ..graph_passes.sampling import SEEDS, SETTINGS, TOKENS
+from ..sampling import GREEDY, Sampler
+from ..signature import Signature, Tensor, read_layout
+from ..slots import Flags, Integers, Step
+from . import buffers, logits
+from .buffers import Buffers, empty
+
+if TYPE_CHECKING:
+    from onnxruntime import InferenceSession
+
+PREFILL_CHUNK = 2048  # tokens; bounds the memory that a long prompt takes
+_CHUNK_WITH_LOGITS = 256
+
+Inputs = Mapping[str, NDArray[Any]]
+
+
+class Request(NamedTuple):
+    """What a step is to return: logits, or with a sampler tokens."""
+
+    each: bool  # for each of its tokens, or only for the last
+    sampler: Sampler | None = None
+    steps: int = 1  # more than one: the GPU feeds each drawn token itself
+    is_read: bool = True  # or else the step only fills the cache
+
+    def of_rows(self, rows: Integers) -> "Request":
+        return self._replace(sampler=self.sampler and self.sampler.of_rows(rows))
+
+
+class Result(NamedTuple):
+    values: NDArray[Any]  # tokens [batch, n], or logits [batch, n, vocabulary]
+    states: NDArray[Any] | None  # [batch, tokens, width], if the model has them for a draft head
+
+    def of_row(self, row: int) -> "Result":
+        states = None if self.states is None else self.states[row : row + 1]
+        return Result(self.values[row : row + 1], states)
+
+    def take(self, rows: Flags, other: "Result") -> None:
+        for target, source in zip(self, other, strict=True):
+            if target is not None and source is not None:
+                target[rows] = source[rows]
+
+
+class Runner:
+    """A session, once it is known to run in place. Caches that share one may share this."""
+
+    def __init__(self, session: "InferenceSession") -> None:
+        self.session = session
+        self.layout = layout = read_layout(session.get_modelmeta().custom_metadata_map)
+        self.signature = signature = Signature(session)
+        self._check_model()
+        self.vocabulary = _fixed_width(signature.logits, "vocabulary")
+        self.further_inputs = self._further_inputs()
+        self.embeddings = signature.tokens if len(signature.tokens.shape) == 3 else None
+        if self.embeddings:
+            _fixed_width(self.embeddings, "width")
+        self._states = signature.outputs.get(STATES)
+        self._state_width = self._states and _fixed_width(self._states, "width")
+        types = [signature.inputs[cache.past].type for cache in layout.caches]
+        self.kinds = buffers.kinds_of(session, layout.caches, types)
+        self._widens = signature.logits.type == ir.DataType.BFLOAT16
+        self._logit_dtype = np.dtype(np.float32) if self._widens else signature.logits.type.numpy()
+        self._logit_type = int(signature.logits.type)
+        self._run_options = runtime.run_options()
+        # The cheapest way to fill the cache, and how many tokens to give it at a time.
+        each = not (signature.narrows or signature.last_only or signature.takes_logit_count)
+        self.filling = Request(each, GREEDY if signature.samples else None, is_read=False)
+        self.chunk = signature.fixed_tokens or (_CHUNK_WITH_LOGITS if each else PREFILL_CHUNK)
+
+    def binding(self, cache: Buffers, inputs: Inputs) -> Any:
+        binding = cache.binding(self.session)
+        for name in self.layout.idle_inputs:
+            _bind(binding, name, np.zeros((), self.signature.inputs[name].type.numpy()))
+        for name, value in inputs.items():
+            _bind(binding, name, value)
+        return binding
+
+    def result(self, request: Request, batch: int, tokens: int) -> Result:
+        """Room for what a step returns."""
+        count = tokens if request.each else request.steps
+        if request.sampler:
+            values = empty("the tokens", (batch, count), np.int64)
+        else:
+            values = empty("the logits", (batch, count, self.vocabulary), self._logit_dtype)
+        if not (self._states and self._state_width):
+            return Result(values, None)
+        shape = batch, tokens, self._state_width
+        return Result(values, empty(STATES, shape, self._states.type.numpy()))
+
+    def run(
+        self, step: Step, binding: Any, request: Request, real: Flags | None, result: Result
+    ) -> None:
+        """Fills `result`. `real` is the mask that `step` was planned from."""
+        (values, states), signature = result, self.signature
+        batch, tokens = step.input_ids.shape[:2]
+        count = tokens if request.each else 1
+        try:
+            inputs = signature.feed(step, count)  # kept: on the CPU, a binding borrows the arrays
+            output = self._output(step, request, inputs)
+            for name, value in inputs.items():
+                _bind(binding, name, value)
+            binding.bind_output(output[0], "cpu", 0, *output[1:], values.ctypes.data)
+            if self._states and states is not None:
+                shape, kind = (batch, tokens, states.shape[2]), int(self._states.type)
+                binding.bind_output(STATES, "cpu", 0, kind, shape, states.ctypes.data)
+            self.session.run_with_iobinding(binding, self._run_options)
+        except Exception as error:  # ORT's exceptions share no narrower base
+            raise Error(runtime.cause(error)) from error
+        if not request.is_read:
+            return
+        if self._widens and not request.sampler:
+            logits.widen(values, batch * count * self.vocabulary)
+        if real is not None and real.shape[1] > 1:
+            for array in (values if request.each else None, states):
+                if array is not None:
+                    logits.spread(array, step, real)
+        if not (values.min() >= 0 if request.sampler else logits.are_sound(values)):
+            is_sound = values >= 0 if request.sampler else logits.are_sound(values, axis=2)
+            self._check_real_tokens(is_sound, real)
+
+    def _output(
+        self, step: Step, request: Request, inputs: dict[str, NDArray[Any]]
+    ) -> tuple[str, int, tuple[int, ...]]:
+        """Its name, type and shape. Adds the inputs that choose it."""
+        (batch, tokens), signature = step.input_ids.shape[:2], self.signature
+        count = tokens if request.each else 1
+        if sampler := request.sampler:
+            if request.each:
+                seeds = sampler.seeds(step.position_ids + 1).reshape(-1, 1)
+            else:
+                seeds = sampler.seeds(step.after.lengths + np.arange(request.steps))
+            inputs[SEEDS], inputs[SETTINGS] = seeds, sampler.settings
+            return TOKENS, int(ir.DataType.INT64), seeds.shape
+        shape: tuple[int, ...] = batch, count, self.vocabulary
+        if signature.narrows:
+            inputs[SEEDS] = np.zeros((batch * count, 1), np.int64)
+            shape = batch * count, 1, self.vocabulary
+        elif len(signature.logits.shape) == 2:
+            shape = batch, self.vocabulary
+        return signature.logits.name, self._logit_type, shape
+
+    def _check_real_tokens(self, is_sound: Flags, real: Flags | None) -> None:
+        if real is not None:
+            is_sound = is_sound | ~real[:, -is_sound.shape[1] :]
+        if not is_sound.all():
+            remedy = "; if the model overflows fp16, rewrite its float32 original with --dtype bf16"
+            raise Error(f"the logits are not finite{remedy if self.layout.has_fp16 else ''}")
+
+    def _check_model(self) -> None:
+        layout, signature = self.layout, self.signature
+        if unfused := layout.unfused_layers:
+            refusal = Findings.read(self.session.get_modelmeta().custom_metadata_map).refusal
+            raise Error(
+                f"{unfused} of the model's attention layers are not fused, so its cache cannot be "
+                f"written in place; {refusal or '`kvfuse inspect` says why'}"
+            )
+        is_told_lengths = signature.takes_padding or layout.lengths_from_positions
+        if signature.has_full_mask or not (is_told_lengths and layout.in_place):
+            raise Error(
+                "the model does not take its length from attention_mask or seqlens_k, so its cache "
+                "cannot be written in place; call the session's `run` as for the original"
+            )
+
+    def _further_inputs(self) -> dict[str, Tensor]:
+        """Those that the caller may give: they hold for as long as the cache does."""
+        signature, layout = self.signature, self.layout
+        fed = {tensor.name for tensor in signature.step_inputs.values()} | {SEEDS, SETTINGS}
+        fed |= {cache.past for cache in layout.caches} | {*layout.idle_inputs}
+        tensors = signature.inputs | signature.defaults
+        others = {name: tensor for name, tensor in tensors.items() if name not in fed}
+        states, token_axis = signature.presents(layout), signature.tokens.axes[1]
+        if changing := [
+            name
+            for name, tensor in others.items()
+            if name in states or (isinstance(token_axis, str) and token_axis in tensor.axes)
+        ]:
+            raise Error(
+                f"KVCache cannot feed the model's inputs {', '.join(changing)}, which change with "
+                "each step; call the session's `run` as for the original"
+            )
+        return others
+
+
+def _fixed_width(tensor: Tensor, what: str) -> int:
+    if len(tensor.shape) not in (2, 3) or not (width := tensor.shape[-1]):
+        raise Error(
+            f"KVCache needs {tensor.name} of the shape [batch, tokens, fixed {what}], "
+            f"not {list(tensor.axes)}"
+        )
+    return width
+
+
+def _bind(binding: Any, name: str, value: NDArray[Any]) -> None:
+    """The caller keeps `value` alive. ORT's own conversion knows neither bfloat16 nor fp8."""
+    if value.dtype.isbuiltin == 2:
+        kind = int(ir.DataType.from_numpy(value.dtype))
+        binding.bind_input(name, "cpu", 0, kind, value.shape, value.ctypes.data)
+    else:
+        binding.bind_cpu_input(name, value)
