@@ -47,7 +47,7 @@ def find_model(path: StrPath) -> Path:
 
 def last_written(folder: Path) -> Path | None:
     """The model that kvfuse last wrote in `folder`, unless the user has a model.onnx there."""
-    record, models = Record.of(folder), {file.name: file for file in folder.glob("*.onnx")}
+    record, models = Record.for_opening(folder), {file.name: file for file in folder.glob("*.onnx")}
     is_users = DEFAULT_NAME in models and DEFAULT_NAME not in record.models
     return None if is_users else models.get(record.last)
 

@@ -35,6 +35,16 @@ class Record:
         except (OSError, ValueError, TypeError, KeyError) as error:
             raise Error(f"{file}: kvfuse's record of its files is damaged; delete it") from error
 
+    @classmethod
+    def for_opening(cls, folder: Path) -> "Record":
+        """Damage to it matters only where there are several models to tell apart."""
+        try:
+            return cls.of(folder)
+        except Error:
+            if len(list(folder.glob("*.onnx"))) > 1:
+                raise
+            return cls()
+
     def write(self, folder: Path) -> None:
         (folder / FILE).write_text(json.dumps(asdict(self), indent=2, sort_keys=True) + "\n")
 

@@ -42,7 +42,7 @@ def of(model: Path) -> dict[str, Path]:
 
 def check(model: Path) -> None:
     """Raises if a later model has brought other companions into the folder of this one."""
-    record = Record.of(model.parent)
+    record = Record.for_opening(model.parent)
     if record.models.get(model.name, record.companions) != record.companions:
         raise Error(
             f"{model}: the tokenizer and configs beside it are now those of {record.last}; "

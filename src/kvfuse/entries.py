@@ -42,16 +42,18 @@ def is_whole(entry: Path) -> bool:
     except OSError:
         return False
     if touched:
-        with suppress(OSError), staging.scratch(entry) as scratch:  # a store may be read-only
-            (scratch / _SEAL).write_text(json.dumps(now))
-            (scratch / _SEAL).replace(entry / _SEAL)
+        with suppress(OSError), staging.locked(entry):  # a store may be read-only
+            (staged := entry / f"{_SEAL}.new").write_text(json.dumps(now))
+            staged.replace(entry / _SEAL)
     return bool(seal)
 
 
 def identity(file: Path) -> str:
     """Changes when the file does. For an entry's, it outlasts a move of the store."""
-    digest, stamp = _seal_of(file.parent).get(file.name, ("", ""))
-    return digest if stamp == (now := record.stamp(file)) else f"{file.resolve()} {now}"
+    if not (sealed := _seal_of(file.parent).get(file.name)):
+        return f"{file.resolve()} {record.stamp(file)}"
+    digest, stamp = sealed
+    return digest if stamp == record.stamp(file) else record.digest(file)
 
 
 def _seal_of(entry: Path) -> dict[str, tuple[str, str]]:

@@ -24,9 +24,8 @@ def commit_of(model_id: str, revision: str | None) -> str:
     from huggingface_hub.errors import RevisionNotFoundError
 
     try:
-        return str(
-            huggingface_hub.model_info(model_id, revision=revision, timeout=_TIMEOUT_SECONDS).sha
-        )
+        api = huggingface_hub.HfApi()
+        return str(api.model_info(model_id, revision=revision, timeout=_TIMEOUT_SECONDS).sha)
     except RevisionNotFoundError as error:
         raise Error(f"{model_id} has no revision {revision or 'main'!r} on the Hub") from error
     except Exception as error:  # the hub and its HTTP client share no narrower base

@@ -18,6 +18,7 @@ from .graph_passes.record import Record
 
 # In a model's metadata: it was written with a record, so where none lists it, a user put it.
 RECORDED_KEY = "kvfuse.recorded"
+_LARGEST_GRAPH = 2**26  # bytes; a larger ONNX file holds its weights itself
 
 Content = Path | bytes
 
@@ -99,7 +100,7 @@ class Output:
             return each in unrecorded or (is_listed and self._holds(each, before.files[each]))
 
         earlier = {*before.models, *(each for each in unrecorded if each.endswith(".onnx"))}
-        retired = [each for each in earlier & present if self._retires(each) and is_own(each)]
+        retired = [n for n in earlier if self._retires(n) and (n not in present or is_own(n))]
         places = {*_with_data(name), *(each for model in retired for each in _with_data(model))}
         if self._beside:
             places |= {*companions.found_in(folder), genai.LIBRARY}
@@ -114,11 +115,11 @@ class Output:
         if written is None and not (name in staying and self._may_be_identical(before)):
             in_the_way |= staying & {*_with_data(name)}
         in_the_way |= self._misleading(staying, before)
+        in_the_way |= self._readers(leaving, staying - earlier)
         if in_the_way:
             raise Error(
-                f"{folder} holds {', '.join(sorted(in_the_way))}, which kvfuse did not write or "
-                f"which changed since, and which {name} cannot stand beside or replace; "
-                "move them away, or choose another output"
+                f"{folder} holds {', '.join(sorted(in_the_way))}, which kvfuse did not write (or "
+                f"not as they are now), in the way of {name}; move them, or choose another output"
             )
 
         current = self._beside.digest if self._beside else before.companions
@@ -150,6 +151,17 @@ class Output:
         has_no_model = not any(self._folder.glob("*.onnx"))
         if not (self._beside.digest == before.companions and (before.models or has_no_model)):
             found |= staying & companions.found_in(self._folder).keys() - self._wanted.keys()
+        return found
+
+    def _readers(self, leaving: list[str], others: set[str]) -> set[str]:
+        """The models among `others` whose weights leave: a renamed output still names its own."""
+        weights = {self._folder / name for name in leaving if name.endswith(".data")}
+        found = set()
+        for path in (self._folder / name for name in others if weights and name.endswith(".onnx")):
+            is_graph_only = path.is_file() and path.stat().st_size < _LARGEST_GRAPH
+            if is_graph_only and (model := _read(path)):
+                used = {self._folder / file.name for file in files.source_files(path, model)}
+                found |= {path.name} if used & weights else set()
         return found
 
     def _unrecorded(self, before: Record, present: set[str]) -> set[str]:
