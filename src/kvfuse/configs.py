@@ -1,4 +1,4 @@
-"""The JSON files beside a model, and which of them wins, as in transformers."""
+"""The config files beside a model, and which of them wins, as in transformers."""
 
 import json
 from pathlib import Path
@@ -24,6 +24,13 @@ def read_json(file: Path) -> Json:
     if not isinstance(content, dict):
         raise Error(f"{file}: not a JSON object")
     return content
+
+
+def read_text(file: Path) -> str:
+    try:
+        return file.read_text("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise Error(f"{file}: not UTF-8; save it again in that encoding") from error
 
 
 def section(config: Json, *names: str) -> Json:

@@ -99,12 +99,8 @@ def test_a_prompt_that_is_not_utf8(folder):
         spelled(folder, b"caf\xe9".decode(errors="surrogateescape"))
 
 
-def test_end_tokens_come_from_every_config(folder):
-    (folder / "generation_config.json").write_text('{"eos_token_id": [7, 8]}')
-    (folder / "genai_config.json").write_text('{"model": {"eos_token_id": 9}}')
-    (folder / "config.json").write_text('{"eos_token_id": null}')
-    assert Tokenizer(folder).end_tokens == {2, 7, 8, 9}
-    (folder / "config.json").write_text('{"eos_token_id": "7"}')
+def test_end_tokens_are_integers(folder):
+    (folder / "generation_config.json").write_text('{"eos_token_id": "7"}')
     with pytest.raises(kvfuse.Error, match="eos_token_id must hold integers, not '7'"):
         Tokenizer(folder)
 

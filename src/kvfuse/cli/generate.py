@@ -8,12 +8,13 @@ import typer
 
 from .. import devices, drafts, inspection, sessions, store, timing
 from ..chat import Chat
+from ..configs import end_tokens
 from ..generation import Generation
 from ..graph_passes import Error
 from ..markov_head import MarkovHead
 from ..sampling import Sampler
 from ..terminal import note, progress
-from ..text import Tokenizer, companions_folder, configured_end_tokens
+from ..text import Tokenizer, companions_folder
 from .options import CacheOption, DeviceOption, DtypeOption, MaxKlOption, ModelArgument, source_of
 
 
@@ -52,7 +53,7 @@ def generate(
         note("The model has no chat template, so it continues the prompt as it is.")
         raw = True
     text.encode(prompt or "", chat=not raw)  # a broken template shows before a long load
-    end_tokens = text.end_tokens | configured_end_tokens(configs)
+    ends = end_tokens(configs) or text.end_tokens
     drafter = None if draft is None else _drafter(draft, source, chosen, text)
     options = None if draft in (None, "lookup") else timing.turn_taking_options()
 
@@ -67,7 +68,7 @@ def generate(
         summary = inspection.describe_cpu_nodes(sessions.cpu_nodes(session))
         note(f"Device: {chosen.id} ({chosen.name}), {summary}")
 
-    chat = Chat(session, text, end_tokens, max_tokens, raw, sampler, drafter)
+    chat = Chat(session, text, ends, max_tokens, raw, sampler, drafter)
     if prompt is None:
         _converse(chat)
     else:
