@@ -49,7 +49,7 @@ def export_dynamo(source: StrPath, folder: StrPath, opset: int = 23) -> Path:
     replaces only files that kvfuse wrote.
     """
     folder = Path(folder)
-    checkpoint = Path(source) if Path(source).is_dir() else hub.download(os.fspath(source), None)
+    checkpoint = Path(source) if Path(source).is_dir() else hub.download(os.fspath(source))
     model: Any = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
     is_own_folder = folder.is_dir() and folder.samefile(checkpoint)
     beside = None if is_own_folder else Companions.of(_companions(checkpoint, model))

@@ -41,7 +41,7 @@ def exported(model: str, progress: Progress, revision: str | None = None) -> Pat
     """The folder that holds the float32 export of a Hugging Face id or checkpoint folder."""
     _prepare()
     if not (local := Path(model).resolve()).is_dir():
-        return _exported_from_hub(model, revision, progress)
+        return _exported_from_hub(model, revision or hub.MAIN, progress)
     found = {*local.iterdir(), *companions.found_in(local).values()}
     sources = sorted(entries.identity(file) for file in found if file.is_file())
     if not entries.is_whole(entry := _export_entry(local.name, sources)):
@@ -89,9 +89,9 @@ def rewritten(
     return entry / files.DEFAULT_NAME
 
 
-def _exported_from_hub(model_id: str, revision: str | None, progress: Progress) -> Path:
+def _exported_from_hub(model_id: str, revision: str, progress: Progress) -> Path:
     """The export of the commit that the Hub names, or else of the one that it last named."""
-    last_seen = _place("revisions", model_id, revision or "main")
+    last_seen = _place("revisions", model_id, revision)
     text = last_seen.read_text("ascii", "replace") if last_seen.is_file() else ""
     known = text if hub.COMMIT.fullmatch(text) else None
     silence = None
@@ -107,7 +107,7 @@ def _exported_from_hub(model_id: str, revision: str | None, progress: Progress) 
                 _export(model_id, checkpoint, entry, progress)
     if silence:
         warnings.warn(
-            f"the Hub did not say where {revision or 'main'} of {model_id} is now ({silence}); "
+            f"the Hub did not say where {revision} of {model_id} is now ({silence}); "
             f"using commit {commit[:7]}, which is on this machine",
             stacklevel=3,
         )
