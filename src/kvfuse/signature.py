@@ -142,7 +142,7 @@ class Signature:
         """
         feed = {}
         for name, compute, dtype, rank in self._feeds:
-            value = compute(step).astype(dtype, copy=False)
+            value = compute(step).astype(dtype, order="C", copy=False)
             if value.ndim < rank:
                 value = value.reshape(*value.shape, *[1] * (rank - value.ndim))
             feed[name] = value

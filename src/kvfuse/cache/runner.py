@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 PREFILL_CHUNK = 2048  # tokens; bounds the memory that a long prompt takes
 _CHUNK_WITH_LOGITS = 256
+_NOT_NUMPYS = 2  # dtype.isbuiltin of a type that another package adds
 
 Inputs = Mapping[str, NDArray[Any]]
 
@@ -82,9 +83,9 @@ class Runner:
     def binding(self, cache: Buffers, inputs: Inputs) -> Any:
         binding = cache.binding(self.session)
         for name in self.layout.idle_inputs:
-            _bind(binding, name, np.zeros((), self.signature.inputs[name].type.numpy()))
+            self._bind(binding, name, np.zeros((), self.signature.inputs[name].type.numpy()))
         for name, value in inputs.items():
-            _bind(binding, name, value)
+            self._bind(binding, name, value)
         return binding
 
     def result(self, request: Request, batch: int, tokens: int) -> Result:
@@ -110,7 +111,7 @@ class Runner:
             inputs = signature.feed(step, count)  # kept: on the CPU, a binding borrows the arrays
             output = self._output(step, request, inputs)
             for name, value in inputs.items():
-                _bind(binding, name, value)
+                self._bind(binding, name, value)
             binding.bind_output(output[0], "cpu", 0, *output[1:], values.ctypes.data)
             if self._states and states is not None:
                 shape, kind = (batch, tokens, states.shape[2]), int(self._states.type)
@@ -129,6 +130,17 @@ class Runner:
         if not (values.min() >= 0 if request.sampler else logits.are_sound(values)):
             is_sound = values >= 0 if request.sampler else logits.are_sound(values, axis=2)
             self._check_real_tokens(is_sound, real)
+
+    def _bind(self, binding: Any, name: str, value: NDArray[Any]) -> None:
+        """The caller keeps `value` alive.
+
+        ORT's conversion of arrays knows neither bfloat16 and fp8, nor inputs that have defaults.
+        """
+        if value.dtype.isbuiltin == _NOT_NUMPYS or name in self.signature.defaults:
+            kind = int(ir.DataType.from_numpy(value.dtype))
+            binding.bind_input(name, "cpu", 0, kind, value.shape, value.ctypes.data)
+        else:
+            binding.bind_cpu_input(name, value)
 
     def _output(
         self, step: Step, request: Request, inputs: dict[str, NDArray[Any]]
@@ -200,12 +212,3 @@ def _fixed_width(tensor: Tensor, what: str) -> int:
             f"not {list(tensor.axes)}"
         )
     return width
-
-
-def _bind(binding: Any, name: str, value: NDArray[Any]) -> None:
-    """The caller keeps `value` alive. ORT's own conversion knows neither bfloat16 nor fp8."""
-    if value.dtype.isbuiltin == 2:
-        kind = int(ir.DataType.from_numpy(value.dtype))
-        binding.bind_input(name, "cpu", 0, kind, value.shape, value.ctypes.data)
-    else:
-        binding.bind_cpu_input(name, value)
