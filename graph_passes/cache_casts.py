@@ -126,8 +126,8 @@ def _cast_output(graph: ir.Graph, index: int, casts: Sequence[_Cast]) -> None:
     value = graph.outputs[index]
     name = value.name
     for cast in casts:
-        value.name = cast.inner_name
-        value = _append(graph, value, cast, name)
+        inner, value = value, _append(graph, value, cast, name)
+        inner.name, inner.shape = cast.inner_name, inner.shape if inner.type else None
     graph.outputs[index] = value
 
 

@@ -15,10 +15,12 @@ from .head_sizes import stated_head_sizes
 from .layer import Layer
 from .positions import find_learned_positions
 from .softmax import softmax_core
+from .spelled_softmax import gather_softmaxes
 
 
 def fuse_attention(editor: Editor, is_branch: bool = False) -> None:
     """Needs `simplify`. Matches every layer before it changes any: probes read the original."""
+    gather_softmaxes(editor)
     editor.probes.notice_inputs()
     with stated_head_sizes(editor):
         _fuse_layers(editor, is_branch)

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ..editor import Editor
-from ..graph import constant, is_constant, is_op, operand
+from ..graph import FLOAT_TYPES, constant, is_constant, is_op, operand, producer, scalar, upstream
 
 _FLOAT = ir.DataType.FLOAT
 _SHORT_FLOATS = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
@@ -26,7 +26,7 @@ def widen_angles(editor: Editor) -> None:
     @cache
     def wide(value: ir.Value) -> ir.Value:
         node = value.producer()
-        if editor.dtype(value) not in _SHORT_FLOATS:
+        if editor.dtype(value) not in FLOAT_TYPES:
             return value
         if is_constant(value):
             return editor.initializer("constant", constant(value).astype(np.float32))
@@ -38,9 +38,14 @@ def widen_angles(editor: Editor) -> None:
 
     for node in [node for node in editor.graph if is_op(node, "Cos", "Sin")]:
         angles, dtype = operand(node, 0), editor.dtype(node.outputs[0])
-        if dtype in _SHORT_FLOATS and not (
-            probes.is_activation(angles) or probes.is_static(angles)
-        ):
+        if dtype is None or probes.is_activation(angles) or probes.is_static(angles):
+            continue
+        if any(map(_is_short_vector, upstream([angles], lambda v: bool(producer(v, "Shape"))))):
             waves = editor.copy(node, [wide(angles)], _FLOAT)
             editor.substitute(node.outputs[0], editor.cast(waves, dtype))
     editor.tidy()
+
+
+def _is_short_vector(value: ir.Value) -> bool:
+    """16-bit frequencies show that the whole model was converted. Other rounding may be meant."""
+    return is_constant(value) and value.dtype in _SHORT_FLOATS and scalar(value) is None

@@ -42,8 +42,9 @@ def match_cached(editor: Editor, anchor: ir.Node, core: Core) -> Layer:
         if values.chain.factor != 1:
             raise Declined(anchor, "the cached values are scaled")
         scale *= keys.chain.factor
-        _check_repeat(probes, keys.chain, heads // kv_heads, core.is_op, not core.is_op)
-        _check_repeat(probes, values.chain, heads // kv_heads, core.is_op, transposed=False)
+        group = heads // kv_heads
+        _check_repeat(probes, keys.chain, core.key, group, core.is_op, not core.is_op)
+        _check_repeat(probes, values.chain, core.value, group, core.is_op, transposed=False)
 
     is_aligned = keys.chain is None or core.key_lengths is not None
     visibility = match_mask(probes, core.terms, core.built_in, keys.past, not is_aligned)
@@ -112,15 +113,18 @@ def _cache(probes: Probes, anchor: ir.Node, core: Core, index: int) -> _Cache:
     whole = node.outputs[0]
     cuts = [n.outputs[0] for n in whole.consumers() if is_concat and kept_tokens(n)]
     present = next((value for value in (whole, *cuts) if value.is_graph_output()), None)
-    if present is None or not read.heads_first:
-        raise Declined(node, "its result is not a graph output, or is not read as heads")
+    if present is None:
+        raise Declined(node, "its result is not a graph output")
     return _Cache(node, operand(node, 0), Heads(operand(node, 1), True), whole, present, chain)
 
 
 def _row_type(editor: Editor, core: Core, values: _Cache) -> ir.DataType | None:
     """That of the cache, unless the layer works in another and casts what it stores."""
-    projected = editor.dtype(trace_back(editor.probes, values.new.value).source)
-    return projected if projected == editor.dtype(core.query.value) else values.past.dtype
+    queries, projected = (
+        editor.dtype(trace_back(editor.probes, heads.value).source)
+        for heads in (core.query, values.new)
+    )
+    return projected if projected == queries else values.past.dtype
 
 
 def _head_counts(
@@ -152,7 +156,7 @@ def _count(probes: Probes, heads: Heads, size: int) -> int:
 
 
 def _check_repeat(
-    probes: Probes, chain: Chain, group: int, optional: bool, transposed: bool
+    probes: Probes, chain: Chain, read: Heads, group: int, optional: bool, transposed: bool
 ) -> None:
     shape = probes.short[0][chain.source].shape
     end = probes.short[0][chain.nodes[-1].outputs[0]].shape if chain.nodes else shape
@@ -161,6 +165,8 @@ def _check_repeat(
     def repeats(count: int) -> bool:
         def expected(x: Array) -> Array:
             x = np.repeat(x, count, axis=1)
+            if not read.heads_first:
+                return x.swapaxes(1, 2).reshape(len(x), x.shape[2], -1)
             x = x.swapaxes(2, 3) if transposed else x
             return x.reshape(-1, *x.shape[2:]) if is_merged else x
 

@@ -1,8 +1,9 @@
-"""Rewrites a decoder, runs it through KVCache, and holds each row to stock ORT on that row alone."""
+"""Rewrites a decoder, runs it in KVCache, and holds each row to stock ORT on that row alone."""
 
 import numpy as np
 import onnx
 import onnx_ir as ir
+import onnxruntime as ort
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
 import kvfuse
@@ -20,6 +21,17 @@ def to_float16(source, path, **settings):
     )
     model.graph.sort()
     ir.save(model, path)
+    return path
+
+
+def saved_by_ort(source, path, level=ort.GraphOptimizationLevel.ORT_ENABLE_ALL):
+    options = ort.SessionOptions()
+    options.optimized_model_filepath, options.graph_optimization_level = str(path), level
+    options.log_severity_level = 3
+    options.add_session_config_entry(
+        "session.optimized_model_external_initializers_file_name", f"{path.stem}.data"
+    )
+    ort.InferenceSession(source, options)
     return path
 
 
