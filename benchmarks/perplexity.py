@@ -1,9 +1,9 @@
 """Perplexity with an fp8 cache, beside the original's under stock ONNX Runtime.
 
-The texts are in the public domain, from Project Gutenberg, with their lines rejoined. The scales
-are fitted to the start of "Workshop on Electronic Texts: Proceedings" (Library of Congress, 1992,
-edited by James Daly). The first two chapters of Lewis Carroll's "Alice's Adventures in Wonderland"
-are scored, as one sequence.
+The texts are in the public domain, from Project Gutenberg, with their lines rejoined. The
+calibrated row is fitted to the start of "Workshop on Electronic Texts: Proceedings" (Library of
+Congress, 1992, edited by James Daly). The first two chapters of Lewis Carroll's "Alice's
+Adventures in Wonderland" are scored, as one sequence.
 """
 
 import argparse
@@ -18,7 +18,7 @@ from kvfuse.copying import CopyingCache
 from kvfuse.graph_passes.graph import Array
 from kvfuse.sessions import stock_session
 from kvfuse.text import Tokenizer
-from models.exports import EXPORTERS, export
+from models.exports import EXPORTERS, SMOLLM2, export
 
 _TEXTS = Path(__file__).with_name("texts")
 _STEP_TOKENS = 256
@@ -34,23 +34,23 @@ def log_probabilities(cache: kvfuse.KVCache | CopyingCache, tokens: Array) -> Ar
     return np.concatenate(parts)
 
 
-def print_row(name: str, scores: Array, original: Array, targets: Array) -> None:
+def print_row(name: str, scores: Array, original: Array, targets: Array, note: str) -> None:
     losses, before = (-x[np.arange(len(targets)), targets] for x in (scores, original))
     change = losses - before
     divergence = np.mean([np.exp(p) @ (p - q) for p, q in zip(original, scores, strict=True)])
     print(
         f"| {name} | {np.exp(losses.mean()):.3f} "
         f"| {np.expm1(change.mean()):+.2%} ± {change.std() / len(change) ** 0.5:.2%} "
-        f"| {divergence:.4f} | {np.mean(scores.argmax(1) == original.argmax(1)):.1%} |",
+        f"| {divergence:.4f} | {np.mean(scores.argmax(1) == original.argmax(1)):.1%} | {note} |",
         flush=True,
     )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--source", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--exporter", choices=EXPORTERS, default="genai-fp32")
-    parser.add_argument("--tokens", type=int, default=4096)
+    parser.add_argument("--source", default=SMOLLM2)
+    parser.add_argument("--exporter", choices=EXPORTERS, default="optimum")
+    parser.add_argument("--tokens", type=int, default=2048)
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
 
@@ -59,18 +59,21 @@ def main() -> None:
     tokens = np.array(Tokenizer(source).encode(text, chat=False)[: args.tokens + 1])
     inputs, targets = tokens[:-1], tokens[1:]
     print(f"{args.source}, {len(targets)} tokens, {args.device}, ORT {ort.__version__}\n")
-    print("| Cache | Perplexity | Change, ± one standard error | KL divergence | Same top token |")
-    print("|---" * 5 + "|")
+    figures = "Perplexity | Change, ± one standard error | KL divergence | Same top token"
+    print(f"| Cache | {figures} | The rewrite's own figures |")
+    print("|---" * 6 + "|")
     original = None
     for name, calibrate in (("fp8", None), ("fp8, calibrated", _TEXTS / "workshop.txt")):
         with tempfile.TemporaryDirectory() as folder:
-            kvfuse.rewrite(source, folder, kv_cache="fp8", calibrate=calibrate)
+            damage = kvfuse.rewrite(source, folder, kv_cache="fp8", calibrate=calibrate).damage
+            assert damage is not None
+            own = f"{damage.kl_divergence:.4f}, {damage.same_top_token:.1%}"
             cache = kvfuse.KVCache(kvfuse.session(folder, args.device), capacity=len(inputs))
             if original is None:
                 stock = CopyingCache(stock_session(source / "model.onnx"), cache.layout)
                 original = log_probabilities(stock, inputs)
-                print_row("the original's", original, original, targets)
-            print_row(name, log_probabilities(cache, inputs), original, targets)
+                print_row("the original's", original, original, targets, "")
+            print_row(name, log_probabilities(cache, inputs), original, targets, own)
 
 
 if __name__ == "__main__":

@@ -1,20 +1,27 @@
 """Stores the fused layers' keys and values in fp8."""
 
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
-import numpy as np
 import onnx_ir as ir
 from onnxscript import version_converter
 
 from .editor import Editor
 from .errors import Error
-from .graph import Array, is_op, operand
+from .graph import Array, attribute, is_op, operand
 from .ops import APPEND, ATTENTION, LOCATE, LOCATE_PAGES, Op, detach_functions
 
 FP8 = ir.DataType.FLOAT8E4M3FN
 
 _OPSET_WITH_FP8 = 21  # ONNX has it from 19 on, but ORT's Shape does not
-_SIDES = (("past_key", "k_scale"), ("past_value", "v_scale"))
+
+
+class Fit(NamedTuple):
+    """A layer's numbers, named as Append's inputs. Each is float32 [heads, size]."""
+
+    k_scale: Array
+    k_offset: Array
+    v_scale: Array
 
 
 def check_caches(editor: Editor) -> None:
@@ -25,7 +32,7 @@ def check_caches(editor: Editor) -> None:
             f"cannot make the cache fp8: {len(unfused)} of {report.layers} attention layers "
             f"did not fuse; at {unfused[0].node!r}, {unfused[0].reason}"
         )
-    for _, past, present, _ in _caches(editor):
+    for past, present in (pair for node in editor.nodes(APPEND) for pair in caches_of(node)):
         if is_quantised(past):
             raise Error(f"cannot make the cache fp8: {past.name!r} is already {past.dtype}")
         for cache in (past, present):
@@ -33,15 +40,18 @@ def check_caches(editor: Editor) -> None:
                 raise Error(f"cannot make the cache fp8: {cache.name!r} is read outside attention")
 
 
-def convert_caches(editor: Editor, scales: Mapping[str, Array] | None) -> None:
-    """`scales` holds one number for each channel of each past, by its name. Without, all are 1."""
-    one = editor.initializer("scale", np.ones(1, np.float32))
-    for append, past, present, scale_name in _caches(editor):
-        scale = one if scales is None else editor.initializer("scale", scales[past.name or ""])
-        _set_input(APPEND, append, scale_name, scale)
-        for attention in filter(ATTENTION.matches, present.consumers()):
-            _set_input(ATTENTION, attention, scale_name, scale)
-        past.type, present.type = ir.TensorType(FP8), ir.TensorType(FP8)
+def convert_caches(editor: Editor, fits: Mapping[ir.Node, Fit]) -> None:
+    """`fits` has an entry for each Append."""
+    for append in editor.nodes(APPEND):
+        readers = list(filter(ATTENTION.matches, append.outputs[1].consumers()))
+        for name, numbers in fits[append]._asdict().items():
+            value = editor.initializer(name, numbers[None, :, None])
+            _set_input(APPEND, append, name, value)
+            for attention in readers:
+                if name != "k_offset" or _sees_common_shift(attention):
+                    _set_input(ATTENTION, attention, name, value)
+        for past, present in caches_of(append):
+            past.type, present.type = ir.TensorType(FP8), ir.TensorType(FP8)
     editor.report.details[:] = [layer.with_cache(FP8) for layer in editor.report.details]
     editor.tidy()
 
@@ -65,10 +75,15 @@ def is_quantised(cache: ir.Value) -> bool:
     return cache.dtype in (FP8, ir.DataType.INT8)
 
 
-def _caches(editor: Editor) -> Iterator[tuple[ir.Node, ir.Value, ir.Value, str]]:
-    for node in editor.nodes(APPEND):
-        for (past, scale_name), present in zip(_SIDES, node.outputs[1:], strict=True):
-            yield node, operand(node, APPEND.inputs.index(past)), present, scale_name
+def caches_of(append: ir.Node) -> Iterator[tuple[ir.Value, ir.Value]]:
+    """The past and the present of its keys, and of its values."""
+    for past, present in zip(("past_key", "past_value"), append.outputs[1:], strict=True):
+        yield operand(append, APPEND.inputs.index(past)), present
+
+
+def _sees_common_shift(attention: ir.Node) -> bool:
+    """The keys' offset adds the same to all of a query's scores, which a plain softmax ignores."""
+    return bool(attribute(attention, "softcap") or ATTENTION.input(attention, "sinks"))
 
 
 def _takes_fp8(node: ir.Node) -> bool:

@@ -1,6 +1,6 @@
 """The passes, in order."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -11,36 +11,22 @@ from .cleanup import inline_functions, simplify, simplify_the_rest
 from .editor import Editor
 from .errors import Error
 from .findings import record_findings
-from .fp8_cache import check_caches, convert_caches, raise_opset
-from .graph import Array
+from .fp8_cache import Fit, check_caches, convert_caches, raise_opset
 from .layout import METADATA_KEY, Layout
 from .merged import drop_choice, open_merged, restore_choice
 from .norms import fuse_norms
-from .ops import attach_functions
+from .ops import APPEND, attach_functions
 from .pointwise import fuse_pointwise
-from .precision import DTYPES, convert_precision
+from .precision import check_precision, convert_precision
 from .projections import fuse_projections
 from .report import Report
 from .selections import fold_selections
 from .sparse import fuse_sparse
 from .stages import fold_biases, fold_norms, pack_siblings
 
-# Given a model that is ready to run, the scales of its caches, by each past's name.
-FitScales = Callable[[ir.Model], Mapping[str, Array]]
 
-
-def rewrite_model(
-    model: ir.Model,
-    dtype: str | None = None,
-    kv_cache: str | None = None,
-    fit_scales: FitScales | None = None,
-    positions: int | None = None,
-) -> Report:
-    """Rewrites a loaded model in place. `positions` is the limit that its config states."""
-    if dtype is not None and dtype not in DTYPES:
-        raise Error(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
-    if kv_cache not in (None, "fp8"):
-        raise Error(f"kv_cache must be fp8, not {kv_cache!r}")
+def rewrite_model(model: ir.Model, positions: int | None = None) -> Report:
+    """Rewrites a loaded model in place, and rounds nothing. `positions` is its config's limit."""
     report = Report(nodes_before=_count_nodes(model))
     inline_functions(model)
     casts = lift_cache_casts(model.graph)
@@ -54,8 +40,6 @@ def rewrite_model(
         restore_cache_casts(model.graph, casts, report)
     if merged and keeps_choice:
         # The dense passes would store the weights a second time, for this branch alone.
-        if dtype or kv_cache:
-            raise _cannot_convert(dtype or kv_cache, report)
         if report.fused_layers:
             _finished(editor, positions, is_in_branch=True)
         restore_choice(model.graph, merged)
@@ -63,14 +47,7 @@ def rewrite_model(
     elif report.fused_layers:
         report.sparse_ops = fuse_sparse(editor)
         fuse_dense(editor)
-        if dtype is not None:
-            convert_precision(editor, dtype)
-        if kv_cache is not None:
-            check_caches(editor)
-            convert_caches(editor, fit_scales(_finished(editor, positions)) if fit_scales else None)
         _finished(editor, positions)
-    elif dtype or kv_cache:
-        raise _cannot_convert(dtype or kv_cache, report)
     elif made := fuse_sparse(editor):
         report.sparse_ops = made
         attach_functions(model)
@@ -78,23 +55,44 @@ def rewrite_model(
     return report
 
 
-def _cannot_convert(wanted: str | None, report: Report) -> Error:
-    cause = f"Left {report.declined[0]}" if report.declined else report
-    return Error(f"cannot convert to {wanted}. {cause}")
+def check_conversion(
+    model: ir.Model, report: Report, dtype: str | None, kv_cache: str | None
+) -> None:
+    """Raises unless a rewritten model can take these types. It is quick, and fitting is not."""
+    editor = Editor(model, report)
+    if not any(editor.nodes(APPEND)):
+        cause = f"Left {report.declined[0]}" if report.declined else report
+        raise Error(f"cannot convert to {dtype or kv_cache}. {cause}")
+    if dtype:
+        check_precision(editor, dtype)
+    if kv_cache:
+        check_caches(editor)
+
+
+def convert_model(
+    model: ir.Model, report: Report, dtype: str | None, fits: Mapping[ir.Node, Fit] | None
+) -> None:
+    """Rounds a checked model's weights and cache to `dtype`, and given `fits` its cache to fp8."""
+    editor = Editor(model, report)
+    if dtype:
+        convert_precision(editor, dtype)
+    if fits:
+        convert_caches(editor, fits)
+    _finished(editor, Layout.from_json(model.metadata_props[METADATA_KEY]).positions)
+    report.nodes_after = _count_nodes(model)
 
 
 def _count_nodes(model: ir.Model) -> int:
     return sum(1 for _ in model.graph.all_nodes())
 
 
-def _finished(editor: Editor, positions: int | None, is_in_branch: bool = False) -> ir.Model:
+def _finished(editor: Editor, positions: int | None, is_in_branch: bool = False) -> None:
     model, report = editor.model, editor.report
     raise_opset(model)
     attach_functions(model)
     layout = Layout.of(model, report.layers - report.fused_layers, positions)
     layout = replace(layout, in_place=False) if is_in_branch else layout
     model.metadata_props[METADATA_KEY] = layout.to_json()
-    return model
 
 
 def fuse_dense(editor: Editor) -> None:

@@ -1,5 +1,7 @@
 """Stores a float32 model's weights and cache in 16 bits."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import onnx_ir as ir
 
@@ -14,12 +16,17 @@ from .weights import tensor_of
 DTYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 
 
+def check_precision(editor: Editor, name: str) -> None:
+    """Raises unless the weights have a type that can become `name`."""
+    for node, index in _weights(editor):
+        _needs_converting(operand(node, index), name)
+
+
 def convert_precision(editor: Editor, name: str) -> None:
     """Activations and logits stay float32: decoding is bound by the bytes of weights and cache."""
     dtype = DTYPES[name]
     converted: dict[ir.Value, ir.Value] = {}
-    for node in (*editor.nodes(EMBED), *editor.nodes(PROJECT)):
-        index = PROJECT.inputs.index("scales" if PROJECT.input(node, "scales") else "weight")
+    for node, index in _weights(editor):
         weight = operand(node, index)
         if _needs_converting(weight, name):
             if weight not in converted:
@@ -40,6 +47,11 @@ def convert_precision(editor: Editor, name: str) -> None:
     details = editor.report.details
     details[:] = [each.with_cache(dtype) if each.past_key in retyped else each for each in details]
     editor.tidy()
+
+
+def _weights(editor: Editor) -> Iterator[tuple[ir.Node, int]]:
+    for node in (*editor.nodes(EMBED), *editor.nodes(PROJECT)):
+        yield node, PROJECT.inputs.index("scales" if PROJECT.input(node, "scales") else "weight")
 
 
 def _needs_converting(value: ir.Value, name: str) -> bool:

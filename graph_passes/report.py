@@ -46,6 +46,22 @@ class LayerDetail:
         return replace(self, cache_type=dtype.name.lower(), cache_bytes_per_token=size)
 
 
+@dataclass(frozen=True)
+class Damage:
+    """How a lossy rewrite's predictions differ from its source's, on tokens not fitted to."""
+
+    kl_divergence: float  # the mean over the tokens, in nats
+    same_top_token: float  # the share of them
+    tokens: int
+    text: str  # where they came from
+
+    def __str__(self) -> str:
+        return (
+            f"KL divergence from the source {self.kl_divergence:.3g}, same top token "
+            f"{self.same_top_token:.1%}, on {self.tokens} tokens of {self.text}."
+        )
+
+
 @dataclass
 class Report:
     """The attention layers found and fused, and everything that was declined."""
@@ -57,6 +73,7 @@ class Report:
     declined: list[Refusal] = field(default_factory=list)
     details: list[LayerDetail] = field(default_factory=list)  # one for each of `layers`
     sparse_ops: int = 0  # TopK nodes and indexers that were rewritten
+    damage: Damage | None = None  # of a rewrite to 8 bits or fewer
 
     def __str__(self) -> str:
         lines = [f"Rewrote {self.sparse_ops} TopK or indexer nodes."] if self.sparse_ops else []
@@ -66,6 +83,8 @@ class Report:
                 f"Fused {self.fused_layers} of {self.layers} attention layers; "
                 f"{self.nodes_before} nodes became {self.nodes_after}.",
             )
+        if self.damage:
+            lines.append(str(self.damage))
         if not lines:
             lines = [NOTHING_TO_FUSE]
         return "\n".join([*lines, *(f"  left {refusal}" for refusal in self.declined)])

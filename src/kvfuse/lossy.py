@@ -1,11 +1,23 @@
-"""Rewriting a loaded model, with what a conversion to 8 bits needs around the passes."""
+"""Rewriting a loaded model. A conversion to 8 bits is fitted, measured, and held to a limit."""
 
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from numbers import Real
 from pathlib import Path
 
 import onnx_ir as ir
 
-from .calibration import Calibration
+from .calibration import fit_caches
+from .damage import Baseline
 from .graph_passes import Error, Report, files, rewrite_model
+from .graph_passes.pipeline import check_conversion, convert_model
+from .graph_passes.precision import DTYPES
+from .graph_passes.report import Damage
+from .sample_text import SampleText
+from .trial import Trial
+
+MAX_KL = 0.25
 
 
 class Conversion:
@@ -19,12 +31,65 @@ class Conversion:
         calibrate: files.StrPath | None,
         max_kl: float | None,
     ) -> None:
+        if dtype is not None and dtype not in DTYPES:
+            raise Error(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
+        if kv_cache not in (None, "fp8"):
+            raise Error(f"kv_cache must be fp8, not {kv_cache!r}")
         if calibrate is not None and kv_cache is None:
             raise Error("calibration fits the scales of an fp8 cache; ask for one: --kv-cache fp8")
-        self._dtype, self._kv_cache, self._max_kl = dtype, kv_cache, max_kl
-        self._calibration = None if calibrate is None else Calibration(calibrate, source)
+        if max_kl is not None and not (isinstance(max_kl, Real) and max_kl >= 0):
+            raise Error(f"max_kl must be a number, 0 or more, not {max_kl!r}")
+        if max_kl is not None and kv_cache is None:
+            raise Error("max_kl limits a conversion to 8 bits; ask for one: --kv-cache fp8")
+        self._dtype, self._kv_cache = dtype, kv_cache
+        self._max_kl = MAX_KL if max_kl is None else float(max_kl)
+        self._text = SampleText(source, calibrate) if kv_cache else None
 
     def apply(self, model: ir.Model, positions: int | None) -> Report:
         """Rewrites `model` in place. `positions` is the limit that its config states."""
-        fit_scales = self._calibration.fit_scales if self._calibration else None
-        return rewrite_model(model, self._dtype, self._kv_cache, fit_scales, positions)
+        report = rewrite_model(model, positions)
+        if self._dtype or self._kv_cache:
+            check_conversion(model, report, self._dtype, self._kv_cache)
+        if self._text:
+            self._convert_and_measure(model, report, self._text)
+        elif self._dtype:
+            convert_model(model, report, self._dtype, None)
+        return report
+
+    def _convert_and_measure(self, model: ir.Model, report: Report, text: SampleText) -> None:
+        with _explained("cannot fit an fp8 cache to this model"):
+            trial = Trial(model)
+            sample = text.sample(trial)
+        if not trial.has_logits and self._max_kl < math.inf:
+            raise Error(
+                "cannot measure what an fp8 cache does to this model: it has no output named "
+                "logits. Leave out --kv-cache, or write it unmeasured with --max-kl inf"
+            )
+        with _explained("cannot fit an fp8 cache to this model"):
+            fits = fit_caches(trial, sample.fitted)
+            baseline = Baseline(model, sample) if trial.has_logits else None
+        convert_model(model, report, self._dtype, fits)
+        if baseline:
+            report.damage = baseline.damage(model)
+            if report.damage.kl_divergence > self._max_kl:
+                raise Error(self._refusal(report.damage))
+
+    def _refusal(self, damage: Damage) -> str:
+        if self._dtype:
+            what = f"An fp8 cache with {self._dtype} weights"
+            instead = "Leave out --kv-cache for a cache of 16 bits, or leave out --dtype"
+        else:
+            what = "An fp8 cache"
+            instead = "Leave out --kv-cache (--dtype fp16 halves a float32 model's cache)"
+        return (
+            f"nothing was written. {what} changes this model too much: {damage} "
+            f"The limit is {self._max_kl:g}. {instead}, or accept the loss with a higher --max-kl"
+        )
+
+
+@contextmanager
+def _explained(problem: str) -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        raise Error(f"{problem}: {error}") from error

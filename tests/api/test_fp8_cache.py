@@ -1,6 +1,5 @@
 """`kv_cache="fp8"` on real exports, and its calibration."""
 
-import dataclasses
 import shutil
 
 import ml_dtypes
@@ -10,15 +9,13 @@ import onnxruntime as ort
 import pytest
 
 import kvfuse
-from kvfuse import calibration
+from kvfuse import calibration, sample_text
 from kvfuse.copying import CopyingCache
 from kvfuse.graph_passes import ops
 from kvfuse.sessions import stock_session
 from kvfuse.signature import read_layout
 from kvfuse.text import Tokenizer
 from models.exports import export
-from tests.ops.layers import Layer
-from tests.ops.paged import PagedModel, PagedSequences
 
 from . import stock
 
@@ -35,12 +32,13 @@ def text_file(tmp_path):
     return tmp_path / "text.txt"
 
 
-def scales_of(folder):
+def scales_of(folder, names=("k_scale", "v_scale")):
     """By each past's name."""
     return {
-        ops.APPEND.input(node, past).name: ops.APPEND.input(node, scale).const_value.numpy().copy()
+        ops.APPEND.input(node, past).name: numbers.const_value.numpy().copy()
         for node in filter(ops.APPEND.matches, ir.load(folder / "model.onnx").graph)
-        for past, scale in (("past_key", "k_scale"), ("past_value", "v_scale"))
+        for past, name in zip(("past_key", "past_value"), names, strict=False)
+        if (numbers := ops.APPEND.input(node, name))
     }
 
 
@@ -73,18 +71,23 @@ def original_reading(held, source=None):
 def assert_only_the_cache_is_rounded(folder, session, tolerance, source=None):
     """Returns the logits."""
     layout, scales = layout_of(session), scales_of(folder)
+    offsets = {
+        each.present: scales_of(folder, ["k_offset"]).get(each.past, 0) for each in layout.caches
+    }
     cache = CopyingCache(session, layout)
     logits = converse(cache)
     assert {cache.contents(name).dtype for name in scales} == {np.dtype(ml_dtypes.float8_e4m3fn)}
     held = {
         each.present: cache.contents(each.past).astype(np.float32) * scales[each.past]
+        + offsets[each.present]
         for each in layout.caches
     }
     expected, exact = original_reading(held, source)
     np.testing.assert_allclose(logits, expected, rtol=0, atol=tolerance * np.abs(expected).max())
     for name, values in exact.items():
         slack = 2**-10 + tolerance * np.abs(values).max()
-        np.testing.assert_allclose(held[name], values, rtol=1 / 16, atol=slack)
+        stored, wanted = held[name] - offsets[name], values - offsets[name]
+        np.testing.assert_allclose(stored, wanted, rtol=1 / 16, atol=slack)
     return logits
 
 
@@ -137,44 +140,36 @@ def with_large_values(folder):
     return stock.edited(export("optimum"), folder, edit)
 
 
-def test_calibration_rescues_values_that_would_saturate(tmp_path, text_file):
-    source, exact = with_large_values(tmp_path / "large"), stock.logits_of(IDS[0])
-    kvfuse.rewrite(source, tmp_path / "plain", kv_cache="fp8")
-    saturated = converse(kvfuse.KVCache(kvfuse.session(tmp_path / "plain", "cpu")))
-    assert 0.5 < np.abs(saturated - exact).max() / np.abs(exact).max() < np.inf
-    kvfuse.rewrite(source, tmp_path / "fitted", kv_cache="fp8", calibrate=text_file)
+def test_values_that_would_saturate_are_scaled(tmp_path):
+    source = with_large_values(tmp_path / "large")
+    kvfuse.rewrite(source, tmp_path / "fitted", kv_cache="fp8")
     session = kvfuse.session(tmp_path / "fitted", "cpu")
     assert_only_the_cache_is_rounded(tmp_path / "fitted", session, 1e-4, source)
 
 
 def test_scales_leave_headroom_over_every_stretch_of_the_text(tmp_path, text_file, monkeypatch):
-    monkeypatch.setattr(calibration, "SEQUENCE_TOKENS", 20)
-    monkeypatch.setattr(calibration, "_STEP_TOKENS", 8)
+    monkeypatch.setattr(sample_text, "ROW_TOKENS", 16)
+    monkeypatch.setattr("kvfuse.trial._PASS_TOKENS", 16)
     kvfuse.rewrite(export("optimum"), tmp_path, kv_cache="fp8", calibrate=text_file)
     original = stock_session(export("optimum") / "model.onnx")
-    tokens = np.array([Tokenizer(export("optimum")).encode(TEXT, chat=False)])
-    stretches = [
-        original.run(None, stock.feed(original, ids, np.ones_like(ids), lambda past: past.shape[3]))
-        for ids in np.hsplit(tokens, [20, 40])
-    ]
-    for index, scales in enumerate(scales_of(tmp_path).values(), 1):
-        seen = np.concatenate([outputs[index] for outputs in stretches], axis=2)
-        headroom = 448 * scales / np.abs(seen).max(axis=(2, 3), keepdims=True)
-        assert 4 - 1e-3 < headroom.min() <= headroom.max() < 8 + 1e-3
+    text = TEXT + sample_text.BUILT_IN.read_text("utf-8")
+    ids = np.reshape(Tokenizer(export("optimum")).encode(text, chat=False)[:256], (-1, 16))
+    feed = stock.feed(original, ids, np.ones_like(ids), lambda past: past.shape[3])
+    offsets = scales_of(tmp_path, ["k_offset"])
+    for (past, scales), seen in zip(
+        scales_of(tmp_path).items(), original.run(None, feed)[1:], strict=True
+    ):
+        largest = np.abs(seen - offsets.get(past, 0)).max(axis=(0, 2, 3), keepdims=True)
+        headroom = 448 * scales / largest
+        assert 4 - 1e-3 < headroom.min() <= headroom.max() < (24 if past in offsets else 8.001)
 
 
-def test_the_first_token_is_rounded_best_and_an_idle_head_gets_a_scale():
-    values = np.zeros((2, 100, 64), np.float32)
-    values[0] = np.random.default_rng(0).normal(size=(100, 64))
-    values[0, 0] = np.linspace(3, 12, 64)
-    channels = calibration.Channels()
-    channels.add(values)
-    scales = channels.scales()[:, None]
+def test_a_steady_number_is_rounded_best_and_an_idle_head_gets_a_scale():
+    values = np.zeros((100, 2, 64), np.float32)
+    values[:, 0] = np.linspace(3, 12, 64)
+    scales = calibration.best_scales(values[0], calibration.rounding_errors(values))
     held = (values / scales).astype(ml_dtypes.float8_e4m3fn).astype(np.float32) * scales
-    np.testing.assert_allclose(held, values, rtol=1 / 16, atol=1e-3)
-    np.testing.assert_allclose(held[:, 0], values[:, 0], rtol=1 / 128)
-    with pytest.raises(kvfuse.Error, match="not finite"):
-        channels.add(values * np.float32(np.nan))
+    np.testing.assert_allclose(held, values, rtol=1 / 128)
 
 
 def test_a_text_with_a_bom_and_crlf_gives_the_same_scales(tmp_path, text_file, command):
@@ -290,16 +285,6 @@ def test_a_model_s_own_int8_cache_gives_stock_onnxruntime_s_logits(tmp_path, com
 def test_a_model_s_own_fp8_cache_runs_with_no_library(tmp_path):
     kvfuse.rewrite(with_eight_bits(tmp_path / "fp8", ir.DataType.FLOAT8E4M3FN), tmp_path)
     assert_only_the_cache_is_rounded(tmp_path, stock_session(tmp_path / "model.onnx"), 1e-4)
-
-
-def test_a_paged_cache_becomes_fp8(tmp_path):
-    given = Layer("fp16", size=16, rotary=16)
-    model = PagedModel([dataclasses.replace(given, cache="fp8", scales="unit")])
-    model.rewritten = tmp_path / "fp8.onnx"
-    kvfuse.rewrite(PagedModel([given]).write(tmp_path, False), model.rewritten, kv_cache="fp8")
-    rows = PagedSequences(model, "cpu", [0, 15], 4, 8)
-    for counts in ([9, 1], [1, 1]):
-        rows.step(counts)
 
 
 def test_generate_keeps_the_fp8_model_apart(command, store_root):
