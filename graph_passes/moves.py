@@ -7,16 +7,11 @@ import onnx_ir as ir
 
 from .editor import Editor
 from .formulas import is_elementwise
-from .graph import Array, attribute, is_constant, is_op, is_unread, operand, producer, upstream
+from .graph import Array, attribute, is_constant, is_op, is_unread, operand, optional, producer
 from .ops import CONTRIB
 from .weights import shape_of
 
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
-_SIZE_ARITHMETIC = (
-    *_RESHAPES,
-    *("Shape", "Gather", "Slice", "Concat", "Cast", "Add", "Sub", "Mul", "Div"),
-)
-_OPEN_END = 2**31 - 1
 
 
 def unflatten_tokens(editor: Editor) -> None:
@@ -43,66 +38,27 @@ def drop_idle_moves(editor: Editor) -> None:
         earlier = producer(source, *_RESHAPES) if is_op(node, *_RESHAPES) else None
         if earlier and _same_shape(editor, operand(earlier, 0), result):  # they undo each other
             editor.substitute(result, operand(earlier, 0))
-        elif (
-            all(value is None or follows_shapes(value) for value in node.inputs[1:])
-            and _same_shape(editor, source, result)
-            and (not is_op(node, "Slice") or _takes_everything(editor, node))
-        ):
+        elif _same_shape(editor, source, result) and _keeps_order(editor, node):
             editor.substitute(result, source)
-
-
-def follows_shapes(value: ir.Value) -> bool:
-    """Whether a value is plain arithmetic on sizes, with no case that short probes would miss."""
-    return all(
-        is_constant(source) or producer(source, *_SIZE_ARITHMETIC)
-        for source in upstream([value], lambda v: producer(v, "Shape") is not None)
-    )
 
 
 def fixed_integers(editor: Editor, value: ir.Value | None) -> Array | None:
     """A value's contents, if they are the same on every step."""
-    if value is None or not follows_shapes(value):
-        return None
-    # Every step on the way must be fixed too: tokens // 100 is 0 on all the short probes.
-    for source in upstream([value], _is_size):
-        arrays = [probe[source].contents() for probe in editor.probes.short]
-        if any(a is None or not np.array_equal(a, np.asarray(arrays[0])) for a in arrays):
-            return None
-    return editor.probes.short[0][value].contents()
-
-
-def _is_size(value: ir.Value) -> bool:
-    """Whether it is a shape, or a constant choice of its axes."""
-    if choice := producer(value, "Gather", "Slice"):
-        is_plain = all(v is None or is_constant(v) for v in choice.inputs[1:])
-        return is_plain and producer(choice.inputs[0], "Shape") is not None
-    return producer(value, "Shape") is not None
+    return None if value is None else editor.probes.fixed(value)
 
 
 def _same_shape(editor: Editor, a: ir.Value, b: ir.Value) -> bool:
-    shapes = editor.probes.shapes(a)
-    return shapes is not None and shapes == editor.probes.shapes(b)
+    probes = editor.probes
+    shapes = probes.shapes(a)
+    is_same = shapes is not None and shapes == probes.shapes(b)
+    return is_same and probes.is_regular(a) and probes.is_regular(b)
 
 
-def _takes_everything(editor: Editor, node: ir.Node) -> bool:
-    """Whether a Slice that keeps the probes' shapes also keeps the order, and longer steps."""
-    _, starts, ends, axes, steps = (*node.inputs, None, None)[:5]
-    strides = fixed_integers(editor, steps)
-    if steps is not None and (strides is None or (strides != 1).any()):
-        return False
-    firsts = fixed_integers(editor, starts)
-    if firsts is None or firsts.any() or ends is None:
-        return False
-    cut = range(len(firsts)) if axes is None else fixed_integers(editor, axes)
-    shapes = editor.probes.shapes(operand(node, 0)) or []
-    for probe, shape in zip(editor.probes.short, shapes, strict=True):
-        if cut is None or (lasts := probe[ends].array) is None:
-            return False
-        for axis, end in zip(cut, lasts, strict=True):
-            is_fixed = all(other[axis] == shape[axis] for other in shapes)
-            if not (is_fixed or end == shape[axis] or end >= _OPEN_END):
-                return False
-    return True
+def _keeps_order(editor: Editor, node: ir.Node) -> bool:
+    if not is_op(node, "Slice") or (steps := optional(node, 4)) is None:
+        return True
+    strides = editor.probes.fixed(steps)
+    return strides is not None and bool((strides == 1).all())
 
 
 def _flattens_tokens(editor: Editor, source: ir.Value, result: ir.Value) -> bool:
@@ -111,7 +67,8 @@ def _flattens_tokens(editor: Editor, source: ir.Value, result: ir.Value) -> bool
         return False
     before = editor.probes.shapes(source) or []
     flat = [(math.prod(shape[:2]), math.prod(shape[2:])) for shape in before if len(shape) > 2]
-    return after == flat and editor.probes.width(result) is not None
+    is_regular = editor.probes.is_regular(result)
+    return after == flat and is_regular and editor.probes.width(result) is not None
 
 
 def _as_token_rows(editor: Editor, source: ir.Value, flat: ir.Value) -> ir.Value:

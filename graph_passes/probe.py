@@ -1,12 +1,12 @@
 """Probes: small made-up steps on which a subgraph shows what it computes."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar, cast
 
 import numpy as np
 import onnx_ir as ir
 
-from . import decisions
+from .dependence import Dependence, Dependences, Form
 from .errors import Declined
 from .evaluate import Evaluator, Fact, Shape, is_repeatable, operation
 from .graph import Array, branches, is_constant, is_op, operand, producer, upstream
@@ -14,11 +14,10 @@ from .steps import Interface, Sizes, Step
 
 Found = TypeVar("Found")
 
-WIDE_BATCH = 18  # rows of the probe that shows what a large batch changes
-
 _LONGEST_PROBE = 2**21
 _UNREACHABLE_LENGTH = 2**31 - 1
 _SHORT_STEPS = (Sizes(4, 3, 10), Sizes(5, 1, 7), Sizes(3, 6, 0))
+_SMALLEST_STEPS = (Sizes(1, 1, 0), Sizes(2, 1, 0), Sizes(1, 2, 0), Sizes(1, 1, 1))
 _PAST_A_CONSTANT = 6  # far enough for the positions, which lag behind the slots, to pass it too
 
 
@@ -26,7 +25,7 @@ class Probe:
     """One step. Masks, positions and shape arithmetic have values; activations only shapes."""
 
     def __init__(self, probes: "Probes", sizes: Sizes, in_order: bool) -> None:
-        self._probes = probes
+        self.probes = probes
         self.step = step = Step(probes.interface, sizes, in_order)
         self.sizes = step.sizes
         self._facts = step.inputs()
@@ -57,13 +56,13 @@ class Probe:
                 facts[value] = self[value]
             elif value not in facts and node is not None:
                 inputs = [None if v is None else facts[v] for v in node.inputs]
-                facts.update(zip(node.outputs, self._probes.apply(node, inputs), strict=True))
+                facts.update(zip(node.outputs, self.probes.apply(node, inputs), strict=True))
         return facts[output].array
 
     def _learn(self, value: ir.Value) -> None:
         node = value.producer()
         if node is None:
-            self._facts[value] = self._probes.initializer(value)
+            self._facts[value] = self.probes.initializer(value)
             return
         inputs = [None if v is None else self._facts[v] for v in node.inputs]
         if is_op(node, "If") and (condition := self[operand(node, 0)].array) is not None:
@@ -71,7 +70,7 @@ class Probe:
             facts = [self[output] for output in branch.outputs]
         else:
             has_table = any(fact and fact.load for fact in inputs)
-            facts = self._probes.evaluate(node, inputs, has_table and self._probes.is_static(value))
+            facts = self.probes.evaluate(node, inputs, has_table and self.probes.is_static(value))
         for result, fact in zip(node.outputs, facts, strict=True):
             self._facts[result] = self.step.declared(result) if fact.dtype is None else fact
 
@@ -90,7 +89,7 @@ class Probes:
     def _start(self, interface: Interface) -> None:
         self.interface = interface
         self._made: dict[tuple[Sizes, bool], Probe] = {}
-        self._is_open: dict[ir.Node, bool] = {}
+        self.dependence = Dependences(self)
         self._spellings: dict[ir.Value, int] = {}
         self._numbers: dict[Hashable, int] = {}
         self._found: dict[Hashable, object] = {}
@@ -135,18 +134,31 @@ class Probes:
 
     def fixed(self, value: ir.Value) -> Array | None:
         """A value's contents, if no step changes them."""
-        if self.is_static(value):
-            return self.short[0][value].contents()
-        if _common(self.short, value) is None:
-            return None
+        is_fixed = self.dependence[value].form is Form.FIXED
+        return self.short[0][value].contents() if is_fixed else None
 
-        def on_longer_probes() -> Array | None:
-            try:
-                return _common(self.covering([value]), value)
-            except Declined:
-                return None
+    def is_regular(self, value: ir.Value) -> bool:
+        """Whether a value's shapes on the probes stand for its shape on every step."""
+        return self.dependence[value].form is not Form.IRREGULAR
 
-        return self.once(("fixed", self.spelling(value)), on_longer_probes)
+    def spanning(self) -> list[Probe]:
+        """The smallest step, then enough others to fix anything that is linear in the sizes."""
+        smallest = (self.at(sizes, in_order=True) for sizes in _SMALLEST_STEPS)
+        return list(dict.fromkeys([*smallest, *self._past_evictions()]))
+
+    def agree_on(self, value: ir.Value) -> bool:
+        """Whether a value is the same on all the spanning probes that it is known on."""
+
+        def on_all() -> bool:
+            return _common((p for p in self.spanning() if p[value].is_known), value) is not None
+
+        is_same = _common(self.short, value) is not None
+        return is_same and self.once(("agree", self.spelling(value)), on_all)
+
+    def _past_evictions(self) -> list[Probe]:
+        return self.once(
+            "evictions", lambda: self.past_each(filter(None, set(self.interface.pasts.values())))
+        )
 
     def is_static(self, value: ir.Value) -> bool:
         """Whether a value is computed from constants alone."""
@@ -178,12 +190,22 @@ class Probes:
             if is_constant(needed) and self.initializer(needed).array is not None:
                 key = self.initializer(needed)
             elif node is not None and self._is_shape_of_activation(needed):
-                evicting = self.past_each(filter(None, set(self.interface.pasts.values())))
-                key = operation(node), *(p[operand(node, 0)].shape or needed for p in evicting)
+                key = operation(node), self._shape_spelling(operand(node, 0))
             elif node is not None and not self.is_activation(needed) and is_repeatable(node):
                 key = operation(node), needed.index(), *(v and known[v] for v in node.inputs)
             known[needed] = self._numbers.setdefault(key, len(self._numbers))
         return known[value]
+
+    def node_spelling(self, node: ir.Node) -> Hashable:
+        """The same for a node, of whose activations only the shapes matter."""
+        return operation(node), *(
+            v and (self._shape_spelling(v) if self.is_activation(v) else self.spelling(v))
+            for v in node.inputs
+        )
+
+    def _shape_spelling(self, value: ir.Value) -> Hashable:
+        shapes = tuple(probe[value].shape for probe in self._past_evictions())
+        return shapes if None not in shapes and self.is_regular(value) else value
 
     def once(self, key: Hashable, find: Callable[[], Found]) -> Found:
         """Layers repeat, so what has been found of one spelling holds for the next."""
@@ -229,20 +251,6 @@ class Probes:
                 raise Declined(reader, f"the constant {largest:.0f} is beyond the longest probe")
         return found
 
-    def open_decisions(self, values: Sequence[ir.Value], also: Iterable[int] = ()) -> list[ir.Node]:
-        """The comparisons behind `values` that could go another way on a step that is no probe."""
-        varying = (v.producer() for v in self.behind(values) if not self.is_static(v))
-        nodes = [node for node in varying if node and decisions.is_decision(node)]
-        for node in (node for node in nodes if node not in self._is_open):
-            probes = self.past_each([*self.thresholds(node.outputs), *also])
-            facts = [probe.__getitem__ for probe in probes]
-            smallest, rows = (self.at_position(0, batch).__getitem__ for batch in (1, WIDE_BATCH))
-            self._is_open[node] = not (
-                decisions.is_settled(node, smallest, [rows, *facts])
-                or decisions.reads_flags(node, facts[: len(self.short)], facts[len(self.short) :])
-            )
-        return [node for node in nodes if self._is_open[node]]
-
     def past_each(self, lengths: Iterable[int]) -> list[Probe]:
         """The short probes, and one just past each of these lengths."""
         pasts = {length + _PAST_A_CONSTANT for length in lengths}
@@ -252,15 +260,38 @@ class Probes:
         longer = (self.at(Sizes(2, 3, past)) for past in sorted(pasts) if past > longest)
         return list(dict.fromkeys([*self.short, *longer]))
 
+    def understood(self, value: ir.Value) -> Dependence:
+        """Raises Declined if probes cannot show what a value is on other steps."""
+        found = self.dependence[value]
+        if not found.is_understood:
+            raise Declined(found.cause, "it may compute something else on some other step")
+        return found
+
     def covering(
-        self, values: Iterable[ir.Value], also: Iterable[int] = (), known: ir.Value | None = None
+        self,
+        values: Sequence[ir.Value],
+        also: Iterable[int] = (),
+        switch: ir.Value | None = None,
+        tables: Collection[ir.Value] = (),
     ) -> list[Probe]:
-        """Probes that show all that `values` can do, but for the condition that is `known`."""
-        varying = [value for value in values if not self.is_static(value)]
-        explained = self.open_decisions([known]) if known else []
-        for node in self.open_decisions(varying):
-            if node not in explained:
+        """Probes that show all that `values` can do, or Declined.
+
+        The caller keeps the condition `switch` and every row of `tables`, so those may differ.
+        It finds no contents for an activation on any probe, so those are passed over.
+        """
+        kept = self.dependence[switch].turns if switch else frozenset()
+        values = [value for value in values if not self.is_activation(value)]
+        for value in values:
+            found = self.understood(value)
+            if turns := found.turns - kept:
+                node = min(turns, key=lambda node: node.name or "")
                 raise Declined(node, "it may go another way on some other step")
+            if not found.tables.issubset(tables):
+                raise Declined(value.producer(), "it reads a table, whose far rows may differ")
+            dtype = self.short[0][value].dtype
+            if found.form is Form.LINEAR and dtype is not None and dtype.is_floating_point():
+                raise Declined(value.producer(), "it may grow too slowly for a probe to show")
+        varying = (value for value in values if self.dependence[value].form is not Form.FIXED)
         return self.past_each([*self.thresholds(varying), *also])
 
 

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from ..dependence import MOVES
 from ..errors import Declined
 from ..graph import FLOAT_TYPES, Array, attribute, both_orders, is_op, operand, optional
 from ..probe import Probe, Probes
-
-MOVES = ("Reshape", "Transpose", "Unsqueeze", "Squeeze", "Flatten", "Expand", "Tile")
 
 
 @dataclass(frozen=True)
@@ -72,6 +71,12 @@ def trace_back(probes: Probes, value: ir.Value) -> Chain:
     return Chain(value, tuple(reversed(nodes)), factor)
 
 
+def check_regular(probes: Probes, value: ir.Value) -> None:
+    if not probes.is_regular(value):
+        cause = probes.dependence[value].cause
+        raise Declined(cause, "it may give another shape on some other step")
+
+
 def numbered(probe: Probe, value: ir.Value) -> Array:
     """1, 2, 3, ... in the value's shape."""
     shape = probe[value].shape
@@ -84,6 +89,7 @@ def moved(probe: Probe, node: ir.Node, array: Array) -> Array:
     """Where a node of a chain puts the elements of `array`."""
     if not is_op(node, *MOVES):
         return array
+    check_regular(probe.probes, node.outputs[0])
     result = probe.run(node.outputs[0], {operand(node, 0): array})
     if result is None:
         raise Declined(node, "it cannot be evaluated on a probe")

@@ -1,7 +1,8 @@
 """Chooses probes that show all that a mask can do.
 
 That is possible if the mask can depend only on each key's padding and its distance from the query:
-every comparison in it is settled, or tests one of those, or asks whether a query sees anything.
+it is made of flags, and every comparison in it is settled, or tests one of those, or asks whether a
+query sees anything.
 """
 
 import math
@@ -11,42 +12,32 @@ import numpy as np
 import onnx_ir as ir
 
 from ..decisions import margin
+from ..dependence import STEADY, Form, reduces_rows
 from ..errors import Declined
-from ..graph import Array, is_op, operand
+from ..graph import Array, is_op, operand, optional
 from ..probe import Probe, Probes
 from ..steps import Sizes
-from .chain import MOVES, readers
 
-_REDUCTIONS = ("ReduceSum", "ReduceMin", "ReduceMax", "ReduceProd")
-_ALLOWED = (
-    *MOVES,
-    *("Shape", "Size", "Range", "ConstantOfShape", "Trilu", "Pad", "Concat", "Slice", "Split"),
-    *("Gather", "GatherND", "GatherElements", "ScatterND", "Identity", "Cast", "CastLike", "If"),
-    *("Add", "Sub", "Mul", "Neg", "Not", "And", "Or", "Xor", "Where", "BitwiseAnd", "BitwiseOr"),
-    *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"),
-)
 _SMALLEST_TABLE = 17  # columns; a narrower constant is a shape or the like
 _LONGEST_PROMPT = 600
-_FAR_LENGTH = 2100  # past the integers of fp16
+_FAR_LENGTH = 2100  # shows a margin's slope to more digits than the short probes do
 
 
 def mask_probes(probes: Probes, value: ir.Value, beside: Sequence[ir.Value] = ()) -> list[Probe]:
     """Raises Declined if there are none. The layer cannot run past a table of a mask `beside`."""
     if probes.is_activation(value):
         raise Declined(value.producer(), "its values are not known")
-    behind = probes.behind([value])
-    tables = filter(probes.is_static, probes.behind([value, *beside]))
-    limits = [width for table in tables if (width := _table_width(probes, table))]
+    found = probes.understood(value)
+    if found.form not in (*STEADY, Form.FLAGS):
+        raise Declined(value.producer(), "it may depend on more than padding and distance")
+    limits = _limits(probes, [value, *beside])
     lengths = probes.thresholds([value])
-    tested = probes.open_decisions([value], also=[_FAR_LENGTH])
     reaches = [0]
-    for node in dict.fromkeys(filter(None, (v.producer() for v in behind))):
-        if probes.is_static(node.outputs[0]) or _reduces_rows(probes, node):
-            continue
-        if node in tested and not _tests_rows(probes, node):
+    for node in found.turns:
+        if is_op(node, "Trilu"):
+            reaches.append(_diagonal(probes, node))
+        elif not _tests_rows(probes, node):
             reaches.append(_reach(probes, node, lengths))
-        elif not is_op(node, *_ALLOWED) and not _works_on_sizes(probes, node):
-            raise Declined(node, "it may depend on more than padding and distance")
     if min(reaches) < -_LONGEST_PROMPT:
         raise Declined(value.producer(), "it may look further ahead than the longest prompt")
     prompts = {n + 2 for n in (*lengths, *map(abs, reaches)) if 4 < n < _LONGEST_PROMPT}
@@ -58,47 +49,58 @@ def mask_probes(probes: Probes, value: ir.Value, beside: Sequence[ir.Value] = ()
     return [p for p in covering if all(p.step.columns <= limit for limit in limits)]
 
 
-def _table_width(probes: Probes, constant: ir.Value) -> int | None:
+def _limits(probes: Probes, masks: Sequence[ir.Value]) -> list[int]:
+    """The lengths at which the masks' tables end, and with them the steps that the model takes."""
+
+    def ends_at(length: int, mask: ir.Value) -> bool:
+        last, beyond = (probes.at(Sizes(2, 3, past))[mask].shape for past in (length - 3, length))
+        return not last or not beyond or beyond[-1] <= last[-1]
+
+    looked_up = {table for mask in masks for table in probes.dependence[mask].tables}
+    constants = filter(probes.is_static, probes.behind(masks))
+    widths = {_table_width(probes, v, v in looked_up) for v in [*constants, *looked_up]}
+    return [width for width in widths if width and any(ends_at(width, mask) for mask in masks)]
+
+
+def _table_width(probes: Probes, constant: ir.Value, is_looked_up: bool) -> int | None:
     """A table must look the same from every query, so that its last rows stand for the others."""
     fact = probes.short[0][constant]
     shape = fact.shape or (1,)
-    if shape[-1] < _SMALLEST_TABLE and sum(size > 1 for size in shape) < 2:
+    if not is_looked_up and max(shape) < _SMALLEST_TABLE and sum(size > 1 for size in shape) < 2:
         return None
     table = fact.contents()
     if table is None or not _is_regular(table):
         raise Declined(next(iter(constant.consumers())), "its table is irregular")
-    return shape[-1] if shape[-1] >= _SMALLEST_TABLE else None
+    return max(shape) if max(shape) >= _SMALLEST_TABLE else None
 
 
 def _is_regular(table: Array) -> bool:
     if sum(size > 1 for size in table.shape) == 1:
         return not np.diff(table.ravel().astype(float), 2).any()
-    return np.array_equal(table[..., 1:, 1:], table[..., :-1, :-1])
+    is_even_ahead = np.all(table[..., :1, 1:] == table[..., :1, 1:2])  # no prompt is that long
+    return bool(is_even_ahead) and np.array_equal(table[..., 1:, 1:], table[..., :-1, :-1])
 
 
-def _works_on_sizes(probes: Probes, node: ir.Node) -> bool:
-    """The probes past each constant show what such a node does."""
-    if not is_op(node, "Min", "Max", "Clip", "Abs", "Div"):
-        return False
-    only_broadcasts = not readers(node.outputs[0])
-    return only_broadcasts or len(set(probes.shapes(node.outputs[0]) or [])) == 1
-
-
-def _reduces_rows(probes: Probes, node: ir.Node) -> bool:
-    """Whether a node sums up each query's row of a mask."""
-    if not is_op(node, *_REDUCTIONS):
-        return False
-    before, after = (probes.shapes(value) or [()] for value in (operand(node, 0), node.outputs[0]))
-    return all(
-        len(old) > 2 and old[-2] == probe.sizes.tokens and new in (old[:-1], (*old[:-1], 1))
-        for probe, old, new in zip(probes.short, before, after, strict=False)
-    )
+def _diagonal(probes: Probes, triangle: ir.Node) -> int:
+    """The distance at which a Trilu turns. A fixed diagonal is among the mask's constants."""
+    diagonal = optional(triangle, 1)
+    if diagonal is None or probes.fixed(diagonal) is not None:
+        return 0
+    distances = {
+        shape[-1] - shape[-2] - int(array.item())
+        for probe in probes.spanning()
+        if (shape := probe[triangle.outputs[0]].shape)
+        and (array := probe[diagonal].array) is not None
+    }
+    if len(distances) != 1:
+        raise Declined(triangle, "it tests more than padding and distance")
+    return distances.pop()
 
 
 def _tests_rows(probes: Probes, node: ir.Node) -> bool:
     """Whether a comparison tells the rows that are all alike from the others."""
     sources = (value.producer() for value in probes.behind(node.outputs))
-    reduction = next((n for n in sources if n and _reduces_rows(probes, n)), None)
+    reduction = next((n for n in sources if n and reduces_rows(probes, n)), None)
     if reduction is None:
         return False
     senses = set()
@@ -116,7 +118,7 @@ def _reach(probes: Probes, node: ir.Node, lengths: set[int]) -> int:
     """The distance at which a comparison turns, if its margin is a line in the distance."""
     line = None
     for probe in probes.past_each([*lengths, _FAR_LENGTH]):
-        if (found := margin(probe.__getitem__, node)) is None:
+        if (found := margin(probe, node)) is None:
             continue
         found, tokens = np.atleast_2d(found), probe.sizes.tokens
         distance = np.arange(-tokens, 0)[:, None] - np.arange(-found.shape[-1], 0)

@@ -13,7 +13,7 @@ from ..probe import Probe, Probes
 from .coverage import mask_probes
 from .layer import Term, Visibility
 
-HIDING_BIAS = -1e3  # exp() of it is 0 in float64 too; exporters use -1e4 and below
+HIDING_BIAS = -9984.0  # -1e4 in bf16: the least that exporters write for minus infinity
 _ABSORBING = -1e20  # adding any score to it changes nothing
 
 
@@ -67,7 +67,10 @@ def _match(
         if all(_agrees(visible, _pattern(p, candidate, past)) for p, visible in seen.items()):
             # An op's own window may be longer than every probe.
             window = candidate.window or built_in.window
-            return replace(candidate, window=window, bias=tuple(t for t in terms if t not in plain))
+            bias = tuple(term for term in terms if term not in plain)
+            for term in bias:
+                _check_fill(probes, term, past)
+            return replace(candidate, window=window, bias=bias)
     if from_first_key and built_in.causal:
         raise Declined(None, "with no past of its own, its causal mask starts at the first key")
     for term in terms:
@@ -85,7 +88,7 @@ def _check_finite(probes: Probes, term: Term) -> None:
 
 def _check_fill(probes: Probes, term: Term, past: ir.Value) -> None:
     """A bias adds the fill to a hidden score, which differs if the query sees no other."""
-    for probe in probes.short if term.fill > _ABSORBING else ():
+    for probe in mask_probes(probes, term.value) if term.fill > _ABSORBING else ():
         shown = _shown(probe, term, past)
         if shown is not None and np.any(~shown.any(-1, keepdims=True) & (_real_queries(probe) > 0)):
             raise Declined(term.value.producer(), "it hides every key from a token")

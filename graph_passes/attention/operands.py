@@ -11,7 +11,7 @@ from ..editor import Editor
 from ..errors import Declined
 from ..evaluate import operation
 from ..graph import Array, attribute, is_op, operand, producer, upstream
-from ..probe import WIDE_BATCH, Probe, Probes
+from ..probe import Probe, Probes
 from .chain import keeps_values, moves, number
 from .layer import HeadNorm, Heads, Mapped, Operand, Rotary
 from .rotary import TOLERANCE, rotary_candidates, rotary_probes, rotated, slack
@@ -32,6 +32,7 @@ _ANALYTIC = (
     *RMS_NORMS,
 )
 _POINTWISE = ("Add", "Sub", "Mul", "Div", "Neg", "Min", "Max", "Clip", "Relu", "Sigmoid", "Tanh")
+_WIDE_BATCH = 18  # a row for each bit of a column's number
 _LARGE = 32.0  # makes a norm's epsilon vanish, and its squares still fit fp16
 
 
@@ -166,7 +167,14 @@ def _is_rotation(node: ir.Node) -> bool:
     return node.op_type == "RotaryEmbedding"
 
 
+def _tables(rotation: ir.Node) -> list[ir.Value]:
+    first = 2 if rotation.domain else 1
+    return [operand(rotation, first), operand(rotation, first + 1)]
+
+
 def _is_probed(probes: Probes, node: ir.Node) -> bool:
+    if not probes.is_regular(node.outputs[0]):
+        return False
     if moves(node) or is_op(node, *_SELECTIONS) or _is_rotation(node):
         return True
     # Arithmetic on whole rows belongs to the projection.
@@ -212,6 +220,7 @@ def _explain(
     columns, response = guess
     trial = cache(lambda probe: _trial(probe, path, epsilon))
     rotaries = rotary_candidates(probes, path.side_inputs, size, abilities.uses_slots)
+    tables = [v for node in filter(_is_rotation, path.nodes) for v in _tables(node)]
     for rotary in [*(rotaries if abilities.rotates else ()), None]:
         origin = probes.at_position(0)
         ones = rotated(origin, np.ones((*origin.sizes[:2], 1, size), np.float32), rotary)
@@ -220,7 +229,7 @@ def _explain(
         gains = response / ones[0, 0] / (_LARGE if epsilon is None else 1)
         if epsilon is not None:
             gains = gains[:1] * np.float32(np.sqrt(1 + epsilon / _LARGE**2))
-        covering = rotary_probes(probes, path.side_inputs, rotary)
+        covering = rotary_probes(probes, path.side_inputs, rotary, tables)
         if covering and all(
             _agrees(probe, trial(probe), columns, gains, epsilon, rotary) for probe in covering
         ):
@@ -253,7 +262,7 @@ def _columns_and_gains(probes: Probes, path: _Path, size: int) -> tuple[Array, A
 
     Each further row flips the signs of the columns that have one bit set: no norm notices that.
     """
-    probe = probes.at_position(0, batch=WIDE_BATCH)
+    probe = probes.at_position(0, batch=_WIDE_BATCH)
     batch, tokens, _ = probe.sizes
     width = _width(probe, path.start)
     bits = np.arange(width) >> np.arange(width.bit_length())[:, None] & 1

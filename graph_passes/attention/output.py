@@ -28,6 +28,8 @@ def match_output(
         (node,) = following
         if not _zeroes(probes, node, value) and not (moves(node) and node.inputs[0] is value):
             break
+        if not probes.is_regular(node.outputs[0]):
+            break
         nodes.append(node)
         value = node.outputs[0]
         # optimum's 16-bit exports leave attention in float32.

@@ -59,9 +59,12 @@ def _match(probes: Probes, add: ir.Node, rows: ir.Value) -> LearnedPositions | N
 
 def _agrees(probes: Probes, match: LearnedPositions, limit: int) -> bool:
     try:
-        longer = [*probes.covering([match.rows]), probes.at_position(max(limit - 1, 0))]
+        longer = probes.covering([match.rows], tables=[match.table])
     except Declined:
         return False
+    if probes.dependence[match.rows].angles:
+        return False
+    longer.append(probes.at_position(max(limit - 1, 0)))
     for probe in [*probes.short, *(probe for probe in longer if probe.step.columns <= limit)]:
         table, rows = probe[match.table].contents(), probe[match.rows].array
         if table is None or rows is None or rows.dtype != table.dtype or rows.ndim > 3:

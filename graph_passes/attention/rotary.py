@@ -1,13 +1,14 @@
 """Proposes the rotary embeddings that some values could stand for, and computes them on probes."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
 from ..contrib import rotate
+from ..dependence import STEADY, Form
 from ..errors import Declined
 from ..graph import FLOAT_TYPES, Array, operand, producer
 from ..probe import Probe, Probes
@@ -50,17 +51,30 @@ def wave_candidates(
 
 
 def rotary_probes(
-    probes: Probes, side_inputs: Sequence[ir.Value], rotary: Rotary | None
+    probes: Probes,
+    side_inputs: Sequence[ir.Value],
+    rotary: Rotary | None,
+    op_tables: Iterable[ir.Value] = (),
 ) -> list[Probe]:
-    """Probes that tell this rotation from any other, where it is defined; none, if none can."""
+    """Probes that tell this rotation from any other, where it is defined; none, if none can.
+
+    `op_tables` are the side inputs in which an op looks up rows by itself.
+    """
+    waves = rotary.waves if rotary else None
+    found = [probes.dependence[value] for value in side_inputs]
+    kept = _kept_tables(probes, side_inputs, waves) if waves else []
+    constant = (v for v in op_tables if probes.dependence[v].form in STEADY)
+    if any(probes.dependence.origin(table) not in kept for table in constant):
+        return []
+    if any(x.form is Form.FLAGS for x in found):
+        return []
+    if not all(_turns_as(probes, angles, waves) for x in found for angles in x.angles):
+        return []
     try:
-        if rotary is None:
-            return probes.covering(
-                v for v in side_inputs if probes.short[0][v].dtype in FLOAT_TYPES
-            )
-        waves = rotary.waves
+        if waves is None:
+            return probes.covering(side_inputs)
         condition = waves.switch.condition if waves.switch else None
-        covering = probes.covering(side_inputs, also=[_FAR_POSITION], known=condition)
+        covering = probes.covering(side_inputs, [_FAR_POSITION], condition, kept)
     except Declined:
         return []
     if isinstance(waves.source, Angles):
@@ -69,6 +83,31 @@ def rotary_probes(
     lasts = [probes.at_position(_rows(probes.short[0], s.cos).shape[0] - 1) for s in sources]
     longer = [probe for probe in (*covering, *lasts) if _is_inside(probe, waves)]
     return [*probes.short, *longer]
+
+
+def _kept_tables(probes: Probes, side_inputs: Sequence[ir.Value], waves: Waves) -> list[ir.Value]:
+    """The tables that the fused op would read, and the choices between them that it would make."""
+    sources = (source for source in (waves.source, waves.long_source) if isinstance(source, Tables))
+    tables = [table.value for source in sources for table in (source.cos, source.sin)]
+    choices = (v for v in probes.behind(side_inputs) if alternatives(v))
+    return tables + [v for v in choices if (x := alternatives(v)) and set(x.values) <= set(tables)]
+
+
+def _turns_as(probes: Probes, angles: ir.Value, waves: Waves | None) -> bool:
+    """Whether these linear angles have only the rotation's frequencies: a slow one would hide."""
+    if waves is None:
+        return False
+    for position in (1, max(_FAR_POSITION, waves.switch.above if waves.switch else 0)):
+        probe = probes.at_position(position)
+        source, found = _chosen(probe, waves), probe[angles].array
+        if not isinstance(source, Angles):
+            return False
+        if found is not None:
+            expected = np.unique(np.abs(np.outer(probe.step.slots, source.frequencies)))
+            found = np.unique(np.abs(found))[:, None]
+            if not np.isclose(found, expected, 2 * _ANGLE_ROUNDING, 0).any(axis=1).all():
+                return False
+    return True
 
 
 def waves_on(probe: Probe, waves: Waves) -> tuple[Array, Array] | None:
@@ -222,5 +261,17 @@ def _looked_up(
     for cos, sin in itertools.product(cosines, sines):
         if _rows(origin, cos).shape == _rows(origin, sin).shape:
             waves = with_switch(probes, Waves(Tables(cos, sin), positions))
-            if waves.switch or not {cos.value, sin.value} & set(choices):
+            is_chosen = waves.switch or not {cos.value, sin.value} & set(choices)
+            if is_chosen and _repeat_alike(origin, waves):
                 yield waves
+
+
+def _repeat_alike(probe: Probe, waves: Waves) -> bool:
+    """Whether the long tables repeat the columns that the short ones do."""
+    short, long = waves.source, waves.long_source
+    if not (isinstance(short, Tables) and isinstance(long, Tables)):
+        return True
+    return all(
+        len({_distinct_columns(_rows(probe, Table(table.value))) for table in pair}) == 1
+        for pair in ((short.cos, long.cos), (short.sin, long.sin))
+    )

@@ -5,10 +5,11 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import onnx_ir as ir
 
+from ..dependence import STEADY
 from ..errors import Declined
 from ..graph import Array, attribute, both_orders, is_op, operand, optional, producer, scalar
 from ..probe import Probes
-from .chain import keeps_values, number, readers, scaling
+from .chain import check_regular, keeps_values, number, readers, scaling
 from .core import Core
 from .layer import Heads, Term
 from .mask import HIDING_BIAS
@@ -134,6 +135,7 @@ def _rank(probes: Probes, value: ir.Value) -> int:
 
 def _check_keeps_rows(probes: Probes, reshape: ir.Node) -> None:
     """Only [B,H,rows,columns] and [B*H,rows,columns] may turn into each other."""
+    check_regular(probes, reshape.outputs[0])
     for probe in probes.short:
         old, new = (probe[value].shape or () for value in (operand(reshape, 0), *reshape.outputs))
         is_heads = all(
@@ -165,6 +167,7 @@ def _without_sinks(probes: Probes, logits: ir.Value) -> tuple[ir.Value, Array | 
     if (
         len(concat.inputs) != 2
         or attribute(concat, "axis") not in (-1, 3)
+        or probes.dependence[extra].form not in STEADY
         or first is None
         or first.shape[3:] != (1,)
         or any(array is None or np.any(array != first[:1, :, :1]) for array in arrays)

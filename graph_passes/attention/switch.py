@@ -5,7 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from ..graph import FLOAT_TYPES, Array, branches, is_op, operand
+from ..decisions import INEQUALITIES
+from ..dependence import MOVES, Form
+from ..graph import FLOAT_TYPES, Array, branches, is_op, operand, producer
 from ..probe import Probe, Probes
 from ..steps import Sizes
 from .layer import Switch
@@ -41,7 +43,9 @@ def match_switch(
     `total` is the total_sequence_length of an op whose rows may differ in length.
     """
     by_total = total is not None and probes.is_activation(condition)
-    if not by_total and not _is_one_inequality(probes.open_decisions([condition])):
+    if not (
+        _tests_total(probes, condition, total) if by_total else _is_one_test(probes, condition)
+    ):
         return None
     constants = _constants(probes, condition) if by_total else probes.thresholds([condition])
     lengths: list[tuple[ir.Value | None, ir.Value | None]] = [(None, total)] if by_total else []
@@ -66,8 +70,26 @@ def match_switch(
     return None
 
 
-def _is_one_inequality(decisions: list[ir.Node]) -> bool:
-    return len(decisions) == 1 and not is_op(decisions[0], "Equal", "Cast")
+def _is_one_test(probes: Probes, condition: ir.Value) -> bool:
+    """Whether it is one inequality of linear values, which turns once as the step grows."""
+    turns = probes.dependence[condition].turns
+    return len(turns) == 1 and is_op(next(iter(turns)), *INEQUALITIES)
+
+
+def _tests_total(probes: Probes, condition: ir.Value, total: ir.Value | None) -> bool:
+    """The same for an input that no probe knows: it must be compared as it is."""
+
+    def is_total(value: ir.Value) -> bool:
+        while value is not total and (node := producer(value, *MOVES, "Identity", "Cast")):
+            if probes.short[0][value].dtype not in (ir.DataType.INT32, ir.DataType.INT64):
+                return False
+            value = operand(node, 0)
+        return value is total
+
+    test = producer(condition, *INEQUALITIES)
+    return test is not None and all(
+        probes.dependence[v].form is Form.FIXED or is_total(v) for v in filter(None, test.inputs)
+    )
 
 
 def _constants(probes: Probes, condition: ir.Value) -> set[int]:
