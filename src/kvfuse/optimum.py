@@ -11,7 +11,7 @@ import numpy as np
 
 from . import sessions, store
 from .cache import KVCache
-from .graph_passes import Error
+from .graph_passes import Error, files
 from .rewriting import rewrite
 
 try:
@@ -30,8 +30,9 @@ _CPU_PROVIDER = "CPUExecutionProvider"
 _DTYPES = {torch.float32: None, torch.float16: "fp16", torch.bfloat16: "bf16"}
 _HUB_OPTIONS = ("subfolder", "revision", "token", "cache_dir", "force_download", "local_files_only")
 _SPARE_SLOTS = 256
-
-PREFILL_CHUNK = 256  # tokens; bounds the memory that a long prompt's logits take
+# `generate` hands these on to `forward`, though they are for itself.
+_GENERATE_OPTIONS = ("tokenizer", "assistant_tokenizer")
+_MISSING_OUTPUTS = ("output_attentions", "output_hidden_states")
 
 
 class InPlaceCache(transformers.Cache):
@@ -106,20 +107,17 @@ class InPlaceCache(transformers.Cache):
 
 
 def _last_logits(cache: KVCache, ids: Any, real: Any, kept: int) -> Any:
-    """In chunks, as a long prompt's logits take gigabytes, unless its length picks the rotation."""
-    tokens = ids.shape[1]
-    size = cache.fixed_tokens or (tokens if cache.layout.rotary_switch else PREFILL_CHUNK)
-    parts = []
-    for first in range(0, tokens, size):
-        mask = real[:, first : first + size]
-        logits = cache.step(ids[:, first : first + size], None if (mask == 1).all() else mask)
-        if first + size > tokens - kept:
-            parts.append(logits[:, max(tokens - kept - first, 0) :])
-    return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
+    """The logits of the tokens before those `kept` are never held: they can take gigabytes."""
+    if not cache.layout.causal or kept >= ids.shape[1]:
+        return cache.step(ids, real)[:, -kept:]
+    if kept == 1:
+        return cache.step(ids, real, last_only=True)
+    cache.step(ids[:, :-kept], real[:, :-kept], last_only=True)
+    return cache.step(ids[:, -kept:], real[:, -kept:])
 
 
 class ORTModelForCausalLM(optimum.onnxruntime.ORTModelForCausalLM):  # type: ignore[misc]
-    """`from_pretrained` takes optimum's arguments, and `device`, `dtype` and `kv_cache`."""
+    """`from_pretrained` takes optimum's arguments, and `device`, `dtype`, `kv_cache`, `max_kl`."""
 
     @classmethod
     def from_pretrained(cls, *arguments: Any, **options: Any) -> Any:
@@ -143,6 +141,7 @@ class ORTModelForCausalLM(optimum.onnxruntime.ORTModelForCausalLM):  # type: ign
         device: str,
         dtype: torch.dtype = torch.float32,
         kv_cache: str | None = None,
+        max_kl: float | None = None,
         file_name: str | None = None,
         session_options: Any = None,
         generation_config: Any = None,
@@ -156,9 +155,9 @@ class ORTModelForCausalLM(optimum.onnxruntime.ORTModelForCausalLM):  # type: ign
         source = cls._find_file(model_id, file_name, hub)
         if isinstance(model_save_dir, TemporaryDirectory):  # an export: nothing to find again
             path = Path(model_save_dir.name, "kvfuse", source.name)
-            rewrite(source, path, _DTYPES[dtype], kv_cache)
+            rewrite(source, path, _DTYPES[dtype], kv_cache, max_kl=max_kl)
         else:
-            path = store.rewritten(source, _DTYPES[dtype], nullcontext, kv_cache)
+            path = store.rewritten(source, _DTYPES[dtype], nullcontext, kv_cache, max_kl)
         session = sessions.session(path, device, session_options)
         KVCache(session, capacity=1)  # says now, not at the first token, if it cannot run in place
 
@@ -178,7 +177,10 @@ class ORTModelForCausalLM(optimum.onnxruntime.ORTModelForCausalLM):  # type: ign
 
     @classmethod
     def _find_file(cls, model_id: str | Path, file_name: str | None, hub: dict[str, Any]) -> Path:
-        """The ONNX file that optimum would choose, downloaded if need be."""
+        """The ONNX file that optimum would choose, downloaded if need be, or kvfuse's latest."""
+        folder = Path(model_id, hub.get("subfolder") or "")
+        if file_name is None and folder.is_dir() and (last := files.last_written(folder)):
+            return last
         where = {name: hub[name] for name in ("subfolder", "revision", "token") if name in hub}
         found = find_files_matching_pattern(model_id, ONNX_FILE_PATTERN, "**/*.onnx", **where)
         if Path(model_id).is_dir():
@@ -198,13 +200,10 @@ class ORTModelForCausalLM(optimum.onnxruntime.ORTModelForCausalLM):  # type: ign
         use_cache: bool | None = None,
         logits_to_keep: int = 0,
         cache_position: Any = None,  # the cache knows it
-        return_dict: bool = True,
+        return_dict: bool | None = True,
         **others: Any,
     ) -> Any:
-        if given := [
-            name for name, value in others.items() if value is not None and value is not False
-        ]:
-            raise Error(f"an ONNX decoder cannot honour {given[0]}")
+        _check_other_arguments(others)
         past = InPlaceCache() if past_key_values is None else past_key_values
         if not isinstance(past, InPlaceCache):
             raise Error(
@@ -215,7 +214,7 @@ class ORTModelForCausalLM(optimum.onnxruntime.ORTModelForCausalLM):  # type: ign
         if isinstance(input_ids, torch.Tensor):
             logits = torch.from_numpy(logits).to(input_ids.device)
         output = CausalLMOutputWithPast(None, logits, None if use_cache is False else past)
-        return output if return_dict else output.to_tuple()
+        return output.to_tuple() if return_dict is False else output
 
     def to(self, *arguments: Any, **options: Any) -> Self:
         """optimum's would open the session again, without kvfuse's provider."""
@@ -226,6 +225,17 @@ class ORTModelForCausalLM(optimum.onnxruntime.ORTModelForCausalLM):  # type: ign
     def _reorder_cache(past_key_values: InPlaceCache, beam_idx: Any) -> InPlaceCache:
         past_key_values.reorder_cache(beam_idx)
         return past_key_values
+
+
+def _check_other_arguments(arguments: dict[str, Any]) -> None:
+    """optimum drops them all. Those that should have changed the logits or a loss are refused."""
+    for name, value in arguments.items():
+        if value is None or value is False or name in _GENERATE_OPTIONS:
+            continue
+        if name in _MISSING_OUTPUTS:
+            warnings.warn(f"an ONNX decoder has nothing to give for {name}", stacklevel=3)
+        elif name != "token_type_ids" or np.any(_array(value)):  # many tokenizers add its zeros
+            raise Error(f"an ONNX decoder cannot honour {name}")
 
 
 def _array(value: Any) -> Any:

@@ -13,6 +13,7 @@ import kvfuse
 import kvfuse.optimum
 from kvfuse.optimum import InPlaceCache, ORTModelForCausalLM
 from models.exports import checkpoint, export
+from models.families import LONGROPE_SWITCH
 
 from . import stock
 from .manual import blocks
@@ -78,8 +79,7 @@ def test_other_ways_to_the_greedy_tokens(ours, theirs, options):
     assert generate(ours(), **options) == generate(theirs)
 
 
-def test_prompts_in_chunks_and_a_cache_that_grows(ours, theirs, monkeypatch):
-    monkeypatch.setattr(kvfuse.optimum, "PREFILL_CHUNK", 2)
+def test_the_last_logits_and_a_cache_that_grows(ours, theirs, monkeypatch):
     monkeypatch.setattr(kvfuse.optimum, "_SPARE_SLOTS", 0)
     assert generate(ours(), PADDED, num_beams=2) == generate(theirs, PADDED, num_beams=2)
     expected = theirs(**PROMPT, attention_mask=torch.ones(1, 6, dtype=int)).logits.numpy()
@@ -116,6 +116,65 @@ def test_streaming_and_a_pipeline(ours, theirs, capsys):
         results.append((texts, capsys.readouterr().out))
     assert results[0] == results[1]
     assert results[0][1].strip()
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return transformers.AutoTokenizer.from_pretrained(checkpoint(), pad_token="<unk>")
+
+
+def test_stop_strings(ours, theirs, tokenizer):
+    whole = generate(theirs)[0]
+    options = {"stop_strings": [tokenizer.decode(whole[8:10])], "tokenizer": tokenizer}
+    assert generate(ours(), **options) == generate(theirs, **options) == [whole[:10]]
+
+    def piped(model, **more):
+        pipeline = transformers.pipeline(
+            "text-generation", model, tokenizer=tokenizer, device="cpu"
+        )
+        (result,) = pipeline("One", max_new_tokens=8, do_sample=False, **more)
+        return result["generated_text"]
+
+    options["stop_strings"] = piped(theirs)[5]
+    assert piped(ours(), **options) == piped(theirs, **options) != piped(theirs)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"repetition_penalty": 1.5, "no_repeat_ngram_size": 2, "bad_words_ids": [[40]]},
+        {"guidance_scale": 1.5},
+        {"guidance_scale": 1.5, "negative_prompt_ids": torch.tensor([[1, 9, 9]])},
+        {"cache_implementation": "dynamic"},
+        {"cache_implementation": "static"},
+        {"output_scores": True, "output_logits": True, "max_time": 1e3, "synced_gpus": False},
+        {"output_attentions": True, "output_hidden_states": True},
+        {"position_ids": None, "inputs_embeds": None},
+        {"num_beams": 2, "length_penalty": 2.0, "stop_strings": "a"},
+        {"prefix_allowed_tokens_fn": lambda row, ids: [5, 6, 7]},
+    ],
+    ids="-".join,
+)
+@pytest.mark.filterwarnings("ignore:an ONNX decoder has nothing")
+def test_other_arguments_that_optimum_takes(ours, theirs, tokenizer, options):
+    expected = generate(theirs, tokenizer=tokenizer, **options)
+    assert generate(ours(), tokenizer=tokenizer, **options) == expected
+
+
+def test_what_a_tokenizer_adds(ours, theirs):
+    inputs = PROMPT | {"token_type_ids": torch.zeros(1, 6, dtype=int)}
+    inputs["attention_mask"] = torch.ones(1, 6, dtype=int)
+    stock.assert_close(ours()(**inputs).logits.numpy(), theirs(**inputs).logits.numpy())
+    with pytest.raises(kvfuse.Error, match="cannot honour token_type_ids"):
+        ours()(**PROMPT, token_type_ids=inputs["attention_mask"])
+
+
+def test_longrope_over_its_switch(rewritten):
+    model = "optimum", "phi3-longrope"
+    ours = ORTModelForCausalLM.from_pretrained(rewritten(*model), device="cpu")
+    prompt = list(range(3, LONGROPE_SWITCH))
+    tokens = generate(ours, {"input_ids": torch.tensor([prompt])}, eos_token_id=None)
+    assert tokens == [prompt + stock.greedy(prompt, 10, *model)]
 
 
 def test_exporting_and_saving(theirs, tmp_path, store_root):
