@@ -1,10 +1,12 @@
 """A conversation that keeps its cache between turns."""
 
 from collections.abc import Collection, Iterator
+from functools import partial
 from typing import TYPE_CHECKING
 
 from .drafts import Drafter
 from .generation import Generation
+from .generation_settings import NO_SETTINGS, GenerationSettings
 from .sampling import GREEDY, Sampler
 from .text import Tokenizer
 
@@ -24,9 +26,12 @@ class Chat:
         raw: bool,
         sampler: Sampler = GREEDY,
         drafter: Drafter | None = None,
+        settings: GenerationSettings = NO_SETTINGS,
+        positions: int | None = None,
     ) -> None:
         self._session, self._text, self._raw, self._drafter = session, text, raw, drafter
         self._end_tokens, self._max_tokens, self._sampler = end_tokens, max_tokens, sampler
+        self._settings, self._positions = settings, positions
         self._turns: list[str] = []  # the user's and the model's, alternately
         self.generation: Generation | None = None  # of the latest turn
 
@@ -34,6 +39,7 @@ class Chat:
         """The answer's text as it comes. A prompt that is refused stays out of the conversation."""
         # All is encoded again, because a template may change how it shows earlier turns.
         tokens = self._text.encode(prompt, chat=not self._raw, earlier=self._turns)
+        stops = self._settings.stop_strings
         self.generation = Generation(
             self._session,
             tokens,
@@ -42,6 +48,9 @@ class Chat:
             self.generation,
             self._sampler,
             self._drafter,
+            settings=self._settings,
+            positions=self._positions,
+            is_complete=partial(self._text.completes, stops) if stops else None,
         )
         self._turns += [prompt, ""]
         return self._recorded(self._text.stream(self.generation, tokens))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Protocol
 import numpy as np
 
 from .cache import PREFILL_CHUNK, KVCache
-from .sampling import Sampler
+from .sampling import GREEDY, Sampler
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession
@@ -56,7 +56,7 @@ class DraftModel:
 
     def read(self, prompt: list[int]) -> None:
         self._foreseen = []
-        self._follow(prompt, 1, Sampler())
+        self._follow(prompt, 1, GREEDY)
 
     def propose(self, sequence: list[int], most: int, sampler: Sampler) -> list[int]:
         if self._foreseen:
@@ -68,7 +68,7 @@ class DraftModel:
 
     def _follow(self, sequence: list[int], count: int, sampler: Sampler) -> list[int]:
         cache = self._cache
-        if positions := cache.layout.positions:
+        if positions := cache.layout.longest:
             count = min(count, positions - len(sequence) + 1)
         if count < 1:
             return []
@@ -79,8 +79,7 @@ class DraftModel:
         self._held = sequence[:kept]
         # Models that share a tokenizer may pad their vocabularies to different sizes.
         new = np.minimum([sequence[kept:]], cache.vocabulary - 1)
-        chunk = cache.fixed_tokens or PREFILL_CHUNK
-        *earlier, last = np.hsplit(new, range(chunk, new.size, chunk))
+        *earlier, last = np.hsplit(new, range(PREFILL_CHUNK, new.size, PREFILL_CHUNK))
         for ids in earlier:
             cache.sample(ids)
         draft: list[int] = cache.sample(last, count, sampler)[0].tolist()

@@ -2,20 +2,32 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from .. import devices, drafts, inspection, sessions, store, timing
+from .. import devices, drafts, inspection, sessions, timing
+from ..cache import KVCache
 from ..chat import Chat
 from ..configs import end_tokens
 from ..generation import Generation
+from ..generation_settings import GenerationSettings
 from ..graph_passes import Error
 from ..markov_head import MarkovHead
 from ..sampling import Sampler
+from ..settings import position_limit
 from ..terminal import note, progress
 from ..text import Tokenizer, companions_folder
-from .options import CacheOption, DeviceOption, DtypeOption, MaxKlOption, ModelArgument, source_of
+from .options import (
+    CacheOption,
+    DeviceOption,
+    DtypeOption,
+    MaxKlOption,
+    ModelArgument,
+    RevisionOption,
+    source_of,
+    stored_rewrite,
+)
 
 
 def generate(
@@ -29,12 +41,19 @@ def generate(
     dtype: DtypeOption = None,
     kv_cache: CacheOption = None,
     max_kl: MaxKlOption = None,
+    revision: RevisionOption = None,
     tokenizer: Annotated[
         Path | None, typer.Option(help="The folder of tokenizer.json, if not the model's.")
     ] = None,
     temperature: Annotated[float, typer.Option(help="0 takes the likeliest token.")] = 0,
-    top_k: Annotated[int, typer.Option(help="Draw from this many tokens; 0 is all.")] = 0,
-    top_p: Annotated[float, typer.Option(help="Draw from this much probability.")] = 1,
+    top_k: Annotated[
+        int | None,
+        typer.Option(help="Draw from this many tokens; 0 is all. By default, as the model says."),
+    ] = None,
+    top_p: Annotated[
+        float | None,
+        typer.Option(help="Draw from this much probability. By default, as the model says."),
+    ] = None,
     seed: Annotated[int | None, typer.Option(help="Makes the draws repeatable.")] = None,
     draft: Annotated[
         str | None,
@@ -42,11 +61,13 @@ def generate(
     ] = None,
 ) -> None:
     """Answer a prompt, or chat."""
-    sampler = Sampler(temperature, top_k, top_p, seed)
-    if not temperature and (top_k or top_p < 1):
+    limits: dict[str, Any] = {"top_k": top_k, "top_p": top_p}
+    limits = {name: value for name, value in limits.items() if value is not None}
+    Sampler(temperature, seed=seed, **limits)  # a wrong option shows before a long export
+    if not temperature and (top_k or limits.get("top_p", 1) < 1):
         raise Error("--top-k and --top-p need a --temperature above 0")
     chosen = devices.choose(device)
-    source, dtype = source_of(model, chosen, dtype)
+    source, dtype = source_of(model, chosen, dtype, revision)
     configs = companions_folder(source)
     text = Tokenizer(tokenizer or configs)
     if not raw and not text.has_chat_template:
@@ -54,37 +75,49 @@ def generate(
         raw = True
     text.encode(prompt or "", chat=not raw)  # a broken template shows before a long load
     ends = end_tokens(configs) or text.end_tokens
-    drafter = None if draft is None else _drafter(draft, source, chosen, text)
+    settings = GenerationSettings.read(configs, tokenizer or configs, samples=temperature > 0)
+    least = 1e-30  # transformers takes a top_p of 0, for the likeliest token
+    limits = {"top_k": settings.top_k, "top_p": settings.top_p or least} | limits
+    sampler = Sampler(temperature, seed=seed, **limits)
+    drafter = None if draft is None else _drafter(draft, source, chosen, text, bool(tokenizer))
     options = None if draft in (None, "lookup") else timing.turn_taking_options()
 
-    path = store.rewritten(
-        source, dtype and dtype.value, progress, kv_cache and kv_cache.value, max_kl
-    )
+    path = stored_rewrite(source, dtype, kv_cache, max_kl)
     with progress("Loading the model"):
-        session = sessions.session(path, chosen.id, options, samples=True)
+        session = sessions.session(
+            path, chosen.id, options, "host" if settings.need_logits else True
+        )
     if chosen is devices.CPU:
         note("Device: cpu")
     else:
         summary = inspection.describe_cpu_nodes(sessions.cpu_nodes(session))
         note(f"Device: {chosen.id} ({chosen.name}), {summary}")
 
-    chat = Chat(session, text, ends, max_tokens, raw, sampler, drafter)
+    positions = position_limit(configs, KVCache(session, capacity=1).vocabulary)
+    chat = Chat(session, text, ends, max_tokens, raw, sampler, drafter, settings, positions)
     if prompt is None:
         _converse(chat)
     else:
         _answer(chat, prompt)
 
 
-def _drafter(draft: str, model: Path, device: devices.Device, text: Tokenizer) -> drafts.Drafter:
+def _drafter(
+    draft: str, model: Path, device: devices.Device, text: Tokenizer, is_shared: bool
+) -> drafts.Drafter:
+    """If the tokenizer `is_shared`, as with --tokenizer, a draft model needs none of its own."""
     if draft == "lookup":
         return drafts.Lookup()
     if draft == "markov":
         return MarkovHead(model.parent, device.id, timing.turn_taking_options())
     source, dtype = source_of(draft, device, None)
     folder = companions_folder(source)
-    if not (folder / "tokenizer.json").is_file() or not text.has_tokens_of(Tokenizer(folder)):
-        raise Error(f"{folder}: a draft model needs a tokenizer.json with the model's own tokens")
-    path = store.rewritten(source, dtype and dtype.value, progress, None)
+    has_own = (folder / "tokenizer.json").is_file()
+    if not (text.has_tokens_of(Tokenizer(folder)) if has_own else is_shared):
+        raise Error(
+            f"{folder}: a draft model needs a tokenizer.json with the model's own tokens, "
+            "or none and --tokenizer"
+        )
+    path = stored_rewrite(source, dtype)
     with progress("Loading the draft model"):
         options = timing.turn_taking_options()
         return drafts.DraftModel(sessions.session(path, device.id, options, samples=True))
