@@ -202,6 +202,12 @@ def test_an_original_is_rewritten_as_asked(options, size):
     assert torch.equal(model(**PROMPT).logits, expected)
 
 
+@pytest.mark.usefixtures("store_root")
+def test_the_limit_on_an_fp8_caches_damage():
+    with pytest.raises(kvfuse.Error, match="changes this model too much"):
+        ORTModelForCausalLM.from_pretrained(export("optimum"), kv_cache="fp8", max_kl=0)
+
+
 def test_what_it_cannot_honour_is_refused(ours, rewritten):
     model, cache, one = ours(), InPlaceCache(), torch.tensor([[5]])
     model(**PROMPT, past_key_values=cache)
