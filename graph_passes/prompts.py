@@ -71,7 +71,9 @@ def _inputs(probes: Probes, node: ir.Node) -> list[ir.Value | None]:
 
     def is_empty(value: ir.Value) -> bool:
         shapes = probes.shapes(value)
-        return shapes is not None and not any(shape[attribute(node, "axis")] for shape in shapes)
+        if shapes is None or not probes.is_regular(value):
+            return False
+        return not any(shape[attribute(node, "axis")] for shape in shapes)
 
     return [value for value in node.inputs if value is not None and not is_empty(value)]
 

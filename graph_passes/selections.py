@@ -5,7 +5,6 @@ import onnx_ir as ir
 
 from .editor import Editor
 from .graph import Array, attribute, is_constant, is_op, is_unread, operand
-from .moves import fixed_integers
 from .ops import POINTWISE, PROJECT
 from .projections import ROW_WISE, changed_project, whole_project
 from .weights import taken
@@ -50,10 +49,10 @@ def _columns(editor: Editor, node: ir.Node) -> list[Array] | None:
         return None
     source = operand(node, 0)
     shapes, width = editor.probes.shapes(source), editor.probes.width(source)
-    if shapes is None or width is None:
+    if shapes is None or width is None or not all(map(editor.probes.is_regular, node.outputs)):
         return None
     axis, every = attribute(node, "axis", 0), np.arange(width)
-    given = [fixed_integers(editor, value) for value in node.inputs[1:] if value is not None]
+    given = [editor.probes.fixed(value) for value in node.inputs[1:] if value is not None]
     settings = [array for array in given if array is not None]
     if len(settings) < len(node.inputs) - 1:
         return None

@@ -150,7 +150,7 @@ class Step:
         if value.shape is None:
             return Fact(value.dtype)
         dims = [
-            _first(_declared(value, axis), guess, self._symbols.get(str(size)))
+            _declared(value, axis) or (self._symbols.get(str(size)) if guess is None else guess)
             for (axis, size), guess in zip(
                 enumerate(value.shape), chain(guesses, repeat(None)), strict=False
             )
@@ -199,14 +199,10 @@ def _symbol(value: ir.Value, axis: int) -> str:
     return "" if isinstance(size, int) or str(size).isdecimal() else size.value or ""
 
 
-def _first(*sizes: int | None) -> int | None:
-    return next((size for size in sizes if size is not None), None)
-
-
 def _is_weight(value: ir.Value) -> bool:
     """Whether an input is a matrix of floats, or is what some product multiplies by."""
     is_factor = any(index and "MatMul" in node.op_type for node, index in value.uses())
-    return is_factor or (_rank(value) == 2 and value.dtype in FLOAT_TYPES)
+    return (is_factor and _rank(value) < 4) or (_rank(value) == 2 and value.dtype in FLOAT_TYPES)
 
 
 def _is_per_row(value: ir.Value, batch: int) -> bool:

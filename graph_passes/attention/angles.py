@@ -43,7 +43,8 @@ def widen_angles(editor: Editor) -> None:
         if any(map(_is_short_vector, upstream([angles], lambda v: bool(producer(v, "Shape"))))):
             waves = editor.copy(node, [wide(angles)], _FLOAT)
             editor.substitute(node.outputs[0], editor.cast(waves, dtype))
-    editor.tidy()
+    if wide.cache_info().currsize:
+        editor.tidy()
 
 
 def _is_short_vector(value: ir.Value) -> bool:

@@ -111,7 +111,8 @@ def _packed_operand(editor: Editor, rows: ir.Value, size: int) -> Operand:
         return Operand(Heads(rows))
     source, shape, weight = operand(split, 0), *(probes.fixed(operand(n, 1)) for n in (split, norm))
     is_same = len(source.shape or ()) == 2 and editor.dtype(source) == editor.dtype(rows)
-    if not is_same or (probes.width(source) or 0) != probes.width(rows):
+    is_irregular = probes.shapes(rows) is not None and not probes.is_regular(rows)
+    if not is_same or is_irregular or (probes.width(source) or 0) != probes.width(rows):
         return Operand(Heads(rows))
     if shape is None or shape[-1] != size or weight is None or weight.shape != (size,):
         return Operand(Heads(rows))

@@ -8,9 +8,10 @@ from ..graph import FLOAT_TYPES, attribute, is_op, operand, optional, producer, 
 
 def gather_softmaxes(editor: Editor) -> None:
     """exp(x - max(x)) / sum(exp(x - max(x))) becomes Softmax(x) again."""
-    for node in [node for node in editor.graph if is_op(node, "Div")]:
+    divisions = [n for n in editor.graph if is_op(n, "Div") and producer(n.inputs[0], "Exp")]
+    for node in divisions:
         weights = operand(node, 0)
-        power = producer(weights, "Exp")
+        power = weights.producer()
         shift = power and producer(operand(power, 0), "Sub")
         if shift is None:
             continue
@@ -20,7 +21,8 @@ def gather_softmaxes(editor: Editor) -> None:
             softmax = editor.standard("Softmax", editor.dtype(scores), scores, axis=axis)
             editor.replace(node.outputs[0], softmax)
             _test_for_nan_directly(softmax)
-    editor.tidy()
+    if divisions:
+        editor.tidy()
 
 
 def _test_for_nan_directly(weights: ir.Value) -> None:

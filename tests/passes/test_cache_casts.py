@@ -14,7 +14,7 @@ from tests.forms.test_group_query import GroupQuery
 from tests.forms.test_merged import TWO_LAYERS, Merged, without_past
 from tests.ops.graphs import TYPES, assert_close, open_session
 
-from .in_place import Fused, adder, edited, to_float16
+from .in_place import Fused, adder, edited, saved_by_ort, to_float16
 
 pytestmark = pytest.mark.filterwarnings("ignore:the float32 number")
 
@@ -46,6 +46,13 @@ def test_orts_converter_on_a_gpu(exporter, gpu, tmp_path):
 def test_an_op_that_the_converter_leaves_in_float32(exporter, op_type, tmp_path):
     model = Fused(_converted(exporter, tmp_path, op_block_list=[op_type])).check(tolerance=FP16)
     assert model.leftovers == set()
+
+
+@pytest.mark.parametrize("exporter", ["optimum", "dynamo18"])
+def test_a_converted_model_that_ort_has_saved(exporter, tmp_path):
+    """It casts around each op that has no fp16 kernel, and spells Softmax out."""
+    model = Fused(saved_by_ort(_converted(exporter, tmp_path), tmp_path / "saved.onnx"))
+    assert not model.check(tolerance=FP16).leftovers & {"Exp", "Softmax", "IsNaN"}
 
 
 def _with_caches_in(dtype, graph):
@@ -184,3 +191,11 @@ def test_rounded_angles_are_right_far_out(tmp_path):
         s.run(["logits"], feeds) for s in (open_session(model.path, "cpu"), twin)
     )
     assert_close(found, expected, FP16)
+
+
+def test_rounding_that_a_float32_model_asks_for_stays(tmp_path):
+    def angles(d):
+        return d.cast(d.cast(Decoder.angles.func(d), "BFLOAT16"), "FLOAT")
+
+    model = Fused(Decoder.but(angles=angles)().save(tmp_path / "model.onnx"))
+    assert "Cos" in model.check().leftovers
