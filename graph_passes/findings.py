@@ -14,7 +14,7 @@ import numpy as np
 import onnx_ir as ir
 
 from .editor import Editor
-from .errors import Declined
+from .errors import Declined, Error
 from .graph import is_op, producer, upstream
 from .ops import ATTENTION, DOMAIN, LOCATE, ROTARY_ANGLES, ROTARY_LOOKUP
 from .probe import Probe, Probes
@@ -25,6 +25,8 @@ FINDINGS_KEY = "kvfuse.findings"
 
 _LENGTHS = [2**power for power in range(22)]
 _LONGEST_PROMPT = 512  # its mask may be evaluated on the way
+_LEFT_PADDING = 2  # of a probe's second row
+_HIDDEN = -1000
 # These make positions or shapes of a length, and do not hand it on as a number.
 _TAKE_LENGTHS = (
     *("Add", "Sub", "Range", "Slice", "Split"),
@@ -37,11 +39,16 @@ class Findings:
     refusal: str | None = None  # why the first layer that did not fuse was left
     changes_above: int | None = None  # the length above which a token's rotation is another one
     changes_once: bool = False  # whether it is the same at all greater lengths
-    counts_slots: bool = False  # whether something takes one row's slots for every row's positions
+    counts_slots: bool = False  # whether something takes slots, padding and all, for positions
 
     @classmethod
     def read(cls, metadata: dict[str, str]) -> "Findings":
-        return cls(**json.loads(metadata.get(FINDINGS_KEY, "{}")))
+        try:
+            return cls(**json.loads(metadata.get(FINDINGS_KEY, "{}")))
+        except (ValueError, TypeError) as error:
+            raise Error(
+                f"the model's {FINDINGS_KEY} is unreadable; rewrite the original"
+            ) from error
 
 
 def record_findings(editor: Editor) -> None:
@@ -53,7 +60,11 @@ def record_findings(editor: Editor) -> None:
     if findings.refusal is None:
         sides = list(dict.fromkeys(_side_inputs(editor)))
         change = _first_change(probes, list(_step_wide(probes, sides)))
-        findings = Findings(None, *change, any(_counts_slots(probes, side) for side in sides))
+        biases = {ATTENTION.input(node, "bias") for node in editor.nodes(ATTENTION)}
+        counts_slots = any(_counts_slots(probes, side) for side in sides) or any(
+            _counts_padding(probes, bias) for bias in filter(None, biases)
+        )
+        findings = Findings(None, *change, counts_slots)
     if findings != Findings():
         metadata[FINDINGS_KEY] = json.dumps(asdict(findings))
 
@@ -153,3 +164,27 @@ def _counts_slots(probes: Probes, side: ir.Value) -> bool:
         return False
     early, late = (_bytes(probes.at_position(position), side) for position in (1, 2))
     return early != late
+
+
+def _counts_padding(probes: Probes, bias: ir.Value) -> bool:
+    """Whether left padding changes how a row's keys are weighted, as chunks of slots would."""
+    if probes.is_activation(bias) or probes.interface.named(POSITIONS, 2) in probes.behind([bias]):
+        return False
+    pasts = {10}
+    with suppress(Declined):
+        pasts |= {limit + 2 * _LEFT_PADDING for limit in probes.thresholds([bias])}
+    for past in pasts:
+        padded = probes.at(Sizes(2, 3, past))
+        alone = probes.at(Sizes(1, 3, past - _LEFT_PADDING), in_order=True)
+        first, second = padded[bias].array, alone[bias].array
+        if first is None or second is None or padded.sizes.batch != 2:
+            continue
+        first, second = first[-1, ..., _LEFT_PADDING:], second[0]
+        if first.shape == second.shape:
+            ours, theirs = (np.maximum(x.astype(np.float64), -1e30) for x in (first, second))
+            ours, theirs = (
+                np.maximum(x - x.max(-1, keepdims=True), _HIDDEN) for x in (ours, theirs)
+            )
+            if not np.allclose(ours, theirs, rtol=0.02, atol=0.02):
+                return True
+    return False

@@ -34,8 +34,8 @@ class Sampler:
             raise Error(f"top_p must be above 0 and at most 1, not {top_p!r}")
         if seed is not None and (not isinstance(seed, Integral) or seed < 0):
             raise Error(f"seed must be a whole number, 0 or more, not {seed!r}")
-        self.seed = seed
-        self._key = None if seed is None else _key_of(int(seed))
+        self.seed: int | None = seed
+        self._key: NDArray[Any] | None = None if seed is None else _key_of(int(seed))
         temperature = temperature if temperature > _LOWEST_TEMPERATURE else 0
         self.settings: NDArray[np.float32] = np.array(
             [min(temperature, _HIGHEST_TEMPERATURE), min(top_k, _MOST_TOP_K), top_p], np.float32

@@ -12,6 +12,7 @@ import kvfuse
 from kvfuse import timing
 from kvfuse.cache import logits as logit_moves
 from kvfuse.cache.ancestry import Ancestry
+from kvfuse.slots import empty_slots
 from tests.forms.decoders import Decoder
 
 from . import stock
@@ -111,7 +112,7 @@ def test_an_overflow_of_fp16_is_an_error(tmp_path, device):
 @pytest.mark.parametrize("dtype", [np.float16, np.float32])
 def test_which_logits_are_sound(dtype):
     logits = np.array([[[0, x] for x in (65504, -65504, -np.inf, np.inf, np.nan, -np.nan)]], dtype)
-    assert logit_moves.are_sound(logits, axis=2).tolist() == [[True] * 3 + [False] * 3]
+    assert list(map(logit_moves.are_sound, logits[0])) == [True] * 3 + [False] * 3
 
 
 @pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
@@ -145,6 +146,18 @@ def test_logits_are_held_once(rewritten, monkeypatch, dtype):
     assert peak < 1.2 * logits.nbytes
     alone = kvfuse.KVCache(session, 1, 300).step(ids[None, 3, mask[3] == 1])[0]
     np.testing.assert_allclose(logits[3, mask[3] == 1], alone, atol=0.1 if dtype else 1e-4)
+
+
+@pytest.mark.parametrize("padding", ["anywhere", "right"])
+@pytest.mark.parametrize("seed", range(10))
+def test_logits_move_to_their_tokens_in_place(monkeypatch, padding, seed):
+    monkeypatch.setattr(logit_moves, "_BLOCK", 2)
+    random = np.random.default_rng(seed)
+    ids, real = np.arange(1, 22).reshape(3, 7), random.random((3, 7)) < random.random((3, 1))
+    step = empty_slots(padding, 3).plan(ids, real)
+    values = np.resize(step.input_ids, (3, 7, 1))
+    logit_moves.spread(values, step, real)
+    np.testing.assert_array_equal(values[..., 0], ids * real)
 
 
 def test_logits_that_cannot_be_allocated(opened, monkeypatch):

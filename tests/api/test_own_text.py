@@ -221,6 +221,22 @@ def test_a_gain_by_slots_does_not_count_a_neighbours_tokens(tmp_path, monkeypatc
     server.step([1, 1])
 
 
+def test_chunks_of_slots_do_not_count_a_neighbours_tokens(tmp_path, monkeypatch):
+    def visible(d):
+        is_same = d.op("Equal", d.op("Div", d.queries, 20), d.op("Div", d.keys, 20))
+        return d.op("And", Decoder.visible.func(d), is_same)
+
+    server = _served(Decoder.but(visible=visible), tmp_path, monkeypatch, 2)
+    server.step([25, 9])
+    server.step([1, 1])
+
+
+def test_alibi_keeps_its_rows_in_one_run(opened):
+    server = Server(opened(family="bloom"), 2, 16, "optimum", "bloom")
+    assert not server.cache.layout.mixes_rows
+    server.step([9, 2])
+
+
 def test_dynamic_quantisation_takes_no_scale_from_other_rows(tmp_path):
     quantize_dynamic(export("optimum") / "model.onnx", tmp_path / "int8.onnx")
     kvfuse.rewrite(tmp_path / "int8.onnx", tmp_path / "fused.onnx")

@@ -20,7 +20,7 @@ def at_once(rows: Rows, request: Request, tokens: NDArray[Any], real: Flags | No
     return _step(rows, request, tokens, real)
 
 
-def for_each(rows: Rows, request: Request, tokens: NDArray[Any], real: None) -> Result:
+def for_each(rows: Rows, request: Request, tokens: NDArray[Any], real: Flags | None) -> Result:
     """No token's result depends on the tokens after it."""
     signature, count = rows.runner.signature, tokens.shape[1]
     if signature.fixed_tokens == 1 or signature.last_only or rows.runner.layout.mixes_rows:
@@ -35,15 +35,15 @@ def for_last(rows: Rows, request: Request, tokens: NDArray[Any], real: Flags | N
     """The tokens before each row's last only fill the cache, in steps of a bounded size."""
     last, chunk = tokens.shape[1] - 1, rows.runner.chunk
     cuts = [*range(last % chunk or chunk, last + 1, chunk)]
-    *earlier, (_, *final) = _pieces(rows, tokens, real, cuts)
+    *earlier, (_, final, final_mask) = _pieces(rows, tokens, real, cuts)
     for _, part, mask in earlier:
         if mask is None or mask.any():
             _step(rows, rows.runner.filling, part, mask)
-    return _step(rows, request, *final)
+    return _step(rows, request, final, final_mask)
 
 
 def with_draws(
-    rows: Rows, request: Request, tokens: NDArray[Any], real: None, runs_ahead: bool
+    rows: Rows, request: Request, tokens: NDArray[Any], real: Flags | None, runs_ahead: bool
 ) -> Result:
     """Each drawn token but the last is fed in its turn."""
     left, drawn = request.steps, []
@@ -68,6 +68,9 @@ def _in_pieces(
 ) -> Result:
     whole = rows.runner.result(request, len(tokens), tokens.shape[1])
     for places, part, mask in _pieces(rows, tokens, real, cuts):
+        if mask is not None and not mask.any():  # it would leave a gap in slots that rows share
+            whole.values[places] = 0
+            continue
         values, states = _step(rows, request, part, mask)
         whole.values[places if request.each else ...] = values
         if whole.states is not None:

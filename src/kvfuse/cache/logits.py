@@ -37,10 +37,16 @@ def spread(values: NDArray[Any], step: Step, real: Flags) -> None:
     values[~real] = 0
 
 
-def are_sound(logits: NDArray[Any], axis: int | None = None) -> Any:
+def are_sound(logits: NDArray[Any]) -> bool:
     """Whether none is NaN or +inf. A model may rule a token out with -inf."""
-    if logits.dtype != np.float16:
-        return logits.max(axis) < math.inf
+    if logits.itemsize > 2:
+        return _highest(logits) < math.inf
     # NumPy compares float16s one at a time, and their bits many at a time.
-    is_below = logits.view(np.int16).max(axis) < _FP16_INFINITY
-    return is_below & (logits.view(np.uint16).max(axis) <= _FP16_MINUS_INFINITY)
+    is_below = _highest(logits.view(np.int16)) < _FP16_INFINITY
+    return is_below and _highest(logits.view(np.uint16)) <= _FP16_MINUS_INFINITY
+
+
+def _highest(values: NDArray[Any]) -> float:
+    """NaN if there is one. `max` costs some microseconds more."""
+    highest: float = values.item(values.argmax())
+    return highest

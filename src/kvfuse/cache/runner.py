@@ -127,9 +127,13 @@ class Runner:
             for array in (values if request.each else None, states):
                 if array is not None:
                     logits.spread(array, step, real)
-        if not (values.min() >= 0 if request.sampler else logits.are_sound(values)):
-            is_sound = values >= 0 if request.sampler else logits.are_sound(values, axis=2)
-            self._check_real_tokens(is_sound, real)
+        are_sound = _are_drawn if request.sampler else logits.are_sound
+        if are_sound(values):
+            return
+        places = () if real is None else np.argwhere(real[:, -values.shape[1] :])
+        if real is None or not all(are_sound(values[row, at : at + 1]) for row, at in places):
+            remedy = "; if the model overflows fp16, rewrite its float32 original with --dtype bf16"
+            raise Error(f"the logits are not finite{remedy if self.layout.has_fp16 else ''}")
 
     def _bind(self, binding: Any, name: str, value: NDArray[Any]) -> None:
         """The caller keeps `value` alive.
@@ -162,13 +166,6 @@ class Runner:
         elif len(signature.logits.shape) == 2:
             shape = batch, self.vocabulary
         return signature.logits.name, self._logit_type, shape
-
-    def _check_real_tokens(self, is_sound: Flags, real: Flags | None) -> None:
-        if real is not None:
-            is_sound = is_sound | ~real[:, -is_sound.shape[1] :]
-        if not is_sound.all():
-            remedy = "; if the model overflows fp16, rewrite its float32 original with --dtype bf16"
-            raise Error(f"the logits are not finite{remedy if self.layout.has_fp16 else ''}")
 
     def _check_model(self) -> None:
         layout, signature = self.layout, self.signature
@@ -203,6 +200,11 @@ class Runner:
                 "each step; call the session's `run` as for the original"
             )
         return others
+
+
+def _are_drawn(tokens: Integers) -> bool:
+    """Sample gives -1 for logits that are not finite."""
+    return tokens.item(tokens.argmin()) >= 0
 
 
 def _fixed_width(tensor: Tensor, what: str) -> int:
