@@ -68,7 +68,7 @@ def restore_cache_casts(graph: ir.Graph, lifted: LiftedCasts, report: Report) ->
 
 
 def _lift_past(past: ir.Value) -> list[_Cast]:
-    casts = []
+    casts: list[_Cast] = []
     while True:
         readers = _readers(past)
         targets = {attribute(node, "to") if is_op(node, "Cast") else None for node in readers}
