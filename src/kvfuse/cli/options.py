@@ -76,8 +76,8 @@ def stored_rewrite(
     """The rewritten form of `source`, from the store. What a new one loses is shown."""
 
     def show_damage(report: Report) -> None:
-        if damage := getattr(report, "damage", None):
-            note(str(damage))
+        if report.damage:
+            note(str(report.damage))
 
     return store.rewritten(
         source, dtype and dtype.value, writing, kv_cache and kv_cache.value, max_kl, show_damage
