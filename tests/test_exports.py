@@ -11,7 +11,7 @@ from models.exports import CONCAT_EXPORTERS, EXPORTERS, export
 CONVERSIONS = [("optimum", "fp16"), ("dynamo23", "bf16"), ("genai-fp32", "bf16")]
 VARIANTS = [*((exporter, None) for exporter in EXPORTERS), *CONVERSIONS]
 FLOAT32 = (*CONCAT_EXPORTERS, "genai-fp32")
-STAGES = ("prompt", "decode", "second turn", "padded batch")
+STAGES = ("prompt", "decode", "second turn", "padded batch", "far position")
 MODES = ("copying", "in place", "no library")
 
 
@@ -32,11 +32,12 @@ def test_logits_match_the_originals(rewritten, exporter, dtype, device):
     result = kvfuse.verify(export(exporter), rewritten(exporter, dtype), device)
     assert result.passed, str(result)
     ran = {(check.mode, check.stage) for check in result.checks}
-    assert ran == {(mode, stage) for mode in MODES for stage in STAGES}
+    modes = (*MODES, "unrounded") if exporter == "genai-int4-cpu" else MODES
+    assert ran == {(mode, stage) for mode in modes for stage in STAGES}
     if exporter in FLOAT32 and dtype is None:
         assert result.worst() < 1e-4
     else:
-        # A yardstick gone wrong would excuse anything. int4-cpu rounds activations to int8.
+        # A reference gone wrong would excuse anything. int4-cpu rounds activations to int8.
         most = 0.1 if exporter == "genai-int4-cpu" else 0.05 if dtype == "bf16" else 0.01
         assert result.worst() <= 2 * result.own_error < 2 * most
 

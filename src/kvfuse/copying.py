@@ -1,6 +1,8 @@
 """Running a decoder as its exporter meant it to be run: each present is the next step's past."""
 
 import ctypes
+import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,7 +13,7 @@ from . import runtime
 from .graph_passes import Error
 from .graph_passes.layout import Layout
 from .signature import Signature, Tensor
-from .slots import Flags, Integers, Step, empty_slots
+from .slots import Flags, Step, empty_slots
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession
@@ -31,48 +33,59 @@ class CopyingCache:
         self, session: "InferenceSession", layout: Layout, batch: int = 1, capacity: int = 64
     ) -> None:
         self._session = session
-        self._signature = signature = Signature(session)
-        self._presents = signature.presents(layout)
-        self._slots = empty_slots(padding_of(signature, layout), batch)
-        self.static_length = _static_length(signature, self._presents, capacity)
-        self._values = {
-            tensor.name: _made_up(tensor, batch) for tensor in signature.other_inputs(layout)
-        }
+        self.signature = signature = Signature(session)
+        self.presents = signature.presents(layout)
+        self.slots = empty_slots(padding_of(signature, layout), batch)
+        self.static_length = _static_length(signature, layout, capacity)
+        self.fixed_length = _static_length(signature, layout, 0) or None
+        self._others = further_inputs(signature, layout)
         sizes = {cache.past: (cache.heads, cache.head_size) for cache in layout.caches}
-        for name in self._presents:
+        # Replaced, never changed, so that a shallow copy is a cache of its own.
+        self.pasts: dict[str, Any] = {}
+        for name in self.presents:
             # genai leaves the head size open, and then all layers have the same one.
             heads, head_size = sizes.get(name, next(iter(sizes.values()), (1, 1)))
             shape = batch, heads, self.static_length or 0, head_size
-            self._values[name] = _zeros(signature.inputs[name], shape)
+            self.pasts[name] = _zeros(signature.inputs[name], shape)
 
-    def step(self, input_ids: Integers, real: Flags | None = None) -> NDArray[Any]:
-        ort = runtime.onnxruntime()
-        step = self._slots.plan(input_ids, real)
-        feed = self._signature.feed(step)
-        if mask := self._signature.step_inputs.get("attention_mask"):
-            feed[mask.name] = self._mask(step, mask)
-        values = {name: ort.OrtValue.ortvalue_from_numpy(array) for name, array in feed.items()}
-        outputs = [self._signature.logits.name, *self._presents.values()]
+    def step(self, tokens: NDArray[Any], real: Flags | None = None) -> NDArray[Any]:
+        """`tokens` are ids or embeddings. A pruned head gives only the last slot's logits."""
+        step = self.slots.plan(tokens, real)
+        logits = self.run(step)
+        return logits if self.signature.last_only else step.as_given(logits)
+
+    def run(self, step: Step) -> NDArray[Any]:
+        """The logits as the model gives them, padding included."""
+        outputs = [self.signature.logits.name, *self.presents.values()]
         try:
             logits, *presents = self._session.run_with_ort_values(
-                outputs, self._values | values, runtime.run_options()
+                outputs, self.pasts | self.feed(step), runtime.run_options()
             )
         except Exception as error:  # ORT's exceptions share no narrower base
             raise Error(runtime.cause(error)) from error
-        self._values.update(zip(self._presents, presents, strict=True))
-        self._slots = step.after
-        return step.as_given(_array(logits))
+        self.pasts = dict(zip(self.presents, presents, strict=True))
+        self.slots = step.after
+        array = view_of(logits).copy()
+        return array[:, None] if array.ndim == 2 else array
+
+    def feed(self, step: Step) -> dict[str, Any]:
+        """Every input but the pasts."""
+        signature = self.signature
+        feed = signature.feed(step) | made_up_inputs(signature, self._others, step.input_ids.shape)
+        if mask := signature.step_inputs.get("attention_mask"):
+            feed[mask.name] = self._mask(step, mask)
+        return {name: to_value(array) for name, array in feed.items()}
 
     def contents(self, past: str) -> NDArray[Any]:
         """What the next step would be given as this input."""
-        return _array(self._values[past])
+        return view_of(self.pasts[past]).copy()
 
     def _mask(self, step: Step, tensor: Tensor) -> NDArray[Any]:
         width, dtype = self.static_length or step.total, tensor.type.numpy()
         if step.total > width:
             raise Error(f"its static cache has {width} slots, and {step.total} are needed")
         mask = np.pad(step.attention_mask, [(0, 0), (0, width - step.total)])
-        if not self._signature.has_full_mask:
+        if not self.signature.has_full_mask:
             return mask.astype(dtype)
         keys, queries = np.arange(width), np.arange(step.past, step.total)[:, None]
         seen = (mask[:, None, None] == 1) & (keys < queries) | (keys == queries)
@@ -87,8 +100,9 @@ def padding_of(signature: Signature, layout: Layout) -> str:
     return layout.padding if is_counted else "anywhere"
 
 
-def _static_length(signature: Signature, presents: dict[str, str], capacity: int) -> int | None:
-    """The length of a cache that does not grow."""
+def _static_length(signature: Signature, layout: Layout, capacity: int) -> int | None:
+    """The length of a cache that does not grow. Other state may have a fixed size too."""
+    presents = {cache.past: cache.present for cache in layout.caches} or signature.presents(layout)
     is_told_slots = signature.has_full_mask or "cache_position" in signature.step_inputs
     for name, present_name in presents.items():
         past, present = signature.inputs[name], signature.outputs[present_name]
@@ -102,33 +116,60 @@ def _zeros(tensor: Tensor, cache_shape: tuple[int, ...]) -> Any:
     """An empty cache, or the start of other state, such as a static cache's counter."""
     defaults = cache_shape if len(tensor.shape) == 4 else cache_shape[:1] * len(tensor.shape)
     shape = [size or default for size, default in zip(tensor.shape, defaults, strict=True)]
-    return _value(np.zeros(shape, tensor.type.numpy()), tensor.type)
+    return to_value(np.zeros(shape, tensor.type.numpy()))
 
 
-def _made_up(tensor: Tensor, batch: int) -> Any:
-    shape = [size or _MADE_UP_SIZE for size in tensor.shape]
-    is_batched = bool(shape) and tensor.shape[0] is None
-    row_shape = [1, *shape[1:]] if is_batched else shape
-    if tensor.name.endswith("mask"):
-        row = np.ones(row_shape)
+def further_inputs(signature: Signature, layout: Layout) -> list[Tensor]:
+    """With adapters that have a default: it is usually empty, and so would show nothing."""
+    defaults = (tensor for tensor in signature.defaults.values() if None in tensor.shape)
+    adapters = [each for each in defaults if each.type.is_floating_point() and len(each.shape) == 2]
+    return signature.other_inputs(layout) + adapters
+
+
+def made_up_inputs(
+    signature: Signature, tensors: Sequence[Tensor], step_shape: Sequence[int]
+) -> dict[str, NDArray[Any]]:
+    """Seeded values, which every row and token has alike."""
+    axes = signature.tokens.axes[:2]
+    sizes = {
+        axis: size for axis, size in zip(axes, step_shape, strict=False) if isinstance(axis, str)
+    }
+    return {tensor.name: _made_up(tensor, sizes, step_shape[0]) for tensor in tensors}
+
+
+def _made_up(tensor: Tensor, step_sizes: dict[str, int], batch: int) -> NDArray[Any]:
+    repeats = [step_sizes.get(str(axis)) for axis in tensor.axes]
+    is_mask = tensor.name.endswith("mask")
+    if tensor.shape[:1] == (None,) and (is_mask or len(tensor.shape) > 2):
+        repeats[0] = batch  # whatever the axis is called; a matrix is an adapter's weight
+    own = [1 if n else size or _MADE_UP_SIZE for n, size in zip(repeats, tensor.shape, strict=True)]
+    if is_mask:
+        values = np.ones(own)
     elif tensor.type.is_floating_point():
-        # Eighths are exact in every float type.
-        row = np.random.default_rng(list(tensor.name.encode())).integers(-8, 9, row_shape) / 8
+        # Eighths are exact in every float type, and a weight must not swamp what it is added to.
+        random = np.random.default_rng(list(tensor.name.encode()))
+        values = random.choice([-1, 1], own) * random.integers(1, 9, own) / 8
+        if len(own) == 2 and not any(repeats):
+            values /= 2 ** np.ceil(np.log2(own[0]) / 2)
+    elif any(repeats[1:]):
+        values = np.zeros(own)  # such as each token's type
     else:
         raise Error(f"kvfuse does not know what to feed the model's input {tensor.name}")
-    array = row.repeat(batch, axis=0) if is_batched else row
-    return _value(np.asarray(array, tensor.type.numpy()), tensor.type)
+    shape = [n or size for n, size in zip(repeats, own, strict=True)]
+    return np.array(np.broadcast_to(values, shape), tensor.type.numpy(), order="C")
 
 
 # ORT's own conversions know only NumPy's types: not bfloat16 or fp8.
-def _value(array: NDArray[Any], dtype: ir.DataType) -> Any:
+def to_value(array: NDArray[Any]) -> Any:
+    dtype = ir.DataType.from_numpy(array.dtype)
     value = runtime.onnxruntime().OrtValue.ortvalue_from_shape_and_type(array.shape, int(dtype))
-    if array.size:
-        ctypes.memmove(value.data_ptr(), array.ctypes.data, array.nbytes)
+    view_of(value)[...] = array
     return value
 
 
-def _array(value: Any) -> NDArray[Any]:
-    array = np.empty(value.shape(), ir.DataType(value.element_type()).numpy())
-    ctypes.memmove(array.ctypes.data, value.data_ptr(), array.nbytes)
-    return array
+def view_of(value: Any) -> NDArray[Any]:
+    """The memory of an OrtValue on the host, which must outlive it."""
+    dtype, shape = ir.DataType(value.element_type()).numpy(), value.shape()
+    if not (size := math.prod(shape) * dtype.itemsize):
+        return np.empty(shape, dtype)
+    return np.ndarray(shape, dtype, (ctypes.c_byte * size).from_address(value.data_ptr()))

@@ -7,7 +7,7 @@ import onnx_ir as ir
 import pytest
 
 import kvfuse
-from kvfuse import comparison
+from kvfuse.comparison import conversations
 from models.exports import export
 from models.seeded import write_llama
 
@@ -35,7 +35,7 @@ def test_a_match_as_text_and_as_json(command, rewritten):
     assert out.splitlines()[-1] == "The logits match: the relative error may be 1.0e-04."
     result = json.loads(command(*arguments, "--json").out)
     assert (result["passed"], result["device"], result["own_error"]) == (True, "cpu", None)
-    assert len(result["checks"]) == 12
+    assert len(result["checks"]) == 15
     assert all(check["passed"] and check["error"] < 1e-4 for check in result["checks"])
 
 
@@ -50,11 +50,13 @@ def test_a_wrong_scale_is_a_mismatch(command, rewritten, tmp_path, exporter, dty
 
 
 def test_it_says_which_stage_and_mode_went_wrong(rewritten, tmp_path):
-    """The window reaches only the kernel, and only the second turn is long enough to meet it."""
+    """The window reaches only the kernel, and the first turn is too short to meet it."""
     stock.edited(rewritten(), tmp_path, with_attention(window=25))
     result = kvfuse.verify(export("optimum"), tmp_path, "cpu")
-    assert failures(result) == {("copying", "second turn"), ("in place", "second turn")}
-    assert kvfuse.verify(export("optimum"), tmp_path, "cpu", prompt_tokens=3).passed
+    modes, stages = ("copying", "in place"), ("second turn", "far position")
+    assert failures(result) == {(mode, stage) for mode in modes for stage in stages}
+    result = kvfuse.verify(export("optimum"), tmp_path, "cpu", prompt_tokens=3)
+    assert failures(result) == {(mode, "far position") for mode in modes}
     assert kvfuse.verify(export("optimum"), tmp_path, "cpu", tolerance=10).passed
 
 
@@ -90,7 +92,7 @@ def test_logits_that_are_not_finite_still_give_valid_json(command, rewritten, tm
 
 
 def test_a_run_that_fails_is_a_mismatch(rewritten, monkeypatch):
-    monkeypatch.setattr(comparison, "_SPARE_SLOTS", -1)
+    monkeypatch.setattr(conversations, "SPARE_SLOTS", -1)
     result = kvfuse.verify(export("optimum"), rewritten(), "cpu")
     assert not result.passed
     assert "Failed to run in place: the cache is full" in str(result)
@@ -137,5 +139,4 @@ def test_a_model_that_gives_only_the_last_tokens_logits(tmp_path):
     kvfuse.rewrite(original, tmp_path / "out")
     result = kvfuse.verify(original, tmp_path / "out", "cpu")
     assert result.passed, str(result)
-    assert "steps of several tokens" in result.skipped
-    assert "prune_lm_head" in result.skipped["in place"]
+    assert result.skipped == {}

@@ -1,16 +1,39 @@
-"""The original model in other precisions: what `verify` measures rounding errors against."""
+"""Edits that make a model round more or less, to tell rounding from a wrong rewrite."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import onnx_ir as ir
 
-from .graph_passes.graph import attribute, optional
+from ..graph_passes.graph import attribute, optional, producer
 
 _FLOAT = ir.DataType.FLOAT
 _SHORT_FLOATS = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _TYPE_ATTRIBUTES = ("to", "dtype", "softmax_precision")
 _PRODUCTS = ("MatMul", "Gemm", "MatMulNBits")
+_SHAKEN_PRODUCTS = (*_PRODUCTS, "FusedMatMul", "GroupQueryAttention", "Attention", "Project")
+_FLOAT32_STEP = 2**-23
+_EIGHT_BIT_NOISE = 0.0375  # a sine of this size has the variance of a rounding to fp8
 _MOST_FREQUENCIES = 256  # a 16-bit export keeps its rotary frequencies in float32
+
+
+class Inserter:
+    """Adds nodes before `node`, or after it. Their names are unique in a subgraph too."""
+
+    def __init__(self, node: ir.Node, purpose: str, is_after: bool = False) -> None:
+        self._node, self._is_after, self._count = node, is_after, 0
+        self._prefix = f"{node.outputs[0].name}/{purpose}"
+
+    def __call__(self, op_type: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
+        self._count += 1
+        made = ir.Value(name=f"{self._prefix}.{self._count}")
+        node = ir.node(op_type, inputs, attributes, outputs=[made])
+        if self._is_after:
+            self._node.append(node)
+            self._node = node
+        else:
+            self._node.prepend(node)
+        return made
 
 
 def short_floats(model: ir.Model) -> set[ir.DataType]:
@@ -19,27 +42,12 @@ def short_floats(model: ir.Model) -> set[ir.DataType]:
     return {value.dtype for value in values if value.dtype in _SHORT_FLOATS}
 
 
-def is_exact(model: ir.Model) -> bool:
-    """Whether the model computes in float32. An accuracy level above 1 rounds activations."""
-    levels = (node.attributes.get("accuracy_level") for node in _nodes(model))
-    rounds = any(level and (level.value or 0) > 1 for level in levels)
-    return not (short_floats(model) or rounds or _dequantisers_scales(model))
-
-
-def _dequantisers_scales(model: ir.Model) -> set[ir.Value]:
-    """While they are constant, ORT makes a MatMulNBits that rounds activations."""
-    scales = (node.inputs[1] for node in model.graph if node.op_type == "DequantizeLinear")
-    return {v for v in scales if v is not None and v.is_initializer() and not v.is_graph_input()}
-
-
 def widen(model: ir.Model) -> None:
     """Makes the model compute in float32, with the same weights."""
-    model.graph.inputs.extend(_dequantisers_scales(model))
     for value in _initializers(model):
         if value.const_value is not None and value.const_value.dtype in _SHORT_FLOATS:
             value.const_value = _through(value.const_value, _FLOAT)
-    for node in _nodes(model):
-        node.attributes.pop("accuracy_level", None)
+    for node in all_nodes(model):
         for name, setting in list(node.attributes.items()):
             if name in _TYPE_ATTRIBUTES and setting.value in _SHORT_FLOATS:
                 node.attributes[name] = ir.AttrInt64(name, _FLOAT)
@@ -86,7 +94,7 @@ def round_to(model: ir.Model, dtype: ir.DataType) -> None:
         tensor = value.const_value
         if tensor is not None and tensor.dtype == _FLOAT and tensor.size > _MOST_FREQUENCIES:
             value.const_value = _through(tensor, dtype)
-    for node in list(_nodes(model)):
+    for node in list(all_nodes(model)):
         product = node.outputs[0]
         weights = [value for value in node.inputs if value is not None and value.is_initializer()]
         if node.op_type in _PRODUCTS and weights and node.graph is not None:
@@ -97,6 +105,55 @@ def round_to(model: ir.Model, dtype: ir.DataType) -> None:
             node.graph.insert_after(node, [down, up])
             for reader, index in readers:
                 reader.replace_input_with(index, up.outputs[0])
+
+
+def shake_float32(model: ir.Model) -> None:
+    """Moves products and rotary angles by as much as another order of operations would."""
+    nodes = list(model.graph.all_nodes())
+    products = {node.outputs[0] for node in nodes if node.op_type in _SHAKEN_PRODUCTS}
+    _shake((use for node in nodes for use in _uses(node, products)), 2 * _FLOAT32_STEP)
+    _shake(((node, 0) for node in nodes if node.op_type in ("Cos", "Sin")), _FLOAT32_STEP)
+
+
+def shake_eight_bits(model: ir.Model, pasts: Iterable[str], quantisers: Iterable[ir.Node]) -> None:
+    """Moves what is added to `pasts`, and what `quantisers` read, as a rounding to 8 bits would."""
+    names = set(pasts)
+    uses = [(node, 0) for node in quantisers]
+    for node in model.graph.all_nodes():
+        if any(_source(value).name in names for value in node.inputs if value is not None):
+            uses += [(node, index) for index in _new_rows(node)]
+    _shake(uses, _EIGHT_BIT_NOISE)
+
+
+def _uses(node: ir.Node, values: set[ir.Value]) -> Iterator[tuple[ir.Node, int]]:
+    return ((node, index) for index, value in enumerate(node.inputs) if value in values)
+
+
+def _source(value: ir.Value) -> ir.Value:
+    while (node := producer(value, "Cast", "Identity")) and node.inputs[0] is not None:
+        value = node.inputs[0]
+    return value
+
+
+def _new_rows(node: ir.Node) -> list[int]:
+    """Which inputs hold the keys or values that `node` adds to a cache."""
+    if node.op_type in ("Concat", "TensorScatter"):
+        return [1]
+    if node.op_type.endswith("Attention") or node.op_type == "Append":
+        return [1, 2] if optional(node, 1) and optional(node, 2) else [0]
+    return []
+
+
+def _shake(uses: Iterable[tuple[ir.Node, int]], size: float) -> None:
+    """As with rounding, the noise is a function of the number: ORT lacks the later random ops."""
+    for node, index in list(uses):
+        op, value = Inserter(node, f"shaken.{size}.{index}"), node.inputs[index]
+        if value is not None and value.dtype in (None, _FLOAT):
+            least, rate, amount = (op("Constant", value_float=x) for x in (1e-30, 1e4, size))
+            noise = op("Sin", op("Mul", op("Log", op("Add", op("Abs", value), least)), rate))
+            node.replace_input_with(
+                index, op("Add", value, op("Mul", value, op("Mul", noise, amount)))
+            )
 
 
 def _through(tensor: ir.TensorProtocol, dtype: ir.DataType) -> ir.TensorProtocol:
@@ -113,7 +170,7 @@ def _initializers(model: ir.Model) -> Iterator[ir.Value]:
         yield from graph.initializers.values()
 
 
-def _nodes(model: ir.Model) -> Iterator[ir.Node]:
+def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
     yield from model.graph.all_nodes()
     for function in model.functions.values():
         yield from function.all_nodes()
