@@ -17,7 +17,7 @@ from .graph_passes.report import Damage
 from .sample_text import SampleText
 from .trial import Trial
 
-MAX_KL = 0.25
+MAX_KL = 0.2  # pythia-14m, the most sensitive model tried, has 0.11 to 0.16
 
 
 class Conversion:

@@ -45,14 +45,19 @@ class SampleText:
             self._lead = [t for t in tokenizer.encode("", chat=False)[:1] if t in tokens[:1]]
             self._built_in = tokens[len(self._lead) :]
             if text is not None:
-                self._given = tokenizer.encode(text, chat=False)[len(self._lead) :]
+                self._given = tokenizer.encode(text, chat=False)[
+                    len(self._lead) : MOST_GIVEN_TOKENS
+                ]
                 if not self._given:
                     raise Error(f"{file}: the model's tokenizer finds no token in it")
         elif file is not None:
             raise Error(f"calibration needs the model's tokenizer.json, and {folder} holds none")
 
     def sample(self, trial: Trial) -> Sample:
-        """A given text that is short is filled up with the built-in one, so it does no harm."""
+        """A given text that is short is filled up with the built-in one, so it does no harm.
+
+        The measured tokens are the same with any given text, so two fits' figures compare.
+        """
         vocabulary, given = trial.vocabulary(), self._given
         if given and not trial.takes_ids:
             raise Error(f"it takes embeddings, so it cannot read {self._file}; leave that out")
@@ -72,9 +77,6 @@ class SampleText:
         width = length - len(lead)
         fitted, measured = (width * count for count in counts)
         held_out = stock[len(stock) // 2 :][:measured]
-        if len(given) >= fitted + measured:
-            given = given[: MOST_GIVEN_TOKENS + measured]
-            given, held_out, origin = given[:-measured], given[-measured:], str(self._file)
         fitted = max(fitted, width * -(-len(given) // width))
 
         def rows(tokens: list[int]) -> Array:

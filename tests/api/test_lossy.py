@@ -395,7 +395,7 @@ def test_pieces_give_the_same_file_as_a_whole_run(tmp_path, monkeypatch, dtype, 
         assert file.read_bytes() == (tmp_path / "pieces" / file.name).read_bytes()
 
 
-def test_a_given_text_is_fitted_to_and_its_end_is_held_out(tmp_path):
+def test_a_given_text_is_fitted_to_and_not_measured_on(tmp_path):
     source = export("genai-fp32") / "model.onnx"
     rewrite_model(model := files.load(source))
     (tmp_path / "short.txt").write_text("Brief.")
@@ -408,8 +408,8 @@ def test_a_given_text_is_fitted_to_and_its_end_is_held_out(tmp_path):
     np.testing.assert_equal(short.measured, built_in.measured)
     assert short.fitted.shape == built_in.fitted.shape
     tokens = encode(ALICE.read_text("utf-8"), chat=False)
-    assert [*long.fitted.ravel(), *long.measured.ravel()] == tokens[: 4096 + 256]
-    assert long.origin == str(ALICE)
+    assert long.fitted.ravel().tolist() == tokens[:4096]
+    np.testing.assert_equal(long.measured, built_in.measured)
 
 
 def test_pythia_comes_within_15_percent_of_its_perplexity(tmp_path, monkeypatch):
