@@ -198,6 +198,24 @@ def test_longrope_outside_the_fused_ops(length, tmp_path, monkeypatch):
     server.step([3, 2])
 
 
+def test_longrope_as_an_offset_into_one_table(tmp_path, monkeypatch):
+    """As onnxruntime-genai writes it for providers that have no If."""
+
+    def rotate(d, x):
+        is_long = d.cast(d.op("Greater", _longest(d), SWITCH), "INT64")
+        positions = d.op("Add", d.positions, d.op("Mul", is_long, SWITCH))
+        return d.op("com.microsoft:RotaryEmbedding", x, positions, *d.waves)
+
+    def waves(d):
+        steps = np.concatenate([np.arange(SWITCH), np.arange(64) / 3])
+        return [d.constant(f(np.outer(steps, d.frequencies)), "fp32") for f in (np.cos, np.sin)]
+
+    server = _served(Decoder.but(rotate=rotate, waves=waves), tmp_path, monkeypatch, 2)
+    server.step([SWITCH - 1, 40])
+    for _ in range(3):
+        server.step([1, 1])
+
+
 @LENGTHS
 def test_dynamic_ntk_is_right_or_refused(length, tmp_path, monkeypatch):
     server = _served(_dynamic_ntk(length), tmp_path, monkeypatch, 3)
