@@ -71,6 +71,18 @@ struct Kernel {
   size_t declared_inputs = 0;
 };
 
+struct CheckOperandsKernel : Kernel {
+  CheckOperandsKernel(const Attributes& attributes, cpu::IsaLevel) : heads(attributes) {}
+
+  void compute(const Context& context) const override {
+    check_operands(context.inputs, heads);
+    const Shape& tokens = context.inputs[CheckOperandsInputs::kTokens].shape;
+    context.output(0, DType::kFloat, {tokens[0], tokens[1], 0});
+  }
+
+  Heads heads;
+};
+
 struct LocateKernel : Kernel {
   LocateKernel(const Attributes& attributes, cpu::IsaLevel)
       : settings{attributes.integer("mask_counts") != 0,
@@ -320,12 +332,21 @@ struct CustomOp : OrtCustomOp {
   std::vector<DType> outputs;
 };
 
-// A file names an op's variants Append, Append_2 and so on; one with no kernel runs as its body.
-// Each that is registered adds 2 ms to opening a session, so a session may ask for more.
-constexpr int kUsualVariants = 4;
+// A file names an op's variants Append, Append_2 and so on, and the library cannot see how many.
+// Each that is registered adds 2 ms to opening a session, so a session that knows may say.
+constexpr int kUsualVariants = 64;
 
 int variants_of(OrtSessionOptions* options) {
-  return std::max(kUsualVariants, std::atoi(config_entry(options, "kvfuse.variants").c_str()));
+  const int given = std::atoi(config_entry(options, "kvfuse.variants").c_str());
+  return given > 0 ? given : kUsualVariants;
+}
+
+// Without it, the variants past the last would silently run as their slow bodies.
+Kernel* refuse_further_variant(const Attributes&, cpu::IsaLevel) {
+  throw Error(
+      "the model has more variants of this op than the library has registered; open it with "
+      "kvfuse.session, or set the session config entry kvfuse.variants to the highest number that "
+      "its ops have");
 }
 
 // Sessions point into this, so it lives as long as the library.
@@ -338,6 +359,8 @@ struct Domain {
     const Parameter any = optional(kAny), ints = optional(kInt32), longs = optional(kInt64),
                     floats = optional(kFloat), flags = optional(kBool),
                     caches{kAny, INPUT_OUTPUT_VARIADIC};
+    add<CheckOperandsKernel>("CheckOperands", level, {{kAny}, any, any, any, any, any, any, any},
+                             {kFloat});
     add<LocateKernel>("Locate", level,
                       {{kAny}, longs, ints, ints, longs, longs, ints, longs, longs, any, caches},
                       {kInt32, kInt64, kBool});
@@ -387,6 +410,7 @@ struct Domain {
       ops.emplace_back(variant == 1 ? name : text(name, '_', variant),
                        CustomOp::make<Implementation>, level, inputs, outputs);
     }
+    ops.emplace_back(text(name, '_', variants + 1), refuse_further_variant, level, inputs, outputs);
   }
 
   int variants;

@@ -1,6 +1,7 @@
 #include "ort/memory.h"
 
 #include "ort/graph_reader.h"
+#include "ort/stale_copies.h"
 
 namespace kvfuse::ort {
 namespace {
@@ -16,6 +17,9 @@ void copy_tensor(const OrtValue* source, const OrtValue* target) {
   require(from || to, "neither end of a copy is on the GPU");
   require(bytes == get<size_t>(api->GetTensorSizeInBytes, target),
           "the ends of a copy differ in size");
+  if (!from) stale_copies::note_upload(data_of(source), view(target));
+  if (!to) stale_copies::note_download(view(target));
+  if (from && to) stale_copies::forget(data_of(target));
   gpu::Device& device = from ? *from : *to;
   const auto entered = device.enter();
   if (from && to) return device.copy(data_of(target), data_of(source), bytes);
@@ -63,6 +67,7 @@ Allocator::Allocator(gpu::Device& gpu)
   };
   Free = [](OrtAllocator* self, void* memory) {
     gpu::Device& owner = static_cast<Allocator*>(self)->device;
+    stale_copies::forget(memory);
     try {
       const auto entered = owner.enter();
       if (memory) owner.release(memory);

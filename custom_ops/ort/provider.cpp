@@ -3,6 +3,7 @@
 #include <unordered_map>
 
 #include "ort/graph_reader.h"
+#include "ort/stale_copies.h"
 #include "runtime/program.h"
 
 namespace kvfuse::ort {
@@ -29,6 +30,10 @@ struct FusedNode : OrtNodeComputeInfo {
     const Tensor tensor = view(value);
     require(!tensor.bytes() || device_of(ep_api->Value_GetMemoryDevice(value)) == &device,
             "a tensor of shape ", tensor.shape, " is not on ", device.properties().name);
+    require(!stale_copies::holds(tensor.data),
+            "a buffer in host memory is bound as both an input and an output, and ONNX Runtime "
+            "copies an input to the GPU only when it is bound; bind it again before each run, or "
+            "keep the cache on the GPU, as kvfuse.KVCache does");
     return tensor;
   }
 
@@ -89,6 +94,14 @@ Provider::Provider(gpu::Device& device, const OrtSessionOptions* options, const 
   };
   ReleaseNodeComputeInfos = [](OrtEp*, OrtNodeComputeInfo** nodes, size_t count) noexcept {
     for (size_t index = 0; index < count; ++index) delete static_cast<FusedNode*>(nodes[index]);
+  };
+  OnRunStart = [](OrtEp*, const OrtRunOptions*) noexcept -> OrtStatus* {
+    stale_copies::set_running(true);
+    return nullptr;
+  };
+  OnRunEnd = [](OrtEp*, const OrtRunOptions*, bool) noexcept -> OrtStatus* {
+    stale_copies::set_running(false);
+    return nullptr;
   };
   GetKernelRegistry = [](OrtEp* self, const OrtKernelRegistry** registry) noexcept -> OrtStatus* {
     *registry = static_cast<Provider*>(self)->copy_kernels_.get();

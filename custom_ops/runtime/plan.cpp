@@ -14,6 +14,7 @@ struct Signature {
 };
 
 const std::map<std::string, Signature> kOps = {
+    {"CheckOperands", {1, 1, 1, make_locate, nullptr}},
     {"Locate", {LocateInputs::kFirstCache + 1, 3, 3, make_locate, nullptr}},
     {"LocatePages", {LocatePagesInputs::kFirstCache + 1, 2, 2, make_locate, nullptr}},
     {"RotaryAngles", {2, 2, 2, make_rotary, nullptr}},

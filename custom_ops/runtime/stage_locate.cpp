@@ -1,8 +1,30 @@
-// Locate, LocatePages, RotaryAngles and RotaryLookup.
+// CheckOperands, Locate, LocatePages, RotaryAngles and RotaryLookup.
 #include "runtime/stage.h"
 
 namespace kvfuse::gpu {
 namespace {
+
+class CheckOperands : public Stage {
+ public:
+  CheckOperands(Builder& builder, const Node& node)
+      : heads_(node), checked_(builder.write(node.outputs[0])) {
+    for (int index = 0; index < CheckOperandsInputs::kCount; ++index)
+      inputs_.push_back(&builder.shape_of(node.input(index)));
+  }
+
+  void infer() override {
+    check_operands(tensors(inputs_), heads_);
+    const Shape& tokens = inputs_[CheckOperandsInputs::kTokens]->shape;
+    checked_.shape = {tokens[0], tokens[1], 0};
+  }
+
+  void launch(const Step&) const override {}
+
+ private:
+  Heads heads_;
+  std::vector<const Operand*> inputs_;
+  Operand& checked_;
+};
 
 class Locate : public Stage {
   using In = LocateInputs;
@@ -191,6 +213,7 @@ class Rotary : public Stage {
 }  // namespace
 
 std::unique_ptr<Stage> make_locate(Builder& builder, const Node& node) {
+  if (node.op == "CheckOperands") return std::make_unique<CheckOperands>(builder, node);
   if (node.op == "LocatePages") return std::make_unique<LocatePages>(builder, node);
   return std::make_unique<Locate>(builder, node);
 }

@@ -22,12 +22,23 @@ void expect_floats(const char* name, const Tensor& tensor, int64_t count) {
           " must hold ", count, " floats; its shape is ", tensor.shape);
 }
 
-void check_scale(const char* name, const Tensor& scale, const Tensor& cache, const Heads& heads) {
-  require(bool(scale) == is_quantised(cache.type), name, " goes with an fp8 or int8 cache");
+void check_scale_shape(const char* name, const Tensor& scale, const Heads& heads) {
   const int64_t count = scale.shape.elements();
   require(!scale || (scale.type == DType::kFloat && (count == 1 || count == heads.kv_width())),
           name, " must hold 1 or ", heads.kv_width(), " float32 numbers; its shape is ",
           scale.shape);
+}
+
+void check_scale(const char* name, const Tensor& scale, const Tensor& cache, const Heads& heads) {
+  require(bool(scale) == is_quantised(cache.type), name, " goes with an fp8 or int8 cache");
+  check_scale_shape(name, scale, heads);
+}
+
+// `step` starts with the batch and the tokens.
+void check_bias_shape(const Tensor& bias, const Shape& step, const Heads& heads) {
+  const Shape& shape = bias.shape;
+  expect_shape("attention_bias", bias,
+               {shape[0] == 1 ? 1 : step[0], shape[1] == 1 ? 1 : heads.queries, step[1], shape[3]});
 }
 
 void check_key_offset(const Tensor& offset, const Tensor& cache, const Heads& heads) {
@@ -251,6 +262,19 @@ Heads::Heads(const Attributes& attributes)
   require(size % 8 == 0, "head_size is ", size, ", not a multiple of 8");
 }
 
+void check_operands(const std::vector<Tensor>& inputs, const Heads& heads) {
+  using In = CheckOperandsInputs;
+  const Tensor &bias = inputs[In::kBias], &located = inputs[In::kLocatedBias];
+  check_bias_shape(bias, inputs[In::kTokens].shape, heads);
+  require(bias.shape[3] >= located.shape[3], "one attention_bias is ", bias.shape[3],
+          " wide, and another ", located.shape[3]);
+  expect_floats("head_sink", inputs[In::kSinks], heads.queries);
+  expect_floats("q_norm_weight", inputs[In::kQueryNorm], heads.size);
+  expect_floats("k_norm_weight", inputs[In::kKeyNorm], heads.size);
+  check_scale_shape("k_scale", inputs[In::kKeyScale], heads);
+  check_scale_shape("v_scale", inputs[In::kValueScale], heads);
+}
+
 AppendSettings::AppendSettings(const Attributes& attributes)
     : heads(attributes),
       rotary_size(bounded(attributes, "rotary_size", 0, heads.size)),
@@ -301,12 +325,9 @@ void AttentionSettings::check(const std::vector<Tensor>& inputs) const {
   expect_shape("query", query, query.shape.with(query.shape.rank() - 1, heads.query_width()));
   expect_shape("the value cache", inputs[In::kValues], keys.shape);
   expect_shape("occupied", occupied, {query.shape[0], keys.shape[2]});
-  if (bias) {
-    require(!pages && is_float(bias.type), "attention_bias must be float, and the cache not paged");
-    expect_shape("attention_bias", bias,
-                 {bias.shape[0] == 1 ? 1 : query.shape[0], bias.shape[1] == 1 ? 1 : heads.queries,
-                  query.shape[1], bias.shape[3]});
-  }
+  require(!bias || (!pages && is_float(bias.type)),
+          "attention_bias must be float, and the cache not paged");
+  check_bias_shape(bias, query.shape, heads);
   expect_floats("head_sink", inputs[In::kSinks], heads.queries);
   check_scale("k_scale", inputs[In::kKeyScale], keys, heads);
   check_scale("v_scale", inputs[In::kValueScale], keys, heads);

@@ -28,6 +28,19 @@ void raise_if(const Fault& fault);
 // For a bound present that turned out shorter than the step needs.
 [[noreturn]] void raise_overflow(const std::vector<Span>& spans, int64_t needed, int64_t capacity);
 
+struct CheckOperandsInputs {
+  enum {
+    kTokens,
+    kBias,
+    kLocatedBias,
+    kSinks,
+    kQueryNorm,
+    kKeyNorm,
+    kKeyScale,
+    kValueScale,
+    kCount
+  };
+};
 struct LocateInputs {
   enum {
     kTokens,
@@ -105,6 +118,8 @@ struct Heads {
 
   int queries, kv, size;
 };
+
+void check_operands(const std::vector<Tensor>& inputs, const Heads& heads);
 
 struct AppendSettings {
   explicit AppendSettings(const Attributes& attributes);

@@ -1,7 +1,7 @@
 """Writes matched layers as Locate, the rotary ops, Append and Attention."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -10,6 +10,7 @@ from ..editor import Editor
 from ..graph import Array, constant
 from ..ops import APPEND, ATTENTION, LOCATE, LOCATE_PAGES, ROTARY_ANGLES, ROTARY_LOOKUP, Op, Setting
 from ..weights import shape_of
+from .checks import emit_checks, is_given
 from .layer import Angles, HeadNorm, Heads, Layer, Lengths, Table, Tables, Waves
 from .lengths import rewire_shapes
 from .positions import LearnedPositions
@@ -24,6 +25,7 @@ class _Located:
     spans: ir.Value
     positions: ir.Value
     occupied: ir.Value | None = None
+    position_ids: ir.Value | None = None  # that `positions` are, broadcast to [B,S]
 
 
 def emit_layers(
@@ -31,10 +33,12 @@ def emit_layers(
 ) -> None:
     """Layers whose lengths and tokens agree share one Locate, so a failed step stores nothing."""
     needs = {layer: waves.positions for layer in layers if (waves := _located_waves(layer))}
+    wanted = [*needs.values(), *(match.positions for match in learned), None]
     groups: dict[tuple[Lengths, ir.Value | None, Hashable], list[Layer]] = {}
     for layer in layers:
-        positions = needs.get(layer, next(iter(needs.values()), None))
-        key = layer.lengths, positions, _token_axes(editor, layer)
+        lengths = layer.lengths
+        shared = replace(lengths, bias=None) if is_given(editor, lengths.bias) else lengths
+        key = shared, needs.get(layer, wanted[0]), _token_axes(editor, layer)
         groups.setdefault(key, []).append(layer)
 
     replacements: list[tuple[ir.Value, ir.Value]] = []
@@ -48,10 +52,15 @@ def emit_layers(
         tokens = ids or operands[0][0]
         kinds = {layer.visibility.bias: layer for layer in group}
         biases = {terms: emit_bias(editor, layer, tokens) for terms, layer in kinds.items()}
-        # The caller may give too narrow a bias, and Locate says so before anything is stored.
-        given = (biases[terms] for terms in kinds if all(t.value.is_graph_input() for t in terms))
-        checked = lengths.bias or next(filter(None, given), None)
-        located = _emit_locate(editor, group, tokens, positions, checked, tables)
+        given = {
+            layer: biases[layer.visibility.bias] if _is_bias_given(editor, layer) else None
+            for layer in group
+        }
+        bias = lengths.bias or next(filter(None, given.values()), None)
+        checked = emit_checks(editor, tokens, given, bias)
+        located = replace(
+            _emit_locate(editor, group, checked, positions, bias, tables), tokens=tokens
+        )
         for match in tables:
             _emit_learned(editor, match, located)
         sources = dict.fromkeys(layer.rotary.waves for layer in group if layer.rotary)
@@ -68,11 +77,22 @@ def emit_layers(
 
 
 def _located_waves(layer: Layer) -> Waves | None:
-    """The rotation, if it reads Locate's positions: for the slots, or to have them checked."""
+    """The rotation, if it reads Locate's positions, which are checked and have every row."""
     if layer.rotary is None:
         return None
     waves = layer.rotary.waves
-    return waves if waves.positions is None or isinstance(waves.source, Tables) else None
+    is_needed = waves.positions is None or isinstance(waves.source, Tables)
+    return waves if is_needed or _passes_positions_on(layer.lengths) else None
+
+
+def _passes_positions_on(lengths: Lengths) -> bool:
+    return lengths.pages is None and not lengths.prompt_from_first
+
+
+def _is_bias_given(editor: Editor, layer: Layer) -> bool:
+    """One that the model computes from its mask has the step's shape."""
+    are_inputs = all(term.value.is_graph_input() for term in layer.visibility.bias)
+    return are_inputs or is_given(editor, layer.lengths.bias)
 
 
 def _token_axes(editor: Editor, layer: Layer) -> Hashable:
@@ -128,10 +148,12 @@ def _emit_locate(
         )
     inputs |= {name: getattr(lengths, name) for name in LOCATE.inputs if hasattr(lengths, name)}
     inputs["attention_mask"] = lengths.attention_mask and editor.cast(lengths.attention_mask, INT64)
-    inputs["position_ids"] = positions and _position_ids(editor, positions, tokens)
+    inputs["position_ids"] = positions and _position_ids(editor, positions)
     inputs["bias"] = bias
     flags = {name: int(getattr(lengths, name)) for name in LOCATE.attributes}
-    return _Located(tokens, *_fused(editor, LOCATE, inputs, types, caches, **flags))
+    spans, located, occupied = _fused(editor, LOCATE, inputs, types, caches, **flags)
+    passed_on = positions if _passes_positions_on(lengths) else None
+    return _Located(tokens, spans, located, occupied, passed_on)
 
 
 def _position_limit(
@@ -157,20 +179,25 @@ def _table_rows(editor: Editor, table: ir.Value) -> int | ir.Value:
     return axis_size(editor, table, 0)
 
 
-def _position_ids(editor: Editor, positions: ir.Value, tokens: ir.Value) -> ir.Value:
-    """As int64 [B,S]."""
-    shape, ids = positions.shape, editor.cast(positions, INT64)
-    is_shared = shape is not None and (len(shape) == 1 or shape[0] == 1)
-    if not is_shared or (shape and len(shape) == 2 and tokens.shape and tokens.shape[0] == 1):
+def _position_ids(editor: Editor, positions: ir.Value) -> ir.Value:
+    """As int64 [B or 1, S]."""
+    ids = editor.cast(positions, INT64)
+    if positions.shape is None or len(positions.shape) != 1:
         return ids
-    axes = (axis_size(editor, tokens, axis) for axis in (0, 1))
-    return editor.standard("Expand", INT64, ids, editor.standard("Concat", INT64, *axes, axis=0))
+    return editor.standard("Unsqueeze", INT64, ids, integers(editor, [0]))
+
+
+def _positions(editor: Editor, given: ir.Value | None, located: _Located) -> ir.Value:
+    """[B,S]: the input `given`, or without one the slots."""
+    if given is None or given is located.position_ids:
+        return located.positions
+    axes = (axis_size(editor, located.tokens, axis) for axis in (0, 1))
+    shape = editor.standard("Concat", INT64, *axes, axis=0)
+    return editor.standard("Expand", INT64, editor.cast(given, INT64), shape)
 
 
 def _emit_learned(editor: Editor, match: LearnedPositions, located: _Located) -> None:
-    table, ids = match.table, located.positions
-    if match.positions is not None:
-        ids = _position_ids(editor, match.positions, located.tokens)
+    table, ids = match.table, _positions(editor, match.positions, located)
     if match.offset:
         table = editor.initializer("weight", constant(table)[match.offset :].copy())
     rows = editor.standard("Gather", editor.dtype(match.rows), table, ids)
@@ -196,8 +223,8 @@ def _emit_waves(editor: Editor, waves: Waves, located: _Located) -> Sequence[ir.
             inputs[f"{prefix}cos_table"] = _table(editor, source.cos)
             inputs[f"{prefix}sin_table"] = _table(editor, source.sin)
     op = ROTARY_ANGLES if isinstance(waves.source, Angles) else ROTARY_LOOKUP
-    if op is ROTARY_ANGLES and waves.positions is not None:
-        inputs["positions"] = _position_ids(editor, waves.positions, located.tokens)
+    if op is ROTARY_ANGLES:
+        inputs["positions"] = _positions(editor, waves.positions, located)
     return _fused(editor, op, inputs, [ir.DataType.FLOAT] * 2, (), **settings)
 
 

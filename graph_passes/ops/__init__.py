@@ -14,6 +14,7 @@ from .definition import CONTRIB, DOMAIN, OLDEST_ONNX_OPSET, VERSION, Op, Setting
 from .indexer import CANDIDATE_LOGITS, INDEXER_LOGITS
 from .locate import LOCATE
 from .markov import MARKOV_SAMPLE
+from .operands import CHECK_OPERANDS
 from .pages import LOCATE_PAGES
 from .pointwise import POINTWISE
 from .project import EMBED, NORM, PROJECT
@@ -28,6 +29,7 @@ __all__ = [
     "ATTENTION",
     "CANDIDATE_BLOCKS",
     "CANDIDATE_LOGITS",
+    "CHECK_OPERANDS",
     "CONTRIB",
     "DOMAIN",
     "EMBED",
@@ -58,6 +60,7 @@ __all__ = [
 OPS = {
     op.name: op
     for op in (
+        CHECK_OPERANDS,
         LOCATE,
         LOCATE_PAGES,
         ROTARY_ANGLES,

@@ -1,5 +1,6 @@
 """Bounds checks for function bodies. ONNX has no assert, but Gather checks its indices."""
 
+from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
@@ -26,6 +27,13 @@ def outside(op: OpBuilder, x: ir.Value, lowest: ir.Value | int, highest: ir.Valu
 
 def mismatch(op: OpBuilder, name: str, sizes: ir.Value, expected: ir.Value) -> Any:
     return failure(op, name, op.Not(op.Equal(sizes, expected)), sizes)
+
+
+def caches_differ(op: OpBuilder, name: str, caches: Sequence[ir.Value], axes: list[int]) -> Any:
+    """One check for all, as each node of a body costs time whenever the model is opened."""
+    shapes = op.Reshape(op.Concat(*map(op.Shape, caches), axis=0), [-1, 4])
+    sizes = op.Gather(shapes, axes, axis=1)
+    return mismatch(op, name, sizes, op.Gather(sizes, [0]))
 
 
 def position_failure(op: OpBuilder, positions: ir.Value, limit: ir.Value) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 import onnx_ir as ir
 from onnxscript import OpBuilder
 
-from .checks import after, either, failure, mismatch, outside, position_failure
+from .checks import after, caches_differ, either, failure, mismatch, outside, position_failure
 from .definition import Op, arange, dim, reduce, to_long
 
 LONGEST_CACHE = 2**24  # slots
@@ -117,9 +117,7 @@ def _body(
     if bias is not None:
         bad = op.Greater(total, dim(op, bias, 3))
         failures.append(failure(op, "seqlens_k_exceeds_attention_bias", bad, op.Sub(total, 1)))
-    for index, cache in enumerate(caches[1:], 1):
-        length = dim(op, cache, 2)
-        failures.append(mismatch(op, f"cache_{index}_differs_in_length", length, past_length))
+    failures.append(caches_differ(op, "a_cache_differs_in_length", caches, [0, 2]))
 
     capacity = after(op, failures, capacity)  # or a wild one would fill the memory first
     occupied = op.Less(arange(op, capacity), total)

@@ -5,7 +5,7 @@ from typing import Any
 import onnx_ir as ir
 from onnxscript import OpBuilder
 
-from .checks import after, either, failure, mismatch, outside, position_failure
+from .checks import after, caches_differ, either, failure, mismatch, outside, position_failure
 from .definition import Op, arange, dim, to_long
 
 _END = 2**62
@@ -67,10 +67,8 @@ def _body(
         mismatch(op, "block_table_differs_in_batch", dim(op, pages, 0), op.Size(firsts)),
         failure(op, "past_seqlens_is_out_of_bounds", too_long, op.Add(start, ordered)),
         failure(op, "block_table_is_out_of_bounds", unmapped, op.Add(ids, ordered)),
+        caches_differ(op, "a_cache_differs_in_pages", caches, [0, 1]),
     ]
-    for index, cache in enumerate(caches[1:], 1):
-        sizes, expected = (op.Slice(op.Shape(x), [0], [2]) for x in (cache, caches[0]))
-        failures.append(mismatch(op, f"cache_{index}_differs_in_pages", sizes, expected))
 
     rows, indices = token_places(op, offsets, after(op, failures, count))
     positions = op.Unsqueeze(op.Add(op.Gather(start, rows), indices), [0])

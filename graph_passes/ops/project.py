@@ -43,6 +43,14 @@ def _norm(
     return cast(op, _normalise(op, to_float(op, x), weight, bias, norm, epsilon), x.dtype)
 
 
+def _block_sums(op: OpBuilder, x: ir.Value, width: int, block_size: int) -> Any:
+    channels, blocks = (
+        arange(op, op.Constant(value_int=n)) for n in (width, -(-width // block_size))
+    )
+    is_in_block = op.Equal(op.Unsqueeze(op.Div(channels, block_size), [1]), blocks)
+    return op.MatMul(x, op.Cast(is_in_block, to=ir.DataType.FLOAT))
+
+
 def _project(
     op: OpBuilder,
     x: ir.Value,
@@ -73,11 +81,13 @@ def _project(
     if scales is None:
         y = op.MatMul(y, op.Transpose(to_float(op, weight), perm=[1, 0]))
     else:
-        y = op.MatMulNBits(
+        # ORT's MatMulNBits takes float zero points only with fewer than 8 bits.
+        is_apart = bits == 8 and zero_points is not None and zero_points.dtype == ir.DataType.FLOAT
+        product = op.MatMulNBits(
             y,
             weight,
             to_float(op, scales),
-            zero_points,
+            None if is_apart else zero_points,
             K=in_features,
             N=out_features,
             bits=bits,
@@ -86,6 +96,13 @@ def _project(
             _domain=CONTRIB,
             _version=1,
         )
+        if is_apart:
+            shifts = op.Mul(
+                op.Sub(op.Constant(value_float=128.0), zero_points), to_float(op, scales)
+            )
+            sums = _block_sums(op, y, in_features, block_size)
+            product = op.Add(product, op.MatMul(sums, op.Transpose(shifts, perm=[1, 0])))
+        y = product
     if bias is not None:
         y = op.Add(y, to_float(op, bias))
     parts = op.Split(y, list(widths), axis=-1, _outputs=len(widths)) if len(widths) > 1 else [y]

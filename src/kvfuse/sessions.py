@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from onnxruntime import InferenceSession, SessionOptions
 
 _CPU_OPS = (
-    *("Locate", "LocatePages", "Append", "Attention"),
+    *("CheckOperands", "Locate", "LocatePages", "Append", "Attention"),
     *("SlotAttention", "IndexerLogits", "SelectTop"),
     *("CandidateBlocks", "CandidateLogits", "PackSlots", "WindowSlots", "MarkovSample"),
 )
@@ -38,6 +38,10 @@ def session(
     with "host", it gives only those to draw from, for `KVCache.last_logits`.
     """
     ort = runtime.onnxruntime()
+    if samples not in (False, True, "host"):
+        raise Error(f'samples must be True, False or "host", not {samples!r}')
+    if options is not None and not isinstance(options, ort.SessionOptions):
+        raise Error(f"options must be an onnxruntime.SessionOptions, not {options!r}")
     gpu = devices.choose(device).ep_device
     model = _openable(files.find_model(path))
     loaded = files.load(model)  # names a damaged or too new file more clearly than ORT does
@@ -47,7 +51,7 @@ def session(
     source = _sampling_form(loaded, model, options, samples == "host") if samples else model
     del loaded
     try:
-        options.add_session_config_entry("kvfuse.variants", str(variant_count))
+        options.add_session_config_entry("kvfuse.variants", str(max(variant_count, 1)))
         options.register_custom_ops_library(library)
         if gpu is not None:
             options.add_session_config_entry(_RECORDS_NODES, "1")

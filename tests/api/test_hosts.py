@@ -1,6 +1,5 @@
 """The native libraries in other ONNX Runtime wheels, in onnxruntime-genai, in C++ and on Ray."""
 
-import dataclasses
 import json
 import os
 import shutil
@@ -9,14 +8,12 @@ import sys
 import tempfile
 from pathlib import Path
 
-import onnx_ir as ir
 import onnxruntime
 import onnxruntime_genai as genai
 import pytest
 import tokenizers
 
 import kvfuse
-from models import seeded
 from models.exports import export, packages
 from tests.simulator.building import build_once, compile_cxx
 
@@ -65,28 +62,6 @@ def test_the_rocm_wheel_runs_the_cpu_library_and_says_what_a_gpu_needs(rewritten
     version, cpu, gpu = decode_with("onnxruntime-rocm==1.22.2.post3", rewritten("genai-fp32"))
     assert (version, cpu) == ("1.22.2", stock.greedy(PROMPT, 6, "genai-fp32"))
     assert gpu.endswith("pip uninstall onnxruntime-rocm && pip install 'onnxruntime>=1.24'")
-
-
-def test_every_variant_of_an_op_has_its_own_name_and_a_kernel(tmp_path):
-    """Old runtimes tell functions apart by name alone."""
-
-    def vary_the_scale(graph):
-        layers = (node for node in graph if node.op_type == "GroupQueryAttention")
-        for index, node in enumerate(layers, 1):
-            node.attributes["scale"] = ir.AttrFloat32("scale", 0.2 / index)
-
-    shape = dataclasses.replace(seeded.SHAPES["tiny"], layers=6)
-    original = seeded.write_llama(tmp_path / "seeded", shape, "fp32").parent
-    kvfuse.rewrite(stock.edited(original, tmp_path / "in", vary_the_scale), tmp_path / "out")
-    names = [function.name for function in ir.load(tmp_path / "out/model.onnx").functions.values()]
-    assert len(set(names)) == len(names)
-
-    options = onnxruntime.SessionOptions()
-    options.optimized_model_filepath = str(tmp_path / "run.onnx")
-    kvfuse.session(tmp_path / "out", "cpu", options)
-    kept = {node.op_type for node in ir.load(tmp_path / "run.onnx").graph}
-    assert {"Attention", *(f"Attention_{number}" for number in range(2, 7))} <= kept
-    assert kvfuse.verify(tmp_path / "in", tmp_path / "out", "cpu").passed
 
 
 def genai_tokens(folder, prompt=PROMPT):

@@ -33,6 +33,12 @@ def test_an_unknown_device(rewritten, name):
         kvfuse.session(rewritten(), name)
 
 
+@pytest.mark.parametrize("argument", [{"samples": "Host"}, {"options": {"threads": 1}}])
+def test_an_argument_of_the_wrong_kind(rewritten, argument):
+    with pytest.raises(kvfuse.Error, match=f"{next(iter(argument))} must be"):
+        kvfuse.session(rewritten(), "cpu", **argument)
+
+
 def test_a_gpu_that_is_not_there(rewritten):
     with pytest.raises(kvfuse.Error, match="there is no gpu:99; the usable GPUs are gpu:0"):
         kvfuse.session(rewritten(), "gpu:99")

@@ -159,7 +159,8 @@ class Sequences:
         if layer.bias:
             rows, heads = np.where(layer.bias, (shape[0], layer.heads), 1)
             width = step.feeds.get("bias_width", step.held.shape[1])
-            bias = feeds[f"bias.{index}"] = draw("bias", (rows, heads, step.tokens, width))
+            bias_shape = step.feeds.get(f"bias_shape.{index}", (rows, heads, step.tokens, width))
+            bias = feeds[f"bias.{index}"] = draw("bias", bias_shape)
         for name, array in feeds.items():
             self.buffers.feed(name, array)
         dtype = TYPES[layer.dtype].numpy()
