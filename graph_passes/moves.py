@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from .editor import Editor
 from .formulas import is_elementwise
-from .graph import Array, attribute, is_constant, is_op, is_unread, operand, optional, producer
+from .graph import attribute, is_constant, is_op, is_unread, operand, optional, producer
 from .ops import CONTRIB
 from .weights import shape_of
 
@@ -40,11 +40,6 @@ def drop_idle_moves(editor: Editor) -> None:
             editor.substitute(result, operand(earlier, 0))
         elif _same_shape(editor, source, result) and _keeps_order(editor, node):
             editor.substitute(result, source)
-
-
-def fixed_integers(editor: Editor, value: ir.Value | None) -> Array | None:
-    """A value's contents, if they are the same on every step."""
-    return None if value is None else editor.probes.fixed(value)
 
 
 def _same_shape(editor: Editor, a: ir.Value, b: ir.Value) -> bool:

@@ -79,12 +79,12 @@ class Probes:
     """The short probes, which every value is run on, and longer ones that constants call for."""
 
     def __init__(self, model: ir.Model, only_prompts: bool = False) -> None:
-        self._graph, self._only_prompts = model.graph, only_prompts
+        self.graph, self._only_prompts = model.graph, only_prompts
         self.evaluate = Evaluator(model.opset_imports.get("", 21))
         self.apply = self.evaluate.apply
         self._initializers: dict[ir.Value, Fact] = {}
         self._static: dict[ir.Value, bool] = {}
-        self._start(Interface.of(self._graph))
+        self._start(Interface.of(self.graph))
 
     def _start(self, interface: Interface) -> None:
         self.interface = interface
@@ -97,7 +97,7 @@ class Probes:
 
     def notice_inputs(self) -> None:
         """Starts afresh if simplifying the graph has shown more of what its inputs are for."""
-        if (interface := Interface.of(self._graph)) != self.interface:
+        if (interface := Interface.of(self.graph)) != self.interface:
             self._start(interface)
 
     def at(self, sizes: Sizes, in_order: bool = False) -> Probe:

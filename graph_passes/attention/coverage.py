@@ -11,8 +11,8 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from ..decisions import margin
 from ..dependence import STEADY, Form, reduces_rows
+from ..dependence.decisions import margin
 from ..errors import Declined
 from ..graph import Array, is_op, operand, optional
 from ..probe import Probe, Probes

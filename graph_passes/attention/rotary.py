@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ..contrib import rotate
-from ..dependence import STEADY, Form
+from ..dependence import STEADY, Form, origin
 from ..errors import Declined
 from ..graph import FLOAT_TYPES, Array, operand, producer
 from ..probe import Probe, Probes
@@ -64,7 +64,7 @@ def rotary_probes(
     found = [probes.dependence[value] for value in side_inputs]
     kept = _kept_tables(probes, side_inputs, waves) if waves else []
     constant = (v for v in op_tables if probes.dependence[v].form in STEADY)
-    if any(probes.dependence.origin(table) not in kept for table in constant):
+    if any(origin(probes, table) not in kept for table in constant):
         return []
     if any(x.form is Form.FLAGS for x in found):
         return []
@@ -239,30 +239,30 @@ def _angles(
 def _looked_up(
     probes: Probes, behind: Sequence[ir.Value], positions: ir.Value | None
 ) -> Iterator[Waves]:
-    origin = probes.at_position(0)
+    first = probes.at_position(0)
     choices = [value for value in behind if alternatives(value)]
     inside = {v for value in choices if (found := alternatives(value)) for v in found.values}
     cosines: list[Table] = []
     sines: list[Table] = []
     for value in behind:
-        fact = origin[value]
+        fact = first[value]
         is_table = value in choices or (probes.is_static(value) and value not in inside)
         is_matrix = sum(size > 1 for size in fact.shape or ()) == 2 and (fact.shape or ())[-1] > 1
         if not (is_table and is_matrix and fact.is_known and fact.dtype in FLOAT_TYPES):
             continue
-        whole = _rows(origin, Table(value))
+        whole = _rows(first, Table(value))
         width = whole.shape[1]
         parts = [_distinct_columns(whole)]
         if whole[0].any() and not whole[0].all():  # sines and cosines side by side
             parts = [range(width // 2), range(width // 2, width)]
         for columns in parts:
             table = Table(value, None if columns == range(width) else columns)
-            (cosines if _rows(origin, table)[0].any() else sines).append(table)
+            (cosines if _rows(first, table)[0].any() else sines).append(table)
     for cos, sin in itertools.product(cosines, sines):
-        if _rows(origin, cos).shape == _rows(origin, sin).shape:
+        if _rows(first, cos).shape == _rows(first, sin).shape:
             waves = with_switch(probes, Waves(Tables(cos, sin), positions))
             is_chosen = waves.switch or not {cos.value, sin.value} & set(choices)
-            if is_chosen and _repeat_alike(origin, waves):
+            if is_chosen and _repeat_alike(first, waves):
                 yield waves
 
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from ..decisions import INEQUALITIES
 from ..dependence import MOVES, Form
+from ..dependence.decisions import INEQUALITIES
 from ..graph import FLOAT_TYPES, Array, branches, is_op, operand, producer
 from ..probe import Probe, Probes
 from ..steps import Sizes

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 import onnx_ir as ir
 
-from .graph import Array, attribute, is_op
+from ..graph import Array, attribute, is_op
 
 if TYPE_CHECKING:
-    from .probe import Probe
+    from ..probe import Probe
 
 INEQUALITIES = ("Less", "LessOrEqual", "Greater", "GreaterOrEqual")
 
