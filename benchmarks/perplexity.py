@@ -67,7 +67,8 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             damage = kvfuse.rewrite(source, folder, kv_cache="fp8", calibrate=calibrate).damage
             assert damage is not None
-            own = f"{damage.kl_divergence:.4f}, {damage.same_top_token:.1%}"
+            # This calibration text holds the built-in one, on which the rewrite measures.
+            own = "" if calibrate else f"{damage.kl_divergence:.4f}, {damage.same_top_token:.1%}"
             cache = kvfuse.KVCache(kvfuse.session(folder, args.device), capacity=len(inputs))
             if original is None:
                 stock = CopyingCache(stock_session(source / "model.onnx"), cache.layout)
