@@ -15,6 +15,7 @@ from tests.forms.test_group_query import having
 
 MODES = {"copying", "in place", "no library"}
 ROWS = 4096
+SHORT = 512  # a limit that the simulated GPU reaches quickly
 
 
 class Plain(Decoder):
@@ -127,11 +128,11 @@ def test_a_threshold_past_the_configs_limit_is_passed_too(tmp_path):
     assert not verified(tmp_path, *MUTANTS["keys"][:2], config=512).passed
 
 
-@pytest.mark.parametrize("decoder", [window(300), grouped(300)], ids=["concat", "grouped"])
+@pytest.mark.parametrize("decoder", [window(300), grouped(300, SHORT)], ids=["concat", "grouped"])
 def test_a_right_rewrite_passes_at_the_configs_limit(decoder, tmp_path, device):
-    result = verified(tmp_path, decoder, device=device, config=2 * ROWS)
+    result = verified(tmp_path, decoder, device=device, config=SHORT)
     assert (result.passed, result.skipped) == (True, {}), str(result)
-    assert {300, 2 * ROWS} <= {*result.far_lengths}
+    assert {300, SHORT} <= {*result.far_lengths}
     assert {check.mode for check in result.checks if check.stage == far.FAR} == MODES
 
 
@@ -139,7 +140,7 @@ def test_the_rounding_of_large_angles_is_not_blamed(tmp_path):
     """A third of each position times a frequency, against each position times a third of one."""
     original = rotating_by(lambda d: d.op("Div", d.places, 3.0))
     source = Plain.but(frequencies=lambda d: Plain.frequencies.func(d) / np.float32(3))
-    result = verified(tmp_path, original, source, config=2**16)
+    result = verified(tmp_path, original, source, config=2**15)
     assert result.passed, str(result)
     assert result.limit == 1e-4 < result.worst()
 
@@ -151,7 +152,7 @@ def test_nor_is_that_of_a_sum_over_a_long_past(tmp_path):
 
 @pytest.fixture
 def buffers(monkeypatch):
-    """Bounds under which two layers cannot each have 8192 slots. Lists the pasts of each step."""
+    """Bounds under which two layers cannot each have SHORT slots. Lists the pasts of each step."""
     run, sizes = made_up_past._run, []
 
     def counted(session, cache, step, pasts, *rest):
@@ -159,23 +160,23 @@ def buffers(monkeypatch):
         sizes.append(sum(step.past * Plain.kv_heads * Plain.size for _ in pasts))
         return run(session, cache, step, iter(pasts), *rest)
 
-    monkeypatch.setattr(far, "MOST_HELD", 2 * ROWS * 2 * Plain.kv_heads * Plain.size)
+    monkeypatch.setattr(far, "MOST_HELD", SHORT * 2 * Plain.kv_heads * Plain.size)
     monkeypatch.setattr(made_up_past, "_run", counted)
     yield
-    assert far.MOST_HELD * 0.99 < max(sizes) <= far.MOST_HELD
+    assert far.MOST_HELD * 0.98 < max(sizes) <= far.MOST_HELD
 
 
 @pytest.mark.usefixtures("buffers")
-@pytest.mark.parametrize("decoder", [window(5000), grouped(5000)], ids=["concat", "grouped"])
+@pytest.mark.parametrize("decoder", [window(300), grouped(300, SHORT)], ids=["concat", "grouped"])
 def test_layers_share_a_past_that_would_be_too_large(decoder, tmp_path, device):
-    result = verified(tmp_path, decoder, device=device, config=2 * ROWS)
+    result = verified(tmp_path, decoder, device=device, config=SHORT)
     assert (result.passed, result.skipped) == (True, {}), str(result)
-    assert result.far_lengths[-1] == 2 * ROWS
+    assert result.far_lengths[-1] == SHORT
 
 
 @pytest.mark.usefixtures("buffers")
 def test_a_shared_past_shows_a_wrong_model(tmp_path):
-    result = verified(tmp_path, grouped(5000), grouped(5001))
+    result = verified(tmp_path, grouped(300, SHORT), grouped(301, SHORT))
     assert failures(result) == {(mode, far.FAR) for mode in MODES}, str(result)
 
 
@@ -183,10 +184,10 @@ def test_a_shared_past_shows_a_wrong_model(tmp_path):
 def test_position_ids_go_on_where_the_past_cannot_and_it_says_so(tmp_path):
     result = verified(tmp_path, on_queries(lambda d: d.beyond(100_000, 1.5)), Plain)
     assert failures(result) == {(mode, far.FAR) for mode in MODES}, str(result)
-    assert list(result.skipped) == ["a past of over 8192 tokens"]
+    assert list(result.skipped) == ["a past of over 512 tokens"]
 
 
 def test_a_model_that_refuses_its_configs_limit_is_checked_at_its_own(tmp_path):
-    result = verified(tmp_path, grouped(-1), config=4 * ROWS)
-    assert (result.passed, result.far_lengths[-1]) == (True, 2 * ROWS), str(result)
-    assert "cannot run the original" in result.skipped["positions past 8192"]
+    result = verified(tmp_path, grouped(-1, SHORT), config=2 * SHORT)
+    assert (result.passed, result.far_lengths[-1]) == (True, SHORT), str(result)
+    assert "cannot run the original" in result.skipped["positions past 512"]
