@@ -11,6 +11,12 @@ _MODES = ("copying", "in place", "no library")
 _COLUMNS = ("Export", "Layers fused", *map(str.capitalize, _MODES), "Original's own", "Limit")
 
 
+def _near_error(result: kvfuse.Verification, mode: str) -> float:
+    """Far positions have limits of their own."""
+    errors = (check.error for check in result.checks if check.mode == mode and not check.length)
+    return max(errors, default=float("inf"))
+
+
 def measure(source: str, variant: str, device: str) -> tuple[list[str], kvfuse.Verification]:
     """A table row. `variant` is an exporter, or exporter:dtype."""
     exporter, _, dtype = variant.partition(":")
@@ -21,7 +27,7 @@ def measure(source: str, variant: str, device: str) -> tuple[list[str], kvfuse.V
     return [
         exporter + (f", `--dtype {dtype}`" if dtype else ""),
         f"{report.fused_layers} of {report.layers}",
-        *(f"{result.worst(mode):.1e}" for mode in _MODES),
+        *(f"{_near_error(result, mode):.1e}" for mode in _MODES),
         f"{result.own_error:.1e}" if result.own_error else "",
         f"{result.limit:.1e}" + ("" if result.passed else " **missed**"),
     ], result

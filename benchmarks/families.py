@@ -41,7 +41,6 @@ TRAINED = ("openai-community/gpt2", "EleutherAI/pythia-14m")
 
 _PROMPT = "The history of the printing press begins"
 _GREEDY_TOKENS = 48
-_TRAINED_TOLERANCE = 1e-3  # pythia-14m differs from itself by more than verify's 1e-4
 
 
 @dataclass
@@ -65,9 +64,7 @@ class Cell(NamedTuple):
     is_right: bool = True
 
 
-def measure(
-    original: Path, rewritten: Path, devices: Iterable[str], tolerance: float | None = None
-) -> Outcome:
+def measure(original: Path, rewritten: Path, devices: Iterable[str]) -> Outcome:
     """Rewrites an export, and compares its logits with the original's on each device."""
     report = kvfuse.rewrite(original, rewritten)
     graph = ir.load(rewritten / "model.onnx").graph
@@ -76,12 +73,12 @@ def measure(
         try:
             if device != "cpu":
                 outcome.left_to_cpu = kvfuse.cpu_nodes(kvfuse.session(rewritten, device))
-            verification = kvfuse.verify(original, rewritten, device, tolerance)
+            verification = kvfuse.verify(original, rewritten, device)
         except kvfuse.Error as error:
             outcome.faults.append(f"on {device}: {error}")
             continue
         modes = ("copying", "in place")
-        errors = [check.error for check in verification.checks if check.mode in modes]
+        errors = [c.error for c in verification.checks if c.mode in modes and not c.length]
         outcome.errors[device] = max(errors, default=np.inf)
         if not verification.passed:
             outcome.faults.append(str(verification))
@@ -160,7 +157,7 @@ def check_trained(original: Path, devices: Sequence[str]) -> bool:
     tokenizer = Tokenizer.from_file(str(original / "tokenizer.json"))
     prompt, session = tokenizer.encode(_PROMPT).ids, sessions.stock_session(original / "model.onnx")
     with tempfile.TemporaryDirectory() as folder:
-        outcome = measure(original, Path(folder), devices, _TRAINED_TOLERANCE)
+        outcome = measure(original, Path(folder), devices)
         print(f"{original.parent.name} ({original.name}): {outcome}", *outcome.faults, sep="\n")
         is_right = not outcome.faults
         for device in devices:

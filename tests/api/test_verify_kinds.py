@@ -12,9 +12,11 @@ from kvfuse.comparison.rounding import Inserter
 from kvfuse.graph_passes import files
 from kvfuse.graph_passes.ops import OPS, attach_functions
 from models.exports import export
+from tests.forms.decoders import Decoder
 
 from . import stock
 from .test_verify import with_attention
+from .test_verify_far import verified
 
 FLOAT, WIDTH, VOCABULARY, HEAD_SIZE = ir.DataType.FLOAT, 144, 256, 32
 STEP = ["batch_size", "sequence_length"]
@@ -254,3 +256,25 @@ def test_a_trained_model_that_amplifies_rounding(tmp_path):
     assert 1e-4 < result.limit < 5e-3
     wrong = stock.edited(tmp_path / "right", tmp_path / "wrong", with_attention(scale=0.17))
     assert "MISMATCH" in str(kvfuse.verify(original, wrong, "cpu"))
+
+
+def test_the_rounding_of_a_16_bit_cache_counts_as_the_originals_own(tmp_path):
+    """Keys with a large common part lose more in 16 bits than the products before them do."""
+    decoder = Decoder.but(rotate=lambda d, x: x, rotate_key=lambda d, x: d.op("Add", x, 100.0))
+    result = verified(tmp_path, decoder, config=64, dtype="fp16")
+    assert result.passed, str(result)
+    assert result.worst() > 5e-3
+
+
+def test_an_original_whose_cache_evicts(tmp_path):
+    """genai's default for Gemma's windowed layers."""
+
+    def evict(graph):
+        nodes(graph, "GroupQueryAttention")[0].attributes.add(
+            ir.AttrInt64("sliding_window_cache", 1)
+        )
+
+    original = stock.edited(export("genai-fp32", "gemma2"), tmp_path / "in", evict)
+    kvfuse.rewrite(original, tmp_path / "out")
+    result = kvfuse.verify(original, tmp_path / "out", "cpu")
+    assert (result.passed, result.skipped) == (True, {}), str(result)

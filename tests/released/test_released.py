@@ -78,7 +78,7 @@ def test_it_steps_in_place(released, place):
 def test_it_samples(released, place):
     cache = kvfuse.KVCache(kvfuse.session(released.folder, place, samples=True), capacity=32)
     steps = np.hsplit(released.tokens, range(FIRST, released.tokens.size))
-    for length, ids in enumerate(steps[: LONGROPE_SWITCH - FIRST], FIRST):
+    for length, ids in enumerate(steps, FIRST):
         released.check_choice(cache.sample(ids).item(), length)
 
 

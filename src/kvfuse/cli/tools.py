@@ -69,10 +69,12 @@ def verify(
     device: DeviceOption = "auto",
     tolerance: Annotated[
         float | None,
-        typer.Option(help="The relative error allowed.", show_default="set by the precision"),
+        typer.Option(
+            help="The relative error allowed.", show_default="set by the original's own rounding"
+        ),
     ] = None,
     prompt_tokens: Annotated[
-        int, typer.Option(min=1, help="The prompt's length; exceed a sliding window to test it.")
+        int, typer.Option(min=1, help="The prompt's length.")
     ] = comparison.PROMPT_TOKENS,
     as_json: JsonOption = False,
 ) -> None:

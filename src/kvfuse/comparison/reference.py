@@ -2,7 +2,7 @@
 
 import math
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path
@@ -16,8 +16,8 @@ from ..graph_passes import Error, files
 from . import quantisers, rounding
 from .conversations import Conversations, Logits, require_finite
 from .far import FAR, FarSteps
+from .runnable import Edit, needed_edits
 
-Edit = Callable[[ir.Model], None]
 Errors = dict[tuple[str, int | None], float]  # by stage, and for a far position by its length
 
 
@@ -49,9 +49,7 @@ class Reference:
         runs_alone: bool,
     ) -> None:
         self._source, self._scripts, self._runs_alone = source, scripts, runs_alone
-        self._needed: list[Edit] = []
-        if rounding.head_norm_nodes(original):
-            self._needed.append(rounding.spell_out_head_norms)
+        self._needed = needed_edits(original)
         own_types, types = rounding.short_floats(original), rounding.short_floats(rewritten)
         pasts = quantisers.eight_bit_inputs(rewritten)
         lasts = quantisers.lasting_quantisers(original) or quantisers.eight_bit_inputs(original)
@@ -68,7 +66,8 @@ class Reference:
         as_given = [] if own_types == runnable else [rounding.widen]
         self.in_16_bits = [self._rounded(unround)] if own_types and not as_given else []
         for dtype in (own_types | types) - runnable:
-            edit = partial(rounding.round_to, dtype=dtype)
+            held = {value.name or "" for value in rewritten.graph.inputs if value.dtype == dtype}
+            edit = partial(rounding.round_to, dtype=dtype, pasts=held)
             self.in_16_bits.append(self._rounded([*self._exacting, edit]))
         self.in_8_bits = [self._rounded(as_given, is_drawn=True)] if rounds else []
         if pasts or lasts:

@@ -5,7 +5,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ..graph_passes.graph import attribute, optional, producer
+from ..graph_passes.graph import optional, producer
 
 _FLOAT = ir.DataType.FLOAT
 _SHORT_FLOATS = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
@@ -58,35 +58,8 @@ def widen(model: ir.Model) -> None:
                 operand.dtype = _FLOAT
 
 
-def head_norm_nodes(model: ir.Model) -> list[ir.Node]:
-    """The GroupQueryAttention nodes that normalise Q and K, which ORT's CPU kernel cannot."""
-    nodes = (node for node in model.graph if node.op_type == "GroupQueryAttention")
-    return [node for node in nodes if all(node.inputs[:2]) and any(node.inputs[14:16])]
-
-
-def spell_out_head_norms(model: ir.Model) -> None:
-    for node in head_norm_nodes(model):
-        tape = ir.tape.Tape()
-        for index, letter in enumerate("qk"):
-            if (weight := optional(node, 14 + index)) is None:
-                continue
-            heads = attribute(node, "kv_num_heads" if index else "num_heads")
-            by_head, by_row = (
-                tape.op("Constant", [], {"value_ints": shape})
-                for shape in ([0, 0, heads, -1], [0, 0, -1])
-            )
-            epsilon = attribute(
-                node, f"{letter}_norm_epsilon", attribute(node, "qk_norm_epsilon", 1e-6)
-            )
-            x = tape.op("Reshape", [node.inputs[index], by_head])
-            x = tape.op("SimplifiedLayerNormalization", [x, weight], {"epsilon": epsilon})
-            node.replace_input_with(index, tape.op("Reshape", [x, by_row]))
-            node.replace_input_with(14 + index, None)
-        model.graph.insert_before(node, tape.nodes)
-
-
-def round_to(model: ir.Model, dtype: ir.DataType) -> None:
-    """Makes a float32 model round its weights and matrix products, as an export in `dtype` would.
+def round_to(model: ir.Model, dtype: ir.DataType, pasts: set[str]) -> None:
+    """Makes a float32 model round its weights, products and caches, as one in `dtype` would.
 
     The types stay float32, because ORT's CPU provider cannot run a bfloat16 model.
     """
@@ -94,17 +67,18 @@ def round_to(model: ir.Model, dtype: ir.DataType) -> None:
         tensor = value.const_value
         if tensor is not None and tensor.dtype == _FLOAT and tensor.size > _MOST_FREQUENCIES:
             value.const_value = _through(tensor, dtype)
-    for node in list(all_nodes(model)):
-        product = node.outputs[0]
-        weights = [value for value in node.inputs if value is not None and value.is_initializer()]
-        if node.op_type in _PRODUCTS and weights and node.graph is not None:
-            name = f"{product.name}/rounded"
-            readers = list(product.uses())
-            down = ir.node("Cast", [product], {"to": dtype}, outputs=[ir.Value(name=f"{name}.0")])
-            up = ir.node("Cast", down.outputs, {"to": _FLOAT}, outputs=[ir.Value(name=name)])
-            node.graph.insert_after(node, [down, up])
-            for reader, index in readers:
-                reader.replace_input_with(index, up.outputs[0])
+    nodes = list(all_nodes(model))
+    products = {
+        node.outputs[0]
+        for node in nodes
+        if node.op_type in _PRODUCTS and any(v and v.is_initializer() for v in node.inputs)
+    }
+    uses = [use for node in nodes for use in _uses(node, products)]
+    for node, index in dict.fromkeys([*uses, *_stores(model, pasts)]):
+        op = Inserter(node, f"rounded.{index}")
+        node.replace_input_with(
+            index, op("Cast", op("Cast", node.inputs[index], to=dtype), to=_FLOAT)
+        )
 
 
 def shake_float32(model: ir.Model) -> None:
@@ -115,14 +89,15 @@ def shake_float32(model: ir.Model) -> None:
     _shake(((node, 0) for node in nodes if node.op_type in ("Cos", "Sin")), _FLOAT32_STEP)
 
 
-def shake_eight_bits(model: ir.Model, pasts: Iterable[str], quantisers: Iterable[ir.Node]) -> None:
+def shake_eight_bits(model: ir.Model, pasts: set[str], quantisers: Iterable[ir.Node]) -> None:
     """Moves what is added to `pasts`, and what `quantisers` read, as a rounding to 8 bits would."""
-    names = set(pasts)
-    uses = [(node, 0) for node in quantisers]
+    _shake([*((node, 0) for node in quantisers), *_stores(model, pasts)], _EIGHT_BIT_NOISE)
+
+
+def _stores(model: ir.Model, pasts: set[str]) -> Iterator[tuple[ir.Node, int]]:
     for node in model.graph.all_nodes():
-        if any(_source(value).name in names for value in node.inputs if value is not None):
-            uses += [(node, index) for index in _new_rows(node)]
-    _shake(uses, _EIGHT_BIT_NOISE)
+        if any(_source(value).name in pasts for value in node.inputs if value is not None):
+            yield from ((node, index) for index in _new_rows(node))
 
 
 def _uses(node: ir.Node, values: set[ir.Value]) -> Iterator[tuple[ir.Node, int]]:
@@ -138,7 +113,7 @@ def _source(value: ir.Value) -> ir.Value:
 def _new_rows(node: ir.Node) -> list[int]:
     """Which inputs hold the keys or values that `node` adds to a cache."""
     if node.op_type in ("Concat", "TensorScatter"):
-        return [1]
+        return [1] if optional(node, 1) else []
     if node.op_type.endswith("Attention") or node.op_type == "Append":
         return [1, 2] if optional(node, 1) and optional(node, 2) else [0]
     return []
