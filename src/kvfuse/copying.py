@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from onnxruntime import InferenceSession
 
 _MADE_UP_SIZE = 7
+_STATIC_LENGTHS = {"write_indices", "nonpad_kv_seqlen"}  # as ONNX's ops name them
 
 
 class CopyingCache:
@@ -38,7 +39,8 @@ class CopyingCache:
         self.slots = empty_slots(padding_of(signature, layout), batch)
         self.static_length = _static_length(signature, layout, capacity)
         self.fixed_length = _static_length(signature, layout, 0) or None
-        self._others = further_inputs(signature, layout)
+        others = further_inputs(signature, layout)
+        self._others = [tensor for tensor in others if tensor.name not in _STATIC_LENGTHS]
         sizes = {cache.past: (cache.heads, cache.head_size) for cache in layout.caches}
         # Replaced, never changed, so that a shallow copy is a cache of its own.
         self.pasts: dict[str, Any] = {}
@@ -72,6 +74,9 @@ class CopyingCache:
         """Every input but the pasts."""
         signature = self.signature
         feed = signature.feed(step) | made_up_inputs(signature, self._others, step.input_ids.shape)
+        for name in _STATIC_LENGTHS & signature.inputs.keys():
+            length = step.past if name == "write_indices" else step.total
+            feed[name] = np.full(len(step.input_ids), length, signature.inputs[name].type.numpy())
         if mask := signature.step_inputs.get("attention_mask"):
             feed[mask.name] = self._mask(step, mask)
         return {name: to_value(array) for name, array in feed.items()}
@@ -104,6 +109,7 @@ def _static_length(signature: Signature, layout: Layout, capacity: int) -> int |
     """The length of a cache that does not grow. Other state may have a fixed size too."""
     presents = {cache.past: cache.present for cache in layout.caches} or signature.presents(layout)
     is_told_slots = signature.has_full_mask or "cache_position" in signature.step_inputs
+    is_told_slots |= not _STATIC_LENGTHS.isdisjoint(signature.inputs)
     for name, present_name in presents.items():
         past, present = signature.inputs[name], signature.outputs[present_name]
         is_same = len(past.axes) == 4 and past.axes[2:3] == present.axes[2:3] != (None,)
@@ -172,4 +178,5 @@ def view_of(value: Any) -> NDArray[Any]:
     dtype, shape = ir.DataType(value.element_type()).numpy(), value.shape()
     if not (size := math.prod(shape) * dtype.itemsize):
         return np.empty(shape, dtype)
-    return np.ndarray(shape, dtype, (ctypes.c_byte * size).from_address(value.data_ptr()))
+    memory = (ctypes.c_byte * size).from_address(value.data_ptr())
+    return np.ndarray(shape, dtype, memoryview(memory))

@@ -12,6 +12,7 @@ from kvfuse.comparison import far, made_up_past
 from kvfuse.comparison.thresholds import thresholds
 from tests.forms.decoders import Decoder
 from tests.forms.test_group_query import having
+from tests.forms.test_ops import Scattered
 
 MODES = {"copying", "in place", "no library"}
 ROWS = 4096
@@ -134,6 +135,11 @@ def test_a_right_rewrite_passes_at_the_configs_limit(decoder, tmp_path, device):
     assert (result.passed, result.skipped) == (True, {}), str(result)
     assert {300, SHORT} <= {*result.far_lengths}
     assert {check.mode for check in result.checks if check.stage == far.FAR} == MODES
+
+
+def test_a_static_cache_is_checked_when_nearly_full(tmp_path):
+    result = verified(tmp_path, Scattered, config=SHORT)
+    assert (result.passed, result.far_lengths[-1]) == (True, SHORT), str(result)
 
 
 def test_the_rounding_of_large_angles_is_not_blamed(tmp_path):

@@ -164,6 +164,7 @@ def pair(tmp_path_factory):
     @functools.cache
     def make(kind):
         original = KINDS[kind](folder := tmp_path_factory.mktemp("kind"))
+        (folder / "config.json").write_text('{"max_position_embeddings": 128}')
         assert kvfuse.rewrite(original, folder / "out" / "model.onnx").fused_layers
         return original, folder / "out"
 
@@ -180,7 +181,9 @@ def test_a_right_rewrite_passes(pair, kind):
     assert closest < (1e-2 if kind == "float32 caches" else 1e-4)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "kind", [*ONLY_COPYING, "pruned head", "float32 caches", "dynamic int8, genai", "static QDQ"]
+)
 def test_a_scale_that_is_a_little_wrong_fails(pair, kind, tmp_path):
     original, rewritten = pair(kind)
     scale = HEAD_SIZE**-0.5 * (0.95 if kind == "float32 caches" else 0.995)

@@ -83,7 +83,8 @@ class Conversations:
         """As `copying`, but it drops each step that the original refuses, and says why."""
         logits: Logits = {}
         for steps in self._conversations:
-            cache, kept = self._for_original(original, len(steps[0].real), _slots(steps)), []
+            cache = self._for_original(original, len(steps[0].real), _slots(steps))
+            kept: list[_Turn] = []
             for step in steps:
                 trial = copy.copy(cache)
                 try:
@@ -203,7 +204,7 @@ class _Row:
         if self._switch and before <= self._switch < len(self._text):
             self._cache = self._new_cache()
             return self._cache.step(np.array([self._text]))[0, -len(tokens) :]
-        return self._cache.step(tokens[None])[0]
+        return self._cache.step(tokens[None])[0, :]
 
 
 class _RowsAlone(NamedTuple):
