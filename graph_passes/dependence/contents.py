@@ -240,7 +240,7 @@ def _is_one_line(probes: Probes, value: ir.Value) -> bool:
 
 
 def _is_single(probes: Probes, value: ir.Value) -> bool:
-    return all(np.prod(shape) == 1 for shape in probes.shapes(value) or [0])
+    return all(np.prod(shape) == 1 for shape in probes.shapes(value) or [(0,)])
 
 
 def reduces_rows(probes: Probes, node: ir.Node) -> bool:

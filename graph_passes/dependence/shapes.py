@@ -74,7 +74,7 @@ def cut_axes(probes: Probes, node: ir.Node) -> list[int] | None:
     if (axes := optional(node, 3)) is not None:
         return None if (given := probes.fixed(axes)) is None else given.ravel().tolist()
     starts = optional(node, 1)
-    return starts and list(range(probes.width(starts) or 0))
+    return None if starts is None else list(range(probes.width(starts) or 0))
 
 
 def _is_regular_slice(probes: Probes, node: ir.Node) -> bool:

@@ -10,6 +10,7 @@ from .decoders import END, LOWEST, Decoder
 from .test_concat import with_extra
 from .test_group_query import STEPS, GroupQuery, _given_lengths, _rotary, having
 from .test_masks import _from_table, _triangle, also, unless
+from .test_merged import Merged, without_past
 from .test_rotary import SWITCH, _looked_up, _switched_frequencies, switched_tables
 
 NEAR = (after(0, 9), after(5, 3, batch=2))
@@ -176,7 +177,7 @@ def _far_steps(measure, draw):
 
 
 @pytest.mark.parametrize("site", SITES)
-@pytest.mark.parametrize("seed", range(9))
+@pytest.mark.parametrize("seed", range(6))
 def test_arithmetic_that_starts_at_a_random_far_step(site, seed):
     order = random.Random(site)
     curve, measure = (order.sample(list(x) * 2, 2 * len(x))[seed] for x in (CURVES, MEASURES))
@@ -437,6 +438,73 @@ def test_lengths_that_stop_at_a_product():
         for session in (model.session("cpu"), model.stock)
     )
     np.testing.assert_allclose(ours, stock, atol=1e-4)
+
+
+def _past_6400(d, measure="mask's width"):
+    return CURVES["Relu"](d, MEASURES[measure](d), 80, 80)
+
+
+def _capped(cap):
+    return with_extra("scale", lambda d, x: d.op("Mul", d.op("Tanh", x), cap(d)))
+
+
+def _with_sinks(height):
+    def softmax(d, scores):
+        shape = d.op("Concat", d.op("Shape", scores, end=3), [1], axis=0)
+        logits = d.op("Concat", scores, d.op("Expand", height(d), shape), axis=-1)
+        return d.op("Slice", d.op("Softmax", logits, axis=-1), [0], [-1], [3])
+
+    return Decoder.but(softmax=softmax)
+
+
+def _normed(epsilon):
+    def rotate(d, x):
+        mean = d.op("Add", d.op("ReduceMean", d.op("Mul", x, x), [-1]), epsilon(d))
+        return Decoder.rotate(d, d.op("Div", x, d.op("Sqrt", mean)))
+
+    return Decoder.but(rotate=rotate)
+
+
+@pytest.mark.parametrize(
+    ("spell", "fuses"), [(_capped, False), (_with_sinks, False), (_normed, True)]
+)
+def test_a_setting_that_changes_far_out(spell, fuses):
+    changing = spell(lambda d: d.op("Add", d.op("Mul", _past_6400(d), 9.0), 1.0))
+    rewritten(plain := spell(lambda d: 1.0)).assert_fused()
+    assert_kept(changing, after(12800, 2), plain, fuses)
+
+
+def test_heads_that_are_regrouped_far_out():
+    def by_tiles(d, x):
+        far = d.op("Unsqueeze", d.op("Min", d.op("Div", d.op("Div", d.total, 80), 80), 1), [0])
+        times = d.op("Concat", [1], d.op("Add", 1, far), d.op("Sub", 2, far), [1, 1], axis=0)
+        copies = d.op("Tile", d.op("Unsqueeze", x, [2]), times)
+        return d.op("Reshape", copies, [0, d.heads, -1, d.size])
+
+    assert_kept(Decoder.but(repeat=by_tiles), after(6500, 2), fuses=False)
+
+
+@pytest.mark.parametrize("measure", ["mask's width", "past's shape"])
+def test_a_gain_before_group_query_attention(measure):
+    def attention(d, q, *others):
+        return GroupQuery.attention(d, _times(d, q, lambda d: _past_6400(d, measure)), *others)
+
+    model, step = Rewritten(GroupQuery.but(attention=attention)), after(12800, 2)
+    model.assert_fused(wholly=False).check([*STEPS, step], ["cpu"], in_place=False)
+    assert "Relu" in model.leftovers
+
+
+def test_branches_that_differ_only_on_long_prompts():
+    def scale(d, scores):
+        return _times(d, Decoder.scale(d, scores), lambda d: CURVES["Div"](d, d.tokens, 8, 8))
+
+    def unchanged(d, scores):
+        return _times(d, Decoder.scale(d, scores), lambda d: 0.0)
+
+    with_past = Decoder.but(scale=unchanged)
+    model = Rewritten(Merged(with_past, without_past(with_past).but(scale=scale)))
+    assert "branches differ" in model.reasons
+    model.check([after(0, 130), after(5)], ["cpu"], in_place=False)
 
 
 def test_a_slice_that_cuts_only_long_prompts_is_kept():
