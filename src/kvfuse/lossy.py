@@ -11,13 +11,17 @@ import onnx_ir as ir
 from .calibration import fit_caches
 from .damage import Baseline
 from .graph_passes import Error, Report, files, rewrite_model
+from .graph_passes.fp8_cache import Fit
 from .graph_passes.pipeline import check_conversion, convert_model
 from .graph_passes.precision import DTYPES
 from .graph_passes.report import Damage
-from .sample_text import SampleText
+from .piecewise import RunError
+from .sample_text import ROW_TOKENS, SampleText
 from .trial import Trial
 
 MAX_KL = 0.2  # pythia-14m, the most sensitive model tried, has 0.11 to 0.16
+
+_SHORTEST_ROW = 16
 
 
 class Conversion:
@@ -57,17 +61,15 @@ class Conversion:
         return report
 
     def _convert_and_measure(self, model: ir.Model, report: Report, text: SampleText) -> None:
-        with _explained("cannot fit an fp8 cache to this model"):
+        with _explained():
             trial = Trial(model)
-            sample = text.sample(trial)
         if not trial.has_logits and self._max_kl < math.inf:
             raise Error(
                 "cannot measure what an fp8 cache does to this model: it has no output named "
                 "logits. Leave out --kv-cache, or write it unmeasured with --max-kl inf"
             )
-        with _explained("cannot fit an fp8 cache to this model"):
-            fits = fit_caches(trial, sample.fitted)
-            baseline = Baseline(model, sample) if trial.has_logits else None
+        with _explained():
+            fits, baseline = _fit(trial, text, ROW_TOKENS)
         convert_model(model, report, self._dtype, fits)
         if baseline:
             report.damage = baseline.damage(model)
@@ -87,9 +89,22 @@ class Conversion:
         )
 
 
+def _fit(
+    trial: Trial, text: SampleText, row_tokens: int
+) -> tuple[dict[ir.Node, Fit], Baseline | None]:
+    sample = text.sample(trial, row_tokens)
+    try:
+        baseline = Baseline(trial.model, sample) if trial.has_logits else None
+        return fit_caches(trial, sample.fitted), baseline
+    except RunError:
+        if row_tokens <= _SHORTEST_ROW:
+            raise
+        return _fit(trial, text, row_tokens // 2)  # a table may end where nothing says so
+
+
 @contextmanager
-def _explained(problem: str) -> Iterator[None]:
+def _explained() -> Iterator[None]:
     try:
         yield
     except Error as error:
-        raise Error(f"{problem}: {error}") from error
+        raise Error(f"cannot fit an fp8 cache to this model: {error}") from error

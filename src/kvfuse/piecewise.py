@@ -20,6 +20,10 @@ PIECE_BYTES = 256 << 20
 _LARGEST_EMBEDDED = 4096  # bytes; some ops need their shapes and axes to be constants
 
 
+class RunError(Error):
+    """ONNX Runtime refused the model, or its inputs."""
+
+
 class Piecewise:
     """Computes `wanted`, which may be any values of the model. Declared shapes do not bind it."""
 
@@ -77,7 +81,7 @@ class _Piece:
             self._session = self._session or self._open(feed)
             results = self._session.run_with_ort_values(None, feed, runtime.run_options())
         except Exception as error:  # ORT's exceptions share no narrower base
-            raise Error(runtime.cause(error)) from error
+            raise RunError(runtime.cause(error)) from error
         kept = {value: held for value, held in values.items() if value in self._later}
         return kept | dict(zip(self._outputs, results, strict=True))
 

@@ -53,7 +53,7 @@ class SampleText:
         elif file is not None:
             raise Error(f"calibration needs the model's tokenizer.json, and {folder} holds none")
 
-    def sample(self, trial: Trial) -> Sample:
+    def sample(self, trial: Trial, row_tokens: int = ROW_TOKENS) -> Sample:
         """A given text that is short is filled up with the built-in one, so it does no harm.
 
         The measured tokens are the same with any given text, so two fits' figures compare.
@@ -63,7 +63,7 @@ class SampleText:
             raise Error(f"it takes embeddings, so it cannot read {self._file}; leave that out")
         if vocabulary and max(given, default=0) >= vocabulary:
             raise Error(f"it has {vocabulary} ids, and its tokenizer gives {max(given)}")
-        length = trial.row_length(ROW_TOKENS)
+        length = trial.row_length(row_tokens)
         counts = [-(-tokens // length) for tokens in (FITTED_TOKENS, MEASURED_TOKENS)]
         needed = 2 * length * max(counts)
         lead, stock, origin = self._lead[: length - 1], self._built_in, "the built-in text"

@@ -148,7 +148,7 @@ def test_values_that_would_saturate_are_scaled(tmp_path):
 
 
 def test_scales_leave_headroom_over_every_stretch_of_the_text(tmp_path, text_file, monkeypatch):
-    monkeypatch.setattr(sample_text, "ROW_TOKENS", 16)
+    monkeypatch.setattr("kvfuse.lossy.ROW_TOKENS", 16)
     monkeypatch.setattr("kvfuse.trial._PASS_TOKENS", 16)
     kvfuse.rewrite(export("optimum"), tmp_path, kv_cache="fp8", calibrate=text_file)
     original = stock_session(export("optimum") / "model.onnx")

@@ -344,6 +344,16 @@ def test_short_rows_and_fixed_steps_give_the_same_figures(tmp_path):
     )
 
 
+def test_a_table_that_ends_early_gets_shorter_rows(tmp_path):
+    def attention(d, q, *others):
+        gains = d.op("Slice", d.weight(40, 1, spread=0.5), [0], d.op("Unsqueeze", d.tokens, [0]))
+        return SHIFTED.attention(d, d.op("Mul", q, gains), *others)
+
+    source = written(SHIFTED.but(attention=attention), tmp_path / "in")
+    damage = kvfuse.rewrite(source, tmp_path / "fp8.onnx", kv_cache="fp8").damage
+    assert (damage.tokens, 0 < damage.kl_divergence < 0.02) == (256, True)
+
+
 def test_a_model_that_takes_embeddings(tmp_path):
     def build(d):
         SHIFTED.build(d)
