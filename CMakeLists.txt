@@ -27,9 +27,9 @@ find_package(Threads REQUIRED)
 
 add_library(contracts OBJECT custom_ops/shared/contracts.cpp custom_ops/shared/sparse_contracts.cpp)
 
-file(GLOB cpu_sources CONFIGURE_DEPENDS custom_ops/cpu/*.cpp)
+file(GLOB cpu_sources CONFIGURE_DEPENDS custom_ops/cpu/*.cpp custom_ops/ort/cpu/*.cpp)
 list(FILTER cpu_sources EXCLUDE REGEX simd_kernels)
-add_library(kvfuse_cpu MODULE custom_ops/ort/cpu_library.cpp ${cpu_sources})
+add_library(kvfuse_cpu MODULE ${cpu_sources})
 target_link_libraries(kvfuse_cpu PRIVATE contracts Threads::Threads)
 
 function(add_instruction_set name)
@@ -45,25 +45,35 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
 endif()
 
 # The kernels are compiled when a session starts, so the provider carries their source.
-set(kernel_headers shared/bounds.h shared/selection.h hip/params.h hip/vendor.h hip/block.h
-    hip/common.h hip/locate.h hip/pointwise.h hip/norm.h hip/weights.h hip/slots.h hip/append.h
-    hip/tile.h hip/shared_tile.h hip/cache_tiles.h hip/attention.h hip/merge.h hip/decode.h
-    hip/prefill.h hip/unmerged.h hip/epilogue.h hip/project.h hip/project_batch.h
-    hip/logits.h hip/sample.h hip/select.h hip/slot_lists.h hip/slot_attention.h hip/indexer.h
-    hip/markov.h hip/monokernel.h)
-foreach(header ${kernel_headers})
+function(embed header)
+  get_property(embedded GLOBAL PROPERTY embedded)
+  if(header IN_LIST embedded)
+    return()
+  endif()
+  set_property(GLOBAL APPEND PROPERTY embedded ${header})
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS custom_ops/${header})
   file(READ custom_ops/${header} contents)
+  string(REGEX MATCHALL "#include \"[^\"]*" includes "${contents}")
+  list(TRANSFORM includes REPLACE ".*\"" "")
+  foreach(included ${includes})
+    embed(${included})
+  endforeach()
   string(REGEX REPLACE "#(pragma once|include \"[^\n]*)\n" "" contents "${contents}")
-  string(APPEND kernel_source "${contents}")
+  set_property(GLOBAL APPEND_STRING PROPERTY kernel_source "${contents}")
+endfunction()
+file(GLOB_RECURSE kernel_headers CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/custom_ops
+     custom_ops/hip/*.h)
+foreach(header ${kernel_headers})
+  embed(${header})
 endforeach()
+get_property(kernel_source GLOBAL PROPERTY kernel_source)
 file(CONFIGURE OUTPUT kernel_source.inc CONTENT "R\"kernels(@kernel_source@)kernels\"" @ONLY)
 
 if(NOT SKBUILD_PROJECT_VERSION)
   set(SKBUILD_PROJECT_VERSION 0.0.0)
 endif()
-file(GLOB provider_sources CONFIGURE_DEPENDS custom_ops/ort/*.cpp custom_ops/runtime/*.cpp)
-list(FILTER provider_sources EXCLUDE REGEX cpu_library)
+file(GLOB_RECURSE provider_sources CONFIGURE_DEPENDS custom_ops/ort/provider/*.cpp
+     custom_ops/runtime/*.cpp)
 add_library(kvfuse_provider MODULE ${provider_sources})
 target_compile_definitions(kvfuse_provider PRIVATE KVFUSE_VERSION="${SKBUILD_PROJECT_VERSION}")
 target_link_libraries(kvfuse_provider PRIVATE contracts Threads::Threads ${CMAKE_DL_LIBS})

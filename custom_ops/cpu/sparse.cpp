@@ -46,7 +46,7 @@ void each_row(const Inputs& inputs, const ParallelFor& parallel_for, Select sele
   });
 }
 
-// Sample's, in hip/sample.h. It lies between -3 and kMostNoise.
+// Sample's, in hip/sampling/sample.h. It lies between -3 and kMostNoise.
 constexpr float kMostNoise = 17;
 float gumbel_noise(uint64_t seed, int token) {
   constexpr uint64_t kPrime = 0x7fffffff;

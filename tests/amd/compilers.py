@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tests.provider.vendors import conda_packages, hiprtc_libraries
 
 LLVM_VERSION = "21.1.8"
-OPTIONS = ("-std=c++17", "-O3", "-ftrivial-auto-var-init=zero")  # as in runtime/compiler.cpp
+OPTIONS = ("-std=c++17", "-O3", "-ftrivial-auto-var-init=zero")  # as in runtime/device/compiler.cpp
 
 _HIPRTC = """
 import sys

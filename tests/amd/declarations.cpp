@@ -8,9 +8,9 @@
 #include <iostream>
 #include <map>
 
-#include "runtime/backend_hip.cpp"
-#include "runtime/compiler.cpp"
-#include "runtime/device.cpp"
+#include "runtime/device/backend_hip.cpp"
+#include "runtime/device/compiler.cpp"
+#include "runtime/device/device.cpp"
 
 namespace kvfuse::gpu {
 

@@ -28,7 +28,7 @@ def hip_headers():
 def test_every_function_constant_and_field(tmp_path):
     headers = hip_headers()
     declared = "".join((headers / "hip" / f).read_text() for f in ("hip_runtime_api.h", "hiprtc.h"))
-    runtime = "".join(path.read_text() for path in (ROOT / "custom_ops/runtime").iterdir())
+    runtime = "".join(path.read_text() for path in (ROOT / "custom_ops/runtime/device").iterdir())
     words = set(re.findall(r'"(\w+)"', runtime))
     spellings = {p + w + s for w in words for p in ("", "hip", "hiprtc") for s in ("", "Size")}
     spellings.add("hipGetDevicePropertiesR0600")

@@ -41,7 +41,7 @@ def test_it_runs_every_kernel(self_test):
     (gpu,) = report["gpus"]
     assert [each for each in gpu["results"] if not each["passed"]] == []
     assert (status, report["passed"]) == (0, True)
-    sources = "".join(path.read_text() for path in (ROOT / "custom_ops/runtime").glob("*.cpp"))
+    sources = "".join(path.read_text() for path in (ROOT / "custom_ops/runtime").rglob("*.cpp"))
     kernels = {*re.findall(r'kernel\("(\w+)", "\w+Params"', sources), "monokernel", "gemm"}
     assert {re.sub(r"_\d+$", "", name) for name in trace.details("replayed")} == kernels
     norm = next(each for each in gpu["results"] if each["check"] == "Norm fp16")

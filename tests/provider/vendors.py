@@ -33,7 +33,7 @@ for index, model in enumerate(sys.argv[1:]):
 
 def idle_driver():
     """A folder that poses as ROCM_PATH and as CUDA_PATH, and holds no compiler."""
-    callers = sorted((ROOT / "custom_ops" / "runtime").glob("backend*"))
+    callers = sorted((ROOT / "custom_ops" / "runtime" / "device").glob("backend*"))
     words = {word for path in callers for word in re.findall(r'"(\w+)"', path.read_text())}
     names = {
         name + version

@@ -1,0 +1,57 @@
+// The arguments of attention's kernels. The host compiles this file too.
+#pragma once
+
+#include "hip/cache/params.h"
+
+namespace kvfuse {
+
+constexpr int kWidestSlice = 128;  // of a head's values, in one block of attention
+
+// How `rows` rows of an attention tile are shared among the heads of a group and a row's tokens.
+struct QueryTile {
+  int head_tiles, heads, tokens;
+
+  constexpr QueryTile(int group, int rows)
+      : head_tiles(parts_of(group, rows)),
+        heads(parts_of(group, head_tiles)),
+        tokens(rows / heads) {}
+};
+
+// One token's attention with its splits not yet merged: the projection that reads it does that.
+// Each split has a row of sums, and then a maximum and a total for each head.
+struct Unmerged {
+  static constexpr int kChannelsEach = 4, kSplitsAtOnce = 16;  // of a thread
+
+  static constexpr bool suits(int heads, int size) {
+    return size % (kChannelsEach * kSplitsAtOnce) == 0 && heads * size <= kChannelsEach * kThreads;
+  }
+  static constexpr int floats_of_split(int heads, int size) {
+    return heads * size + parts_of(2 * heads, 32) * 32;
+  }
+
+  unsigned long long* splits;  // how many have slots; if null, attention merges them itself
+  int most_splits;
+};
+
+struct AttentionParams {
+  const void *query, *keys, *values;
+  Slots slots;
+  const bool* occupied;
+  Scale key_scale, value_scale;
+  const float* key_offset;  // or null
+  Feed bias;
+  long long bias_row_stride, bias_head_stride;  // in rows of the bias
+  const void* sinks;
+  float scale, softcap;
+  int window;
+  bool causal;
+  bool past_is_settled;  // this step writes no slot before a span's start
+  // Both are zero between launches.
+  unsigned* starts;           // [jobs]
+  unsigned long long* boxes;  // [jobs][rows][waves a row][splits][lanes + 1]
+  void* output;
+  Unmerged unmerged;
+  Verdict verdict;
+};
+
+}  // namespace kvfuse

@@ -1,0 +1,136 @@
+// The kernels that open a step: the bounds check, and the tokens' cosines and sines.
+#pragma once
+
+#include "hip/cache/params.h"
+#include "hip/core/common.h"
+
+namespace kvfuse {
+
+enum class Lengths { kSeqlens, kMaskWidth, kMaskCount, kPast };
+
+template <class T>
+KVFUSE_DEVICE const T* data_of(const Feed& feed) {
+  return static_cast<const T*>(resolve(feed).data);
+}
+
+// One block a row. A row that fails gets an empty span, so that later kernels stay in bounds.
+template <Lengths kLengths, bool kBias, bool kPromptFromFirst>
+KVFUSE_DEVICE void locate(const LocateParams& p) {
+  start_next_kernel();
+  constexpr bool kMask = kLengths == Lengths::kMaskWidth || kLengths == Lengths::kMaskCount;
+  const FeedSlot given = resolve(kMask ? p.mask : p.seqlens);
+  const RowInputs rows{data_of<int>(p.query_seqlens), data_of<long long>(p.write_indices),
+                       data_of<long long>(p.nonpad_kv_seqlen)};
+  const Index width = kMask                           ? given.width
+                      : kLengths == Lengths::kSeqlens ? resolve(p.total_length).width
+                      : rows.write_indices            ? p.past_length
+                                                      : p.past_length + p.tokens;
+  const auto* position_ids = data_of<long long>(p.position_ids);
+  if (p.position_limit) prefetch(p.position_limit);
+  if (!p.lengths_are_input) await_inputs();
+
+  const int row = own_block().x;
+  const StepSizes step{p.tokens, p.past_length, width};
+  const long long* mask = kMask ? static_cast<const long long*>(given.data) + row * width : nullptr;
+  Index total = width;
+  Fault fault{};
+  if constexpr (kLengths == Lengths::kSeqlens)
+    total = static_cast<const int*>(given.data)[row] + 1LL;
+  if constexpr (kLengths == Lengths::kMaskWidth) total = total_by_width(width, mask);
+  if constexpr (kLengths == Lengths::kMaskCount) {
+    float ones = 0, end_of_ones = 0;  // exact: a cache has at most 2^24 slots
+#pragma unroll 8
+    for (int slot = threadIdx.x; slot < width; slot += kThreads) {
+      if (mask[slot]) ones += 1, end_of_ones = float(slot + 1);
+    }
+    total = Index(sum_block(ones));
+    fault = check_counted_mask(step, row, total, mask[0] != 0, Index(most_in_block(end_of_ones)));
+  }
+  if (p.lengths_are_input) await_inputs();
+  const Placement placed = place_row(step, rows, row, total);
+  if (placed.fault.kind != FaultKind::kNone) fault = placed.fault;
+  if (kBias && fault.kind == FaultKind::kNone)
+    fault = check_bias(row, placed.span.total, resolve(p.bias).width);
+  const bool failed = report(p.verdict, fault);
+  const Span span = failed ? Span{} : placed.span;
+  if (threadIdx.x == 0) p.spans[row] = span;
+
+  for (Index token = threadIdx.x; token < p.tokens; token += kThreads) {
+    const Index at = row * p.tokens + token;
+    const Index position = !position_ids ? position_of(span, token)
+                           : kPromptFromFirst && step.is_prompt()
+                               ? count_up(position_ids[0], token)
+                               : position_ids[p.of_position_ids.index(row, token)];
+    const bool bad =
+        failed || (p.position_limit &&
+                   report(p.verdict, check_position(row, span.total, position, *p.position_limit)));
+    p.positions[at] = bad ? 0 : position;
+  }
+  if (!p.occupied) return;
+  const Index end = p.clear_to_end ? step.capacity() : span.total;
+#pragma unroll 8
+  for (int slot = threadIdx.x; slot < end; slot += kThreads)
+    p.occupied[row * step.capacity() + slot] =
+        slot < span.total && (kLengths != Lengths::kMaskWidth || mask[slot]);
+}
+
+// One block a row. After a fault the offsets and pages are still wrong, and some positions may be
+// unwritten: later kernels must look at the verdict before they follow any of them.
+KVFUSE_DEVICE void locate_pages(const LocatePagesParams& p) {
+  start_next_kernel();
+  const int *offsets = data_of<int>(p.offsets), *past_lengths = data_of<int>(p.past_lengths);
+  const FeedSlot table = resolve(p.pages);
+  await_inputs();
+
+  const int row = own_block().x, first = offsets[row], past = past_lengths[row];
+  const Index count = Index(offsets[row + 1]) - first;
+  PagedSizes step = p.sizes;
+  step.pages_per_row = table.width;
+  const bool failed = report(p.verdict, check_offsets(step, row, first, first + count)) ||
+                      report(p.verdict, check_past_length(step, row, past, count));
+  const Span span = failed ? Span{} : Span{past, int(past + count)};
+  if (threadIdx.x == 0) p.spans[row] = span;
+
+  const int* pages = static_cast<const int*>(table.data) + row * table.width;
+  for (Index column = threadIdx.x; column * step.page_size < span.total; column += kThreads)
+    report(p.verdict, check_page(step, row, column, pages[column]));
+  for (int slot = span.start + threadIdx.x; slot < span.total; slot += kThreads) {
+    const bool bad = p.position_limit &&
+                     report(p.verdict, check_position(row, span.total, slot, *p.position_limit));
+    p.positions[first + (slot - span.start)] = bad ? 0 : slot;
+  }
+}
+
+// What decides between a step's two rotary sources.
+enum class Switch { kNever, kOnLength, kOnPositions };
+
+// One thread a token and pair of channels. With no Table, computes the angles.
+template <class Table, Switch kSwitch>
+KVFUSE_DEVICE void rotary(const RotaryParams& p) {
+  start_next_kernel();
+  const FeedSlot given = resolve(p.positions);
+  const auto* positions = static_cast<const long long*>(given.data);
+  bool is_long = kSwitch == Switch::kOnLength && resolve(p.length).width > p.switch_above;
+  await_inputs();
+  if constexpr (kSwitch == Switch::kOnPositions) {
+    for (Index token = threadIdx.x; token < p.tokens; token += kThreads)
+      is_long |= positions[token] >= p.switch_above;
+    is_long = most_in_block(is_long) > 0;
+  }
+  const RotarySource source = is_long ? p.beyond : p.usual;
+  const Index at = global_thread(), token = at / p.pairs, pair = at % p.pairs;
+  if (token >= p.tokens) return;
+  const Index position = positions[token];
+  if constexpr (kPresent<Table>) {
+    const int row = int(token / given.width);
+    if (report(p.verdict, check_position(row, position + 1, position, source.rows))) return;
+    p.cos[at] = load<Table>(source.cos, position * p.pairs + pair);
+    p.sin[at] = load<Table>(source.sin, position * p.pairs + pair);
+  } else {
+    const float angle = float(position) * load<float>(source.cos, pair);
+    p.cos[at] = cosf(angle) * source.amplitude;
+    p.sin[at] = sinf(angle) * source.amplitude;
+  }
+}
+
+}  // namespace kvfuse

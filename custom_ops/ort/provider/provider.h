@@ -1,0 +1,31 @@
+// The execution provider of one session: it claims nodes, and compiles each claim to a Program.
+#pragma once
+
+#include <set>
+
+#include "ort/provider/memory.h"
+#include "runtime/plan/program.h"
+
+namespace kvfuse::ort {
+
+class Provider : public OrtEp {
+ public:
+  Provider(gpu::Device& device, const OrtSessionOptions* options, const OrtLogger* logger);
+
+ private:
+  void claim(const OrtGraph* graph, OrtEpGraphSupportInfo* support);
+  bool can_run(const OrtNode* node);
+  OrtNodeComputeInfo* compile(const OrtGraph* graph, const OrtNode* fused_node);
+  void log(OrtLoggingLevel level, const std::string& message);  // once
+  void warn(const std::string& message) { log(ORT_LOGGING_LEVEL_WARNING, message); }
+
+  gpu::Device& device_;
+  const OrtLogger* logger_;
+  gpu::ProgramOptions options_;
+  KernelRegistry copy_kernels_ = make_copy_kernels();
+  std::string left_on_cpu_;  // by the latest claim; ORT asks again as it inlines functions
+  std::set<std::string> logged_;
+  std::mutex logging_;
+};
+
+}  // namespace kvfuse::ort

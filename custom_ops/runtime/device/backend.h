@@ -1,0 +1,89 @@
+// A vendor's runtime. HIP and the CUDA driver differ in their names and in a few calls.
+#pragma once
+
+#include <memory>
+
+#include "hip/core/params.h"
+#include "runtime/device/library.h"
+
+namespace kvfuse::gpu {
+
+using Handle = void*;  // a stream, graph, module or function
+
+struct Properties {
+  Vendor vendor;
+  int ordinal;
+  std::string name, architecture;
+  int wave_size, multiprocessors;
+  bool overlaps_kernels = false;
+};
+
+struct Grid {
+  int64_t x, y = 1;
+};
+
+class Backend {
+ public:
+  template <class... Arguments>
+  using Function = Library::Function<Arguments...>;
+
+  virtual ~Backend() = default;
+
+  const Library& library() const { return library_; }
+
+  // Throws if there is no device.
+  virtual std::vector<Properties> devices() = 0;
+  virtual void make_current(int ordinal) = 0;
+  virtual void launch(int ordinal, Handle kernel, Grid grid, Handle stream, void** arguments) = 0;
+
+  template <class Callee, class... Arguments>
+  void call(const Callee& function, Arguments... arguments) const {
+    if (const int status = function(arguments...))
+      throw Error(text(function.name(), " failed: ", describe(status)));
+  }
+
+ protected:
+  Backend(Vendor vendor, const std::vector<std::string>& files);
+  virtual std::string describe(int status) const = 0;
+
+  Library library_;
+
+ private:
+  const bool is_amd_;
+  std::string either(const char* name) const { return text(is_amd_ ? "hip" : "cu", name); }
+  std::string second(const char* name) const { return either(name) + (is_amd_ ? "" : "_v2"); }
+
+ public:
+  // Destructors call these directly, not through `call`: they cannot report a failure.
+  const Function<void**, size_t> allocate{library_, is_amd_ ? "hipMalloc" : "cuMemAlloc_v2"};
+  const Function<void*> free{library_, is_amd_ ? "hipFree" : "cuMemFree_v2"};
+  const Function<void**, size_t, unsigned> allocate_host{
+      library_, is_amd_ ? "hipHostMalloc" : "cuMemHostAlloc"};
+  const Function<void*> free_host{library_, is_amd_ ? "hipHostFree" : "cuMemFreeHost"};
+  const Function<void*, const void*, size_t> upload{library_, second("MemcpyHtoD")};
+  const Function<void*, const void*, size_t> download{library_, second("MemcpyDtoH")};
+  const Function<void*, const void*, size_t> copy{library_, second("MemcpyDtoD")};
+  const Function<void*, unsigned char, size_t> fill{library_, second("MemsetD8")};
+  const Function<Handle*, unsigned> create_stream{
+      library_, is_amd_ ? "hipStreamCreateWithFlags" : "cuStreamCreate"};
+  const Function<Handle> synchronise{library_, either("StreamSynchronize")};
+  const Function<Handle, int> begin_capture{library_, second("StreamBeginCapture")};
+  const Function<Handle, Handle*> end_capture{library_, either("StreamEndCapture")};
+  const Function<Handle*, Handle, unsigned long long> instantiate{
+      library_, either("GraphInstantiateWithFlags")};
+  const Function<Handle, Handle> replay{library_, either("GraphLaunch")};
+  const Function<Handle> destroy_graph{library_, either("GraphDestroy")};
+  const Function<Handle> destroy_instance{library_, either("GraphExecDestroy")};
+  const Function<Handle*, const void*> load_module{library_, either("ModuleLoadData")};
+  const Function<Handle*, Handle, const char*> find_kernel{library_, either("ModuleGetFunction")};
+  const Function<Handle> unload_module{library_, either("ModuleUnload")};
+};
+
+inline Backend::Backend(Vendor vendor, const std::vector<std::string>& files)
+    : library_(vendor, files), is_amd_(vendor == Vendor::kAmd) {}
+
+// Each throws if its runtime is not installed.
+std::unique_ptr<Backend> open_hip();
+std::unique_ptr<Backend> open_cuda();
+
+}  // namespace kvfuse::gpu

@@ -1,0 +1,25 @@
+// hipRTC and NVRTC, which have the same interface.
+#pragma once
+
+#include "runtime/device/library.h"
+
+namespace kvfuse::gpu {
+
+class Compiler {
+ public:
+  explicit Compiler(Vendor vendor);
+
+  // Machine code for an architecture such as gfx942 or sm_90. It needs no GPU.
+  std::string compile(const std::string& source, const std::string& architecture) const;
+
+  const Library& library() const { return library_; }
+  std::string version() const { return text(prefix_, ' ', major_, '.', minor_); }
+
+ private:
+  Vendor vendor_;
+  Library library_;
+  std::string prefix_;
+  int major_ = 0, minor_ = 0;
+};
+
+}  // namespace kvfuse::gpu

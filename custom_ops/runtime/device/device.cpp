@@ -1,0 +1,194 @@
+#include "runtime/device/device.h"
+
+#include <utility>
+
+#include "runtime/device/blas.h"
+
+namespace kvfuse::gpu {
+namespace {
+
+constexpr size_t kSmallestBlock = 256, kLargestPooledBlock = size_t{32} << 20;
+constexpr size_t kMostSpareBytes = size_t{128} << 20;
+constexpr unsigned kPortableMapped = 3, kHipCoherent = 0x40000000, kNonBlockingStream = 1;
+constexpr int kRelaxedCapture = 2;
+
+Inventory discover() {
+  Inventory found;
+  for (const Vendor vendor : {Vendor::kAmd, Vendor::kNvidia}) {
+    const bool is_amd = vendor == Vendor::kAmd;
+    const char* name = is_amd ? "AMD" : "NVIDIA";
+    std::vector<Properties> gpus;
+    try {
+      const std::shared_ptr<Backend> backend = is_amd ? open_hip() : open_cuda();
+      found.libraries.emplace_back(text(name, " runtime"), backend->library().path());
+      gpus = backend->devices();
+      require(!gpus.empty(), "the runtime sees no GPU");
+      const auto compiler = std::make_shared<Compiler>(vendor);
+      found.libraries.emplace_back(text(name, " compiler"),
+                                   text(compiler->version(), ", ", compiler->library().path()));
+      for (const Properties& gpu : gpus)
+        found.devices.push_back(new Device(backend, compiler, gpu));
+    } catch (const Error& error) {
+      found.missing += text(name, ": ", error.what(), " (");
+      if (gpus.empty()) {
+        found.missing += is_amd ? "it takes a GPU and ROCm 6 or later, at ROCM_PATH or /opt/rocm"
+                                : "it takes a GPU and NVIDIA's driver";
+      } else {
+        found.missing += text(gpus[0].name, " needs it; ",
+                              is_amd ? "it comes with ROCm" : "pip install nvidia-cuda-nvrtc");
+      }
+      found.missing += is_amd ? "). " : ").";
+    }
+    found.has_gpu |= !gpus.empty();
+  }
+  if (!found.devices.empty()) found.missing.clear();
+  return found;
+}
+
+}  // namespace
+
+Device* Inventory::find(Vendor vendor, int ordinal) const {
+  for (Device* device : devices) {
+    if (device->properties().vendor == vendor && device->properties().ordinal == ordinal)
+      return device;
+  }
+  return nullptr;
+}
+
+const Inventory& inventory() {
+  static const Inventory* const found = new Inventory(discover());
+  return *found;
+}
+
+Device::Device(std::shared_ptr<Backend> backend, std::shared_ptr<Compiler> compiler,
+               Properties properties)
+    : backend_(std::move(backend)),
+      compiler_(std::move(compiler)),
+      properties_(std::move(properties)) {}
+
+std::unique_lock<std::mutex> Device::enter() {
+  std::unique_lock lock(mutex_);
+  backend_->make_current(properties_.ordinal);
+  return lock;
+}
+
+Owned Device::own(void* handle, const Backend::Function<void*>& destroy) const {
+  return {handle, [&destroy](void* owned) { destroy(owned); }};
+}
+
+Owned Device::allocate(size_t bytes) {
+  void* memory = nullptr;
+  try {
+    backend_->call(backend_->allocate, &memory, std::max<size_t>(bytes, 1));
+  } catch (const Error& error) {
+    if (spare_.empty())
+      throw Error(
+          text("cannot allocate ", bytes, " bytes on ", properties_.name, ": ", error.what()));
+    for (const auto& [size, block] : std::exchange(spare_, {})) backend_->free(block);
+    spare_bytes_ = 0;
+    return allocate(bytes);
+  }
+  return own(memory, backend_->free);
+}
+
+Owned Device::allocate_mapped(size_t bytes) {
+  void* memory = nullptr;
+  const unsigned flags = kPortableMapped | (properties_.vendor == Vendor::kAmd ? kHipCoherent : 0);
+  backend_->call(backend_->allocate_host, &memory, bytes, flags);
+  return own(memory, backend_->free_host);
+}
+
+void Device::upload(void* to, const void* from, size_t bytes) {
+  if (bytes) backend_->call(backend_->upload, to, from, bytes);
+}
+
+void Device::download(void* to, const void* from, size_t bytes) {
+  if (bytes) backend_->call(backend_->download, to, from, bytes);
+}
+
+void Device::copy(void* to, const void* from, size_t bytes) {
+  if (bytes) backend_->call(backend_->copy, to, from, bytes);
+}
+
+void Device::clear(void* memory, size_t bytes) {
+  backend_->call(backend_->fill, memory, '\0', bytes);
+}
+
+void Device::synchronise() { backend_->call(backend_->synchronise, nullptr); }
+
+void* Device::acquire(size_t bytes) {
+  if (bytes > kLargestPooledBlock) return allocate(bytes).release();
+  size_t size = kSmallestBlock;
+  while (size < bytes) size *= 2;
+  void* memory = nullptr;
+  // The block released last, so that a repeated step sees the same addresses and is replayed.
+  if (auto next = spare_.upper_bound(size); next != spare_.begin() && (--next)->first == size) {
+    memory = next->second;
+    spare_.erase(next);
+    spare_bytes_ -= size;
+  } else {
+    memory = allocate(size).release();
+  }
+  lent_sizes_[memory] = size;
+  return memory;
+}
+
+void Device::release(void* memory) {
+  const auto lent = lent_sizes_.extract(memory);
+  if (lent && spare_bytes_ + lent.mapped() <= kMostSpareBytes) {
+    spare_.emplace(lent.mapped(), memory);
+    spare_bytes_ += lent.mapped();
+  } else {
+    backend_->free(memory);
+  }
+}
+
+Owned Device::load_module(const std::string& binary) {
+  Handle module = nullptr;
+  backend_->call(backend_->load_module, &module, binary.data());
+  return own(module, backend_->unload_module);
+}
+
+Handle Device::find_kernel(const Owned& module, const std::string& name) {
+  Handle kernel = nullptr;
+  backend_->call(backend_->find_kernel, &kernel, module.get(), name.c_str());
+  return kernel;
+}
+
+void Device::launch(Handle kernel, Grid grid, void* argument) {
+  if (grid.x > 0) backend_->launch(properties_.ordinal, kernel, grid, stream(), &argument);
+}
+
+Owned Device::capture(const std::function<void()>& work) {
+  if (!capture_stream_)
+    backend_->call(backend_->create_stream, &capture_stream_, kNonBlockingStream);
+  backend_->call(backend_->begin_capture, capture_stream_, kRelaxedCapture);
+  std::exception_ptr failure;
+  is_capturing_ = true;
+  try {
+    work();
+  } catch (...) {
+    failure = std::current_exception();  // the stream must leave capture in any case
+  }
+  is_capturing_ = false;
+  Handle graph = nullptr, instance = nullptr;
+  backend_->call(backend_->end_capture, capture_stream_, &graph);
+  const Owned recorded = own(graph, backend_->destroy_graph);
+  if (failure) std::rethrow_exception(failure);
+  backend_->call(backend_->instantiate, &instance, graph, 0ull);
+  return own(instance, backend_->destroy_instance);
+}
+
+void Device::replay(const Owned& graph) { backend_->call(backend_->replay, graph.get(), nullptr); }
+
+Blas* Device::blas() {
+  if (blas_ || !blas_problem_.empty()) return blas_.get();
+  try {
+    blas_ = std::make_shared<Blas>(*this);
+  } catch (const Error& error) {
+    blas_problem_ = error.what();
+  }
+  return blas_.get();
+}
+
+}  // namespace kvfuse::gpu

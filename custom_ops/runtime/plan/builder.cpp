@@ -1,0 +1,140 @@
+#include "runtime/plan/builder.h"
+
+#include "runtime/stages/stages.h"
+
+namespace kvfuse::gpu {
+namespace {
+
+// The headers of custom_ops/hip in one string, which the build writes.
+constexpr const char* kKernelSource =
+#include "kernel_source.inc"
+    ;
+
+using Home = Operand::Home;
+
+std::string definition(const Kernel& kernel, const std::string& statement) {
+  return text("namespace kvfuse {\nextern \"C\" __global__ void __launch_bounds__(", kThreads, ", ",
+              kernel.resident, ") ", kernel.name, '(', kernel.parameter, " p) { ", statement,
+              " }\n}\n");
+}
+
+}  // namespace
+
+Builder::Builder(const Subgraph& graph, const Properties& properties)
+    : operands(graph.values.size()),
+      graph_(graph),
+      needs_float_(operands.size()),
+      properties_(properties) {
+  for (size_t id = 0; id < operands.size(); ++id) {
+    const Value& value = graph.values[id];
+    operands[id].name = value.name;
+    operands[id].type = value.tensor.type;
+    operands[id].shape = value.tensor.shape;
+    if (value.is_constant || id == kOmitted) operands[id].home = Home::kConstant;
+  }
+  for (const Node& node : graph.nodes) {
+    const bool is_bare_product = node.op == "Project" && !node.input(kProjectNormWeight);
+    for (size_t index = is_bare_product; index < node.inputs.size(); ++index)
+      needs_float_[node.inputs[index]] = true;
+  }
+  for (ValueId id : graph.inputs) operands[id].home = Home::kInput;
+  for (ValueId id : graph.outputs) operands[id].home = Home::kOutput;
+}
+
+const Operand& Builder::read(ValueId id) {
+  operands[id].is_addressed = true;
+  operands[id].last_stage = std::max(operands[id].last_stage, stages.size());
+  return operands[id];
+}
+
+const Operand& Builder::feed(ValueId id) {
+  if (operands[id].home != Home::kInput) return read(id);
+  if (operands[id].slot < 0) operands[id].slot = slot_count++;
+  return operands[id];
+}
+
+const Operand& Builder::host_scalar(ValueId id) {
+  operands[id].needs_host_value = id != kOmitted;
+  return feed(id);
+}
+
+Operand& Builder::write(ValueId id) {
+  require(id != kOmitted, "an output is omitted");
+  read(id);
+  operands[id].first_stage = stages.size();
+  return operands[id];
+}
+
+Operand& Builder::deliver(ValueId id) {
+  if (!is_output(id)) return write(id);
+  operands[id].slot = slot_count++;
+  operands[id].first_stage = stages.size();
+  return operands[id];
+}
+
+Operand& Builder::write_activation(ValueId id) {
+  expect_float(value(id));
+  if (!is_output(id) && needs_float_[id]) operands[id].type = DType::kFloat;
+  return write(id);
+}
+
+std::string Builder::spell(DType type) {
+  switch (type) {
+    case DType::kFloat: return "float";
+    case DType::kHalf: return "Half";
+    case DType::kBFloat: return "BFloat";
+    case DType::kFloat8: return "Fp8";
+    case DType::kInt8: return "Int8";
+    case DType::kUndefined: return "None";
+    default: throw Error(text("no kernel takes ONNX type ", static_cast<int>(type)));
+  }
+}
+
+std::string Builder::spell(const std::vector<std::string>& several) {
+  std::string list;
+  for (const std::string& one : several) list += (list.empty() ? "" : ", ") + one;
+  return list;
+}
+
+Kernel* Builder::declare(const char* function, const char* parameter, const std::string& body) {
+  for (Kernel& kernel : kernels) {
+    if (kernel.body == body) return &kernel;
+  }
+  const int number = static_cast<int>(kernels.size());
+  return &kernels.emplace_back(Kernel{text(function, '_', number), parameter, body, number});
+}
+
+std::string Builder::headers() const {
+  return text("#define KVFUSE_WAVE ", properties_.wave_size, '\n', kKernelSource);
+}
+
+std::string Builder::source() const {
+  std::string source = headers();
+  for (const Kernel& kernel : kernels) source += definition(kernel, kernel.body + "(p);");
+  return source;
+}
+
+std::string Builder::monokernel_source() const {
+  std::string cases;
+  for (const Kernel& kernel : kernels) {
+    if (kernel.is_in_monokernel)
+      cases += text("case ", kernel.number, ": return ", kernel.body, "(*static_cast<const ",
+                    kernel.parameter, "*>(argument));\n");
+  }
+  const std::string body =
+      "monokernel(p, [](int kernel, const void* argument) { switch (kernel) {\n" + cases + "}});";
+  return "#define KVFUSE_MONOKERNEL\n" + headers() +
+         definition({"monokernel_0", "MonokernelParams", "", 0, kMonokernelBlocksEach}, body);
+}
+
+void expect_type(const Value& value, DType type) {
+  require(value.name.empty() || value.tensor.type == type, value.name, " has ONNX type ",
+          static_cast<int>(value.tensor.type), ", not ", static_cast<int>(type));
+}
+
+void expect_float(const Value& value) {
+  require(value.name.empty() || is_float(value.tensor.type), value.name,
+          " is not float32, float16 or bfloat16");
+}
+
+}  // namespace kvfuse::gpu

@@ -1,0 +1,90 @@
+// What stages are built with.
+#pragma once
+
+#include <deque>
+#include <memory>
+
+#include "runtime/plan/prefetch_plan.h"
+#include "runtime/plan/stage.h"
+#include "runtime/plan/subgraph.h"
+
+namespace kvfuse::gpu {
+
+// Collects the stages' kernels and how they use each value.
+class Builder {
+ public:
+  Builder(const Subgraph& graph, const Properties& properties);
+
+  const Subgraph& graph() const { return graph_; }
+  const Properties& properties() const { return properties_; }
+  const Value& value(ValueId id) const { return graph_.values.at(id); }
+  bool is_output(ValueId id) const { return operands[id].home == Operand::Home::kOutput; }
+
+  const Operand& shape_of(ValueId id) { return operands[id]; }
+  const Operand& read(ValueId id);
+  // For a small input that is new on every step: replays do not depend on its address or width.
+  const Operand& feed(ValueId id);
+  const Operand& host_scalar(ValueId id);
+  Operand& write(ValueId id);
+  // For a small output, as `feed` is for an input.
+  Operand& deliver(ValueId id);
+  // Like `write`, but held in float unless it leaves the provider or its readers would round it.
+  Operand& write_activation(ValueId id);
+  // For a value that another may stand for.
+  void keep_to_end(ValueId id) { operands[id].last_stage = SIZE_MAX; }
+
+  // Declares `function<arguments...>`, a kernel that takes a `parameter`.
+  template <class... Arguments>
+  Kernel* kernel(const char* function, const char* parameter, const Arguments&... arguments) {
+    Kernel* declared = bulk_kernel(function, parameter, arguments...);
+    declared->is_in_monokernel = true;
+    return declared;
+  }
+
+  // The same, for one that a step of a single token does not launch.
+  template <class... Arguments>
+  Kernel* bulk_kernel(const char* function, const char* parameter, const Arguments&... arguments) {
+    return declare(function, parameter,
+                   sizeof...(arguments) ? instance(function, arguments...) : function);
+  }
+
+  // The spelling of `name<arguments...>`. Only numbers, types and other instances go in.
+  template <class... Arguments>
+  static std::string instance(const char* name, const Arguments&... arguments) {
+    std::string list;
+    ((list += (list.empty() ? "" : ", ") + spell(arguments)), ...);
+    return text(name, '<', list, '>');
+  }
+
+  static std::string spell(DType type);
+
+  std::string source() const;
+  std::string monokernel_source() const;
+
+  std::vector<Operand> operands;  // by ValueId; stages keep references into it
+  std::deque<Kernel> kernels;
+  std::vector<std::unique_ptr<Stage>> stages;
+  int slot_count = 0;
+  PrefetchPlan prefetch_plan;
+
+ private:
+  static std::string spell(bool flag) { return flag ? "true" : "false"; }
+  static std::string spell(int number) { return std::to_string(number); }
+  static std::string spell(const std::string& nested) { return nested; }
+  static std::string spell(const std::vector<std::string>& several);
+  Kernel* declare(const char* function, const char* parameter, const std::string& body);
+
+  std::string headers() const;
+
+  const Subgraph& graph_;
+  std::vector<bool> needs_float_;  // by ValueId
+  Properties properties_;
+};
+
+void expect_type(const Value& value, DType type);
+void expect_float(const Value& value);
+
+// Turns the builder's graph into its stages.
+void plan(Builder& builder);
+
+}  // namespace kvfuse::gpu

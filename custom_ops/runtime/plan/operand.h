@@ -1,0 +1,45 @@
+// The tensors that stages read and write.
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "hip/attention/params.h"
+#include "shared/tensor.h"
+
+namespace kvfuse::gpu {
+
+class Builder;
+
+// Attention's, to the one node that reads it: to leave the splits of a single token unmerged.
+struct UnmergedOffer {
+  int heads, size;
+  std::function<void(Builder&)> take;
+  Unmerged launched{};
+};
+
+// A tensor of the current step, and what the plan knows about it.
+struct Operand : Tensor {
+  enum class Home { kWorkspace, kInput, kOutput, kConstant } home = Home::kWorkspace;
+  std::string name;
+  bool is_addressed = false;  // a kernel's argument holds its address
+  int slot = -1;              // or a kernel finds its address in this FeedSlot
+  int64_t host_value = 0;     // of a scalar that decides a shape
+  bool needs_host_value = false;
+  size_t first_stage = 0, last_stage = 0;
+  int64_t least_bytes = 0;  // of its place in the workspace
+  // Of a present that is its past's buffer: the spans of all that this step writes to it.
+  const Operand* written_spans = nullptr;
+  UnmergedOffer* offer = nullptr;
+};
+
+inline std::vector<Tensor> tensors(const std::vector<const Operand*>& operands) {
+  std::vector<Tensor> result;
+  result.reserve(operands.size());
+  for (const Operand* operand : operands) result.push_back(*operand);
+  return result;
+}
+
+constexpr int64_t aligned(int64_t bytes) { return ceil_div(bytes, 256) * 256; }
+
+}  // namespace kvfuse::gpu

@@ -1,0 +1,69 @@
+// Memory idles during attention, and as one projection hands over to the next. This plans which
+// later weights each projection brings into L2 meanwhile. The amounts were tuned on an H100.
+#pragma once
+
+#include <deque>
+#include <utility>
+
+#include "hip/matmul/params.h"
+#include "shared/tensor.h"
+
+namespace kvfuse::gpu {
+
+class PrefetchPlan {
+ public:
+  // The same part of each of kPrefetchPieces pieces: while the weights' reader finds some in L2,
+  // memory is still busy.
+  struct Range {
+    const Tensor* weights = nullptr;
+    int64_t skipped = 0, bytes = 0;
+
+    Prefetch params() const {
+      if (!weights) return {};
+      return {weights->as<const char>() + of_piece(skipped), of_piece(weights->bytes()),
+              of_piece(bytes)};
+    }
+  };
+
+  struct Projection {
+    bool follows_attention;
+    Range waiting, working[2];
+
+    Prefetches params() const {
+      return {waiting.params(), {working[0].params(), working[1].params()}};
+    }
+  };
+
+  // In the order of the stages.
+  void add_attention() { has_attended_ = true; }
+
+  // The result is complete once all stages are added.
+  const Projection& add_projection(const Tensor& weights) {
+    int64_t planned = 0;
+    const auto take = [&](int64_t bytes) {
+      return Range{&weights, std::exchange(planned, planned + bytes), bytes};
+    };
+    const size_t earlier = projections_.size();
+    if (earlier > 0 && weights.bytes() >= 8 * kMiB) {
+      Projection& previous = projections_.back();
+      if (previous.follows_attention && weights.bytes() >= 32 * kMiB) {
+        if (earlier > 1) projections_[earlier - 2].working[1] = take(4 * kMiB);
+        previous.waiting = take(8 * kMiB);
+      }
+      previous.working[0] = take(std::min(4 * kMiB, weights.bytes() / 8));
+    }
+    return projections_.emplace_back(Projection{std::exchange(has_attended_, false), {}, {}});
+  }
+
+ private:
+  static constexpr int64_t kMiB = 1 << 20, kLineBytes = 128;
+
+  static int of_piece(int64_t bytes) {
+    return static_cast<int>(bytes / kPrefetchPieces / kLineBytes * kLineBytes);
+  }
+
+  std::deque<Projection> projections_;
+  bool has_attended_ = false;
+};
+
+}  // namespace kvfuse::gpu

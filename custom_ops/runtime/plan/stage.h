@@ -1,0 +1,53 @@
+// A stage is one op, or a few fused ones: it works out its shapes and launches its kernels.
+#pragma once
+
+#include "runtime/plan/feed_slots.h"
+#include "runtime/plan/kernel.h"
+#include "runtime/plan/operand.h"
+
+namespace kvfuse::gpu {
+
+// What a stage may use while it launches.
+struct Step {
+  template <class Params>
+  void launch(const Kernel* kernel, Grid grid, Params params) const {
+    static_assert(sizeof params <= sizeof Launch::argument);
+    if (!recorded) return device.launch(kernel->handle, grid, &params);
+    recorded->push_back({kernel, grid, {reinterpret_cast<const char*>(&params), sizeof params}});
+  }
+
+  Feed feed(const Operand& operand) const {
+    return operand.slot < 0 ? Feed{nullptr, slot_of(operand)} : Feed{slots.live(operand.slot), {}};
+  }
+  static FeedSlot slot_of(const Operand& operand) {
+    return {operand.data, operand.needs_host_value ? operand.host_value : operand.shape.last()};
+  }
+
+  Device& device;
+  std::function<Blas*()> blas;      // opens it on first use; null means our own tiles
+  std::vector<Recorded>* recorded;  // if not null, launches only go there
+  const FeedSlots& slots;
+  bool repeats;
+  Verdict verdict;
+  char* zeros;    // the stage must leave them zero
+  char* scratch;  // the stage's own, until the next stage
+};
+
+class Stage {
+ public:
+  virtual ~Stage() = default;
+
+  // Checks the inputs' shapes, and sets the outputs'.
+  virtual void infer() = 0;
+  virtual int64_t scratch_bytes() const { return 0; }
+  virtual int64_t zero_bytes() const { return 0; }  // whatever the shapes
+  // How often the whole step runs. A stage that asks for more keeps its scratch throughout.
+  virtual int64_t steps() const { return 1; }
+  virtual void launch(const Step& step) const = 0;
+
+  // Throws a better message for an output that ORT refused, if there is one. Earlier stages have
+  // run.
+  virtual void explain_refusal(Device&, const Operand&) const {}
+};
+
+}  // namespace kvfuse::gpu

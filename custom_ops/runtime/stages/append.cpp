@@ -1,0 +1,134 @@
+#include "runtime/stages/cache_store.h"
+
+namespace kvfuse::gpu {
+
+using In = AppendInputs;
+
+Slots slots_of(const Operand& query, const Operand& cache, const Operand& spans,
+               const Operand& pages, const Operand& offsets) {
+  const int batch = static_cast<int>(spans.shape[0]);
+  if (!pages)
+    return {
+        {batch, query.shape[1], batch, cache.shape[2], 1}, spans.as<Span>(), nullptr, nullptr, {}};
+  const PagedSizes sizes = paged_sizes(query, cache, pages);
+  const int64_t slots = sizes.page_count * sizes.page_size;
+  require(slots > 0 && slots <= INT32_MAX, "a paged cache has ", slots, " slots, not 1 to ",
+          INT32_MAX);
+  return {sizes, spans.as<Span>(), pages.as<int>(), offsets.as<int>(), Divisor(sizes.page_size)};
+}
+
+CacheStore::CacheStore(Builder& builder, const Node& append)
+    : settings(append),
+      query_(builder.write(append.outputs[0])),
+      keys_(builder.write(append.outputs[1])),
+      values_(builder.write(append.outputs[2])),
+      layout_(Builder::instance("CacheLayout", query_.type, keys_.type, settings.heads.queries,
+                                settings.heads.kv, settings.heads.size, settings.rotary_size,
+                                settings.interleaved, append.input(In::kPages) != kOmitted)),
+      word_bytes_(settings.heads.size * size_of(keys_.type) % 16 ? 8 : 16),
+      grow_(builder.bulk_kernel("grow", "GrowParams", word_bytes_)) {
+  for (int index = 0; index < In::kCount; ++index) {
+    const ValueId id = append.input(index);
+    const bool only_shape = index <= In::kValue || index == In::kOccupied;
+    inputs_.push_back(only_shape ? &builder.shape_of(id) : &builder.read(id));
+  }
+  expect_float(builder.value(append.outputs[0]));
+  for (int index : {In::kQuery, In::kPastKey, In::kPastValue, In::kSpans})
+    require(bool(input(index)), "Append lacks input ", index);
+  for (ValueId id : {append.input(In::kPastKey), append.input(In::kPastValue), append.outputs[2]})
+    expect_type(builder.value(id), keys_.type);
+  for (int index : {In::kCos, In::kSin, In::kKeyScale, In::kValueScale, In::kKeyOffset})
+    expect_type(builder.value(append.input(index)), DType::kFloat);
+  for (int index : {In::kSpans, In::kPages, In::kOffsets})
+    expect_type(builder.value(append.input(index)), DType::kInt32);
+}
+
+void CacheStore::infer() {
+  settings.check(tensors(inputs_));
+  const Shape &query = input(In::kQuery).shape, &past = input(In::kPastKey).shape;
+  query_.shape = query.with(query.rank() - 1, settings.heads.query_width());
+  keys_.shape = values_.shape =
+      input(In::kPages) ? past : past.with(2, input(In::kOccupied).shape[1]);
+}
+
+CacheParams CacheStore::prepare(const Step& step) const {
+  const int64_t heads = keys_.shape[0] * keys_.shape[1];
+  const int64_t slot_words = settings.heads.size * size_of(keys_.type) / word_bytes_;
+  for (const auto& [past, present] :
+       {std::pair(&input(In::kPastKey), &keys_), {&input(In::kPastValue), &values_}}) {
+    const bool is_in_place = past->data == present->data;
+    present->written_spans =
+        is_in_place && past->home == Operand::Home::kInput ? &input(In::kSpans) : nullptr;
+    if (is_in_place) continue;
+    require(!step.repeats, "several steps in one run need each past and its present in one buffer");
+    const GrowParams params{past->data, present->data, heads, past->shape[2] * slot_words,
+                            present->shape[2] * slot_words};
+    step.launch(grow_, grid_for(heads * params.present_words), params);
+  }
+  return {query_.data,
+          keys_.data,
+          values_.data,
+          slots_of(query_, keys_, input(In::kSpans), input(In::kPages), input(In::kOffsets)),
+          input(In::kCos).as<float>(),
+          input(In::kSin).as<float>(),
+          scale_of(input(In::kKeyScale)),
+          scale_of(input(In::kValueScale)),
+          input(In::kKeyOffset).as<float>(),
+          step.verdict};
+}
+
+// ORT shows a full shared buffer only by refusing a longer present.
+void CacheStore::explain_refusal(Device& device, const Operand& output) const {
+  const int64_t capacity = input(In::kPastKey).shape[2];
+  if (&output == &query_ || keys_.shape[2] == capacity) return;
+  std::vector<Span> spans(keys_.shape[0]);
+  device.download(spans.data(), input(In::kSpans).data, spans.size() * sizeof(Span));
+  raise_overflow(spans, keys_.shape[2], capacity);
+}
+
+namespace {
+
+class Append : public Stage {
+ public:
+  Append(Builder& builder, const Node& node)
+      : store_(builder, node),
+        query_(builder.read(node.input(In::kQuery))),
+        key_(builder.read(node.input(In::kKey))),
+        value_(builder.read(node.input(In::kValue))),
+        query_norm_(builder.read(node.input(In::kQueryNorm))),
+        key_norm_(builder.read(node.input(In::kKeyNorm))),
+        kernel_(builder.kernel("append", "AppendParams", store_.layout(), query_.type,
+                               (key_ ? key_ : query_).type, (value_ ? value_ : query_).type,
+                               query_norm_.type, key_norm_.type)) {
+    for (int index : {In::kQuery, In::kKey, In::kValue, In::kQueryNorm, In::kKeyNorm})
+      expect_float(builder.value(node.input(index)));
+  }
+
+  void infer() override { store_.infer(); }
+
+  void launch(const Step& step) const override {
+    const Heads& heads = store_.settings.heads;
+    const int64_t rows = query_.shape.elements() / query_.shape.last();
+    step.launch(kernel_, grid_for(rows * (heads.query_width() + 2 * heads.kv_width()) / kChunk),
+                AppendParams{query_.data, key_.data, value_.data, query_norm_.data, key_norm_.data,
+                             store_.settings.q_epsilon, store_.settings.k_epsilon, rows,
+                             store_.prepare(step)});
+  }
+
+  void explain_refusal(Device& device, const Operand& output) const override {
+    store_.explain_refusal(device, output);
+  }
+
+ private:
+  CacheStore store_;
+  const Operand &query_, &key_, &value_, &query_norm_, &key_norm_;
+  const Kernel* kernel_;
+};
+
+}  // namespace
+
+std::unique_ptr<Stage> make_append(Builder& builder, const Node& node) {
+  return std::make_unique<Append>(builder, node);
+}
+
+}  // namespace kvfuse::gpu

@@ -1,0 +1,222 @@
+// Project: one kernel for a few rows; for more, a matrix product between a norm and an epilogue.
+#include "runtime/device/blas.h"
+#include "runtime/stages/cache_store.h"
+#include "runtime/stages/project_shapes.h"
+#include "runtime/stages/sink.h"
+
+namespace kvfuse::gpu {
+namespace {
+
+constexpr int64_t kMostSharedInputBytes = kMostLargeSharedBytes - (2 << 10);
+constexpr int64_t kMostUnpackedBytes = int64_t{64} << 20;
+
+class Project : public Stage {
+ public:
+  Project(Builder& builder, const Fusion& fusion)
+      : weights_(builder, *fusion.producer),
+        input_(builder, *fusion.producer, kProjectNormWeight, weights_.in_features),
+        bias_(
+            read_constant(builder, fusion.producer->input(kProjectBias), {weights_.out_features})),
+        widths_(fusion.producer->integers("widths")),
+        sum_type_(builder.value(fusion.producer->outputs[0]).tensor.type == weights_.type()
+                      ? weights_.type()
+                      : DType::kFloat),
+        prefetches_(
+            builder.prefetch_plan.add_projection(builder.shape_of(fusion.producer->input(1)))) {
+    const std::string epilogue = make_sinks(builder, fusion);
+    const DType type = weights_.type();
+    if (type == DType::kFloat) {  // matrix units would round it
+      for (int rows : {1, 2, 4, 8}) add_rows_kernel(builder, epilogue, rows);
+    } else {
+      weights_.is_quantised() ? add_batch_kernel(builder, epilogue, 1)
+                              : add_rows_kernel(builder, epilogue, 1);
+      for (int rows : {8, 16, 32}) add_batch_kernel(builder, epilogue, rows);
+    }
+    if (input_.is_normed() || input_.x.type != type)
+      normalise_ = builder.bulk_kernel("normalise", "NormParams", input_.x.type, input_.form(),
+                                       Sink::converting_to(type), weights_.in_features);
+    tiles_ =
+        builder.bulk_kernel("project_tiles", "ProjectParams", weights_.format(), type, sum_type_);
+    finish_ = builder.bulk_kernel("project_finish", "ProjectParams", epilogue, sum_type_,
+                                  weights_.out_features);
+    if (weights_.is_quantised())
+      unpack_ =
+          builder.bulk_kernel("embed", "EmbedParams", weights_.format(), Sink::converting_to(type));
+  }
+
+  void infer() override {
+    input_.check();
+    require(rows() <= INT32_MAX, "the step is too large; send fewer tokens at once");
+    const Shape& shape = input_.x.shape;
+    for (size_t part = 0; part < sinks_.size(); ++part)
+      sinks_[part].infer(shape.with(shape.rank() - 1, widths_[part]));
+    if (store_) store_->infer();
+  }
+
+  int64_t scratch_bytes() const override {
+    if (const FewRows* few = few_rows()) return rows() * few->arranged_row_bytes;
+    return input_bytes() + sums_bytes() + unpacked_rows() * row_bytes();
+  }
+
+  void launch(const Step& step) const override {
+    ProjectParams params{input_.params(),
+                         weights_.params(),
+                         bias_.data,
+                         static_cast<int>(rows()),
+                         step.scratch,
+                         nullptr,
+                         {},
+                         store_ ? store_->prepare(step) : CacheParams{},
+                         prefetches_.params(),
+                         input_.x.offer ? input_.x.offer->launched : Unmerged{}};
+    for (size_t part = 0; part < sinks_.size(); ++part) params.sinks[part] = sinks_[part].params();
+    if (rows() == 0) return;
+    if (const FewRows* few = few_rows()) {
+      if (few->arrange) step.launch(few->arrange, {rows()}, params);
+      return step.launch(few->kernel, few->grid, params);
+    }
+
+    if (normalise_) {
+      step.launch(normalise_, {rows()}, NormParams{params.in, {step.scratch, {}}});
+      params.in.x = step.scratch;
+    }
+    params.sums = sums_bytes() ? step.scratch + input_bytes() : params.sinks[0].output;
+    if (Blas* blas = step.blas()) {
+      multiply(step, *blas, params);
+    } else {
+      step.launch(tiles_,
+                  {ceil_div(rows(), kTileSide) * ceil_div(weights_.out_features, kTileSide)},
+                  params);
+    }
+    if (sums_bytes())
+      step.launch(finish_,
+                  grid_for(ceil_div(rows(), kFinishedRows) * ceil_div(weights_.out_features, 2)),
+                  params);
+  }
+
+  void explain_refusal(Device& device, const Operand& output) const override {
+    if (store_) store_->explain_refusal(device, output);
+  }
+
+ private:
+  struct FewRows {
+    int most;
+    Grid grid;
+    const Kernel *kernel, *arrange = nullptr;
+    int64_t arranged_row_bytes = 0;
+  };
+
+  void add_rows_kernel(Builder& builder, const std::string& epilogue, int rows) {
+    RowsShape shape(weights_, rows, builder.properties());
+    std::string input = Builder::spell(input_.x.type);
+    if (UnmergedOffer* offer = input_.x.offer; offer && shape.is_small && !input_.is_normed()) {
+      const RowsShape merging(weights_, rows, builder.properties(), RowsShape::kMergingLoads);
+      if (merging.is_small) {
+        offer->take(builder), shape = merging;
+        input = Builder::instance("Splits", offer->heads, offer->size);
+      }
+    }
+    Kernel* kernel = builder.bulk_kernel("project_rows", "ProjectParams", weights_.format(), input,
+                                         input_.form(), epilogue, shape.is_small, rows, shape.pairs,
+                                         shape.split, shape.depth);
+    kernel->is_in_monokernel = rows == 1;
+    kernel->resident = shape.resident;
+    few_rows_.push_back({rows, {shape.blocks}, kernel});
+  }
+
+  void add_batch_kernel(Builder& builder, const std::string& epilogue, int rows) {
+    const BatchShape shape(weights_, rows, builder.properties());
+    if (rows == 1 && shape.arranged_row_bytes > kMostSharedInputBytes) return;
+    Kernel* kernel =
+        builder.bulk_kernel("project_batch", "ProjectParams", weights_.format(), input_.x.type,
+                            input_.form(), epilogue, shape.in_lines, rows, shape.in_flight);
+    kernel->is_in_monokernel = rows == 1;
+    kernel->resident = BatchShape::kResidentBlocks;
+    FewRows& few = few_rows_.emplace_back(FewRows{rows, {shape.blocks}, kernel});
+    if (rows == 1) return;
+    few.arrange = builder.bulk_kernel("arrange", "ProjectParams", weights_.format(), input_.x.type,
+                                      input_.form());
+    few.arranged_row_bytes = shape.arranged_row_bytes;
+  }
+
+  // Returns the kernels' epilogue.
+  std::string make_sinks(Builder& builder, const Fusion& fusion) {
+    const std::vector<ValueId>& outputs = fusion.producer->outputs;
+    int64_t rest = weights_.out_features;
+    for (int64_t width : widths_) rest = width > 0 && width <= rest ? rest - width : -1;
+    require(widths_.size() == outputs.size() && rest == 0, "its widths do not fit its outputs");
+    const auto add_part = [&](size_t part, const std::vector<ValueId>& made) {
+      const Sink& sink = sinks_.emplace_back(builder, made, fusion.tails[part], !fusion.append);
+      return Builder::instance("Part", static_cast<int>(widths_[part]), sink.form());
+    };
+    if (fusion.is_gate()) {
+      require(widths_[0] == widths_[1], "a Pointwise reads two outputs of different widths");
+      return Builder::instance("GateEpilogue", bias_.type, add_part(0, outputs));
+    }
+    std::vector<std::string> parts;
+    for (size_t part = 0; part < outputs.size(); ++part)
+      parts.push_back(add_part(part, {outputs[part]}));
+    const std::string cell = Builder::instance("Cell", bias_.type, parts);
+    if (!fusion.append) return Builder::instance("StoreEpilogue", cell);
+    store_.emplace(builder, *fusion.append);
+    return Builder::instance("CacheEpilogue", cell, store_->layout());
+  }
+
+  int64_t rows() const { return input_.rows(); }
+  int64_t row_bytes() const { return weights_.in_features * size_of(weights_.type()); }
+  int64_t input_bytes() const { return normalise_ ? aligned(rows() * row_bytes()) : 0; }
+
+  // Zero if the sums are the output as they are.
+  int64_t sums_bytes() const {
+    const bool has_epilogue = store_ || bias_ || widths_.size() > 1 || sinks_[0].has_formula() ||
+                              sinks_[0].output().type != sum_type_;
+    return has_epilogue ? aligned(rows() * weights_.out_features * size_of(sum_type_)) : 0;
+  }
+
+  // The BLAS takes quantised weights a slab at a time, unpacked.
+  int64_t unpacked_rows() const {
+    const int64_t most =
+        std::max<int64_t>(kMostUnpackedBytes / row_bytes() / kTileSide, 1) * kTileSide;
+    return unpack_ ? std::min<int64_t>(most, weights_.out_features) : 0;
+  }
+
+  const FewRows* few_rows() const {
+    for (const FewRows& few : few_rows_) {
+      if (rows() <= few.most) return &few;
+    }
+    return nullptr;
+  }
+
+  void multiply(const Step& step, Blas& blas, const ProjectParams& params) const {
+    const int out = weights_.out_features, slab = unpack_ ? static_cast<int>(unpacked_rows()) : out;
+    void* unpacked = step.scratch + input_bytes() + sums_bytes();
+    for (int first = 0; first < out; first += slab) {
+      const int count = std::min(slab, out - first);
+      if (unpack_)
+        step.launch(unpack_, grid_for(int64_t{count} * weights_.in_features / kChunk),
+                    EmbedParams{{}, params.weights, first, count, {unpacked, {}}, step.verdict});
+      blas.multiply({weights_.type(), params.in.x, unpack_ ? unpacked : params.weights.data,
+                     params.rows, count, weights_.in_features, sum_type_,
+                     static_cast<char*>(params.sums) + first * size_of(sum_type_), out});
+    }
+  }
+
+  Weights weights_;
+  NormedInput input_;
+  const Operand& bias_;
+  std::vector<int64_t> widths_;
+  DType sum_type_;  // of a large product: as narrow as the model has it
+  const PrefetchPlan::Projection& prefetches_;
+  std::vector<Sink> sinks_;
+  std::optional<CacheStore> store_;
+  std::vector<FewRows> few_rows_;
+  const Kernel *normalise_ = nullptr, *tiles_, *finish_, *unpack_ = nullptr;
+};
+
+}  // namespace
+
+std::unique_ptr<Stage> make_project(Builder& builder, const Fusion& fusion) {
+  return std::make_unique<Project>(builder, fusion);
+}
+
+}  // namespace kvfuse::gpu

@@ -1,0 +1,96 @@
+// Embed, Norm and Pointwise: the stages that make each token's row with no matrix product.
+#include "runtime/stages/sink.h"
+#include "runtime/stages/weights.h"
+
+namespace kvfuse::gpu {
+namespace {
+
+class Embed : public Stage {
+ public:
+  Embed(Builder& builder, const Node& node, const Node* tail)
+      : weights_(builder, node),
+        ids_(builder.feed(node.input(0))),
+        offset_(node.integer("offset")),
+        sink_(builder, node.outputs, tail),
+        kernel_(builder.kernel("embed", "EmbedParams", weights_.format(), sink_.form())) {
+    expect_type(builder.value(node.input(0)), DType::kInt64);
+  }
+
+  void infer() override { sink_.infer(ids_.shape.with(ids_.shape.rank(), weights_.in_features)); }
+
+  void launch(const Step& step) const override {
+    step.launch(kernel_, grid_for(sink_.output().shape.elements() / kChunk),
+                EmbedParams{step.feed(ids_), weights_.params(), offset_, ids_.shape.elements(),
+                            sink_.params(), step.verdict, ids_.home == Operand::Home::kInput});
+  }
+
+ private:
+  Weights weights_;
+  const Operand& ids_;
+  int64_t offset_;
+  Sink sink_;
+  const Kernel* kernel_;
+};
+
+class Norm : public Stage {
+ public:
+  Norm(Builder& builder, const Node& node, const Node* tail)
+      : width_(static_cast<int>(builder.value(node.input(1)).tensor.shape.last())),
+        input_(builder, node, 1, width_),
+        sink_(builder, node.outputs, tail),
+        kernel_(builder.kernel("normalise", "NormParams", input_.x.type, input_.form(),
+                               sink_.form(), width_)) {
+    require(width_ > 0, "its weight is empty");
+  }
+
+  void infer() override {
+    input_.check();
+    sink_.infer(input_.x.shape);
+  }
+
+  void launch(const Step& step) const override {
+    step.launch(kernel_, {input_.rows()}, NormParams{input_.params(), sink_.params()});
+  }
+
+ private:
+  int width_;
+  NormedInput input_;
+  Sink sink_;
+  const Kernel* kernel_;
+};
+
+class Pointwise : public Stage {
+ public:
+  Pointwise(Builder& builder, const Node& node)
+      : first_(builder.shape_of(node.input(0))),
+        sink_(builder, {}, &node),
+        kernel_(builder.kernel("pointwise", "PointwiseParams", sink_.form())) {}
+
+  void infer() override { sink_.infer(first_.shape); }
+
+  void launch(const Step& step) const override {
+    step.launch(kernel_, grid_for(first_.shape.elements()),
+                PointwiseParams{sink_.params(), first_.shape.elements(), first_.shape.last()});
+  }
+
+ private:
+  const Operand& first_;
+  Sink sink_;
+  const Kernel* kernel_;
+};
+
+}  // namespace
+
+std::unique_ptr<Stage> make_embed(Builder& builder, const Fusion& fusion) {
+  return std::make_unique<Embed>(builder, *fusion.producer, fusion.tails[0]);
+}
+
+std::unique_ptr<Stage> make_norm(Builder& builder, const Fusion& fusion) {
+  return std::make_unique<Norm>(builder, *fusion.producer, fusion.tails[0]);
+}
+
+std::unique_ptr<Stage> make_pointwise(Builder& builder, const Node& node) {
+  return std::make_unique<Pointwise>(builder, node);
+}
+
+}  // namespace kvfuse::gpu

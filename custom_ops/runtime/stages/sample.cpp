@@ -1,0 +1,138 @@
+// LastToken and Sample: the stages that end a step with a token instead of logits.
+#include "hip/sampling/params.h"
+#include "runtime/stages/stages.h"
+
+namespace kvfuse::gpu {
+namespace {
+
+constexpr int64_t kLargestVocabulary = int64_t{1} << 24;
+
+class LastToken : public Stage {
+ public:
+  LastToken(Builder& builder, const Node& node)
+      : x_(builder.read(node.input(0))),
+        seeds_(builder.shape_of(node.input(1))),
+        last_(builder.write(node.outputs[0])),
+        may_alias_(!builder.is_output(node.outputs[0])) {
+    if (may_alias_) last_.type = x_.type;
+    kernel_ = builder.kernel("last_token", "LastTokenParams", x_.type, last_.type);
+    expect_float(builder.value(node.input(0)));
+    builder.keep_to_end(node.input(0));
+  }
+
+  void infer() override {
+    require(x_.shape.rank() == 3 && x_.shape[1] > 0, x_.name, " has shape ", x_.shape);
+    const int64_t rows = seeds_.shape[0];
+    require(rows == x_.shape[0] || rows == x_.shape[0] * x_.shape[1], "seeds has shape ",
+            seeds_.shape, ", and needs a row for each row or each token of ", x_.shape);
+    last_.shape = x_.shape.with(0, rows).with(1, 1);
+  }
+
+  void launch(const Step& step) const override {
+    const int64_t rows = last_.shape[0], tokens = rows == x_.shape[0] ? x_.shape[1] : 1;
+    if (may_alias_ && tokens == 1) {
+      last_.data = x_.data;
+    } else {
+      step.launch(kernel_, {rows}, LastTokenParams{x_.data, last_.data, tokens, x_.shape[2]});
+    }
+  }
+
+ private:
+  const Operand &x_, &seeds_;
+  Operand& last_;
+  bool may_alias_;
+  const Kernel* kernel_;
+};
+
+class Sample : public Stage {
+  enum Input { kLogits, kSeeds, kSettings, kIds, kMask, kPositions, kCache };
+
+ public:
+  Sample(Builder& builder, const Node& node)
+      : logits_(builder.read(node.input(kLogits))),
+        seeds_(builder.feed(node.input(kSeeds))),
+        settings_(builder.feed(node.input(kSettings))),
+        ids_(builder.feed(node.input(kIds))),
+        mask_(builder.feed(node.input(kMask))),
+        positions_(builder.feed(node.input(kPositions))),
+        cache_(builder.shape_of(node.input(kCache))),
+        tokens_(builder.deliver(node.outputs[0])),
+        summarise_(builder.kernel("summarise_logits", "SampleParams", logits_.type)),
+        kernel_(builder.kernel("sample", "SampleParams", logits_.type)) {
+    expect_float(builder.value(node.input(kLogits)));
+    expect_type(builder.value(node.input(kSettings)), DType::kFloat);
+    for (int index : {kSeeds, kIds, kMask, kPositions})
+      expect_type(builder.value(node.input(index)), DType::kInt64);
+    require(logits_ && seeds_ && settings_, "Sample lacks an input");
+  }
+
+  void infer() override {
+    const int64_t batch = logits_.shape[0], vocabulary = logits_.shape.last();
+    expect_shape("logits", logits_, {batch, 1, vocabulary});
+    expect_shape("seeds", seeds_, {batch, steps()});
+    expect_shape("settings", settings_, {3});
+    require(steps() > 0 && vocabulary > 0 && vocabulary <= kLargestVocabulary,
+            "Sample needs a seed, and 1 to ", kLargestVocabulary, " logits");
+    tokens_.shape = seeds_.shape;
+    if (steps() == 1) return;
+    require(ids_ && mask_ && cache_, "several steps need input_ids, attention_mask and a cache");
+    for (const Operand* input : {&ids_, &mask_, &positions_})
+      require(!*input || (input->slot >= 0 && !input->is_addressed), input->name,
+              " cannot change between steps");
+    expect_shape("input_ids", ids_, {batch, 1});
+    expect_shape("attention_mask", mask_, {batch, mask_.shape.last()});
+    expect_shape("position_ids", positions_, {batch, 1});
+    const int64_t total = mask_.shape.last() + steps() - 1;
+    require(total <= cache_.shape[2], steps(), " steps take seqlens_k to ", total - 1,
+            ", and the cache's capacity is ", cache_.shape[2]);
+  }
+
+  int64_t steps() const override { return seeds_.shape.last(); }
+  int64_t zero_bytes() const override { return sizeof(unsigned); }
+  // The summaries, and the next step's ids, positions and mask.
+  int64_t scratch_bytes() const override {
+    const int64_t moving = steps() == 1 ? 0 : 2 + cache_.shape[2];
+    return logits_.shape[0] * (kSummaryBytes + moving * sizeof(long long));
+  }
+
+  void launch(const Step& step) const override {
+    const int64_t batch = logits_.shape[0];
+    const int vocabulary = static_cast<int>(logits_.shape.last());
+    const auto moving = [&](const Operand& input, int64_t offset) -> MovingInput {
+      if (input.slot < 0) return {};
+      return {step.slots.given(input.slot), step.slots.live(input.slot),
+              reinterpret_cast<long long*>(step.scratch + batch * kSummaryBytes) + offset};
+    };
+    const SampleParams params{logits_.data,
+                              vocabulary,
+                              step.feed(seeds_),
+                              step.feed(settings_),
+                              step.feed(tokens_),
+                              moving(ids_, 0),
+                              moving(positions_, batch),
+                              moving(mask_, 2 * batch),
+                              step.scratch,
+                              step.slots.steps_done(),
+                              reinterpret_cast<unsigned*>(step.zeros)};
+    step.launch(summarise_,
+                {batch, ceil_div(LogitGroups(vocabulary).count * kGroupLanes, kThreads)}, params);
+    step.launch(kernel_, {batch}, params);
+  }
+
+ private:
+  const Operand &logits_, &seeds_, &settings_, &ids_, &mask_, &positions_, &cache_;
+  Operand& tokens_;
+  const Kernel *summarise_, *kernel_;
+};
+
+}  // namespace
+
+std::unique_ptr<Stage> make_last_token(Builder& builder, const Node& node) {
+  return std::make_unique<LastToken>(builder, node);
+}
+
+std::unique_ptr<Stage> make_sample(Builder& builder, const Node& node) {
+  return std::make_unique<Sample>(builder, node);
+}
+
+}  // namespace kvfuse::gpu

@@ -1,0 +1,75 @@
+#include "runtime/stages/weights.h"
+
+namespace kvfuse::gpu {
+namespace {
+
+constexpr int64_t kMostFeatures = int64_t{1} << 24;
+
+int features(const Node& node, const char* name) {
+  const int64_t count = node.integer(name);
+  require(count > 0 && count <= kMostFeatures, name, " is ", count);
+  return static_cast<int>(count);
+}
+
+}  // namespace
+
+const Operand& read_constant(Builder& builder, ValueId id, const Shape& shape) {
+  const Value& value = builder.value(id);
+  require(id == kOmitted || value.is_constant, value.name, " is not a constant");
+  expect_shape(value.name.c_str(), value.tensor, shape);
+  return builder.read(id);
+}
+
+Weights::Weights(Builder& builder, const Node& node)
+    : in_features(features(node, "in_features")),
+      out_features(features(node, "out_features")),
+      data_(builder.shape_of(node.input(1))),
+      scales_(builder.shape_of(node.input(2))),
+      zero_points_(builder.shape_of(node.input(3))) {
+  require(in_features % kChunk == 0, "in_features is ", in_features, ", not a multiple of ",
+          kChunk);
+  require(bool(data_), "the weight is omitted");
+  if (!is_quantised()) {
+    read_constant(builder, node.input(1), {out_features, in_features});
+    bits = 8 * static_cast<int>(size_of(type()));
+    format_ = Builder::instance("Dense", type(), in_features, out_features);
+    return;
+  }
+  const int block = features(node, "block_size");
+  bits = features(node, "bits");
+  require((bits == 4 || bits == 8) && block % kChunk == 0, "blocks of ", block, " weights of ",
+          bits, " bits are not supported");
+  run_chunks = kvfuse::run_chunks(in_features, bits, block);
+  const int64_t blocks = ceil_div(in_features, block);
+  read_constant(builder, node.input(1), {out_features, blocks, block * bits / 8});
+  read_constant(builder, node.input(2), {out_features, blocks});
+  const bool are_numbers = zero_points_.type == DType::kFloat;
+  read_constant(builder, node.input(3),
+                {out_features, are_numbers ? blocks : ceil_div(blocks * bits, 8)});
+  expect_type(builder.value(node.input(1)), DType::kUint8);
+  if (!are_numbers) expect_type(builder.value(node.input(3)), DType::kUint8);
+  const char* zeros = are_numbers ? "kNumbers" : zero_points_ ? "kCodes" : "kMiddle";
+  format_ = Builder::instance("Quantised", type(), in_features, out_features, bits, block,
+                              text("ZeroPoints::", zeros));
+}
+
+NormedInput::NormedInput(Builder& builder, const Node& node, int weight_index, int width)
+    : x(builder.read(node.input(0))),
+      weight_(read_constant(builder, node.input(weight_index), {width})),
+      bias_(read_constant(builder, node.input(weight_index + 1), {width})),
+      width_(width),
+      epsilon_(node.real("epsilon")),
+      is_centred_(node.string("norm") == "layer") {
+  const std::string kind = node.string("norm");
+  require(weight_ ? is_centred_ || kind == "rms" : kind.empty() && !bias_,
+          "its norm is not supported");
+  for (int index : {0, weight_index, weight_index + 1})
+    expect_float(builder.value(node.input(index)));
+}
+
+void NormedInput::check() const {
+  require(x.shape.rank() && x.shape.last() == width_, x.name, " has shape ", x.shape,
+          ", but is not ", width_, " wide");
+}
+
+}  // namespace kvfuse::gpu

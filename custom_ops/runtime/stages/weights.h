@@ -1,0 +1,53 @@
+// The weights of a Project, an Embed or a Norm, checked against the node's attributes.
+#pragma once
+
+#include "runtime/stages/stages.h"
+
+namespace kvfuse::gpu {
+
+class Weights {
+ public:
+  Weights(Builder& builder, const Node& node);
+
+  WeightParams params() const { return {data_.data, scales_.data, zero_points_.data}; }
+  bool is_quantised() const { return bool(scales_); }
+  DType type() const { return is_quantised() ? scales_.type : data_.type; }
+  // The kernels' Dense or Quantised.
+  const std::string& format() const { return format_; }
+
+  const int in_features, out_features;
+  int run_chunks = 1, bits;
+
+ private:
+  const Operand &data_, &scales_, &zero_points_;
+  std::string format_;
+};
+
+// A node's first input, and the norm that it goes through, if any.
+class NormedInput {
+ public:
+  // The norm's weight is input `weight_index`, and its bias the next.
+  NormedInput(Builder& builder, const Node& node, int weight_index, int width);
+
+  // The kernels' Norm.
+  std::string form() const {
+    return Builder::instance("Norm", weight_.type, bias_.type, is_centred_);
+  }
+  NormInputs params() const { return {x.data, weight_.data, bias_.data, epsilon_}; }
+  bool is_normed() const { return bool(weight_); }
+  void check() const;
+  int64_t rows() const { return x.shape.elements() / width_; }
+
+  const Operand& x;
+
+ private:
+  const Operand &weight_, &bias_;
+  int width_;
+  float epsilon_;
+  bool is_centred_;
+};
+
+// Kernels read these before the previous kernel has ended, so they must be constants.
+const Operand& read_constant(Builder& builder, ValueId id, const Shape& shape);
+
+}  // namespace kvfuse::gpu
