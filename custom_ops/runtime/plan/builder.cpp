@@ -23,6 +23,7 @@ std::string definition(const Kernel& kernel, const std::string& statement) {
 Builder::Builder(const Subgraph& graph, const Properties& properties)
     : operands(graph.values.size()),
       graph_(graph),
+      readers_(operands.size()),
       needs_float_(operands.size()),
       properties_(properties) {
   for (size_t id = 0; id < operands.size(); ++id) {
@@ -33,12 +34,24 @@ Builder::Builder(const Subgraph& graph, const Properties& properties)
     if (value.is_constant || id == kOmitted) operands[id].home = Home::kConstant;
   }
   for (const Node& node : graph.nodes) {
+    for (ValueId id : node.inputs) {
+      if (readers_[id].empty() || readers_[id].back() != &node) readers_[id].push_back(&node);
+    }
     const bool is_bare_product = node.op == "Project" && !node.input(kProjectNormWeight);
     for (size_t index = is_bare_product; index < node.inputs.size(); ++index)
       needs_float_[node.inputs[index]] = true;
   }
   for (ValueId id : graph.inputs) operands[id].home = Home::kInput;
   for (ValueId id : graph.outputs) operands[id].home = Home::kOutput;
+}
+
+const Node* Builder::only_reader(ValueId id) const {
+  return id != kOmitted && !is_output(id) && readers_[id].size() == 1 ? readers_[id][0] : nullptr;
+}
+
+bool Builder::is_read_once(ValueId id) const {
+  const Node* reader = only_reader(id);
+  return reader && std::count(reader->inputs.begin(), reader->inputs.end(), id) == 1;
 }
 
 const Operand& Builder::read(ValueId id) {

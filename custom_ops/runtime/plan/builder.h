@@ -20,6 +20,12 @@ class Builder {
   const Value& value(ValueId id) const { return graph_.values.at(id); }
   bool is_output(ValueId id) const { return operands[id].home == Operand::Home::kOutput; }
 
+  // The nodes that read a value, each once, in the graph's order.
+  const std::vector<const Node*>& readers(ValueId id) const { return readers_[id]; }
+  // Null if it is omitted, leaves the provider, or has not just one reader.
+  const Node* only_reader(ValueId id) const;
+  bool is_read_once(ValueId id) const;  // by its only reader, as one input
+
   const Operand& shape_of(ValueId id) { return operands[id]; }
   const Operand& read(ValueId id);
   // For a small input that is new on every step: replays do not depend on its address or width.
@@ -77,7 +83,8 @@ class Builder {
   std::string headers() const;
 
   const Subgraph& graph_;
-  std::vector<bool> needs_float_;  // by ValueId
+  std::vector<std::vector<const Node*>> readers_;  // by ValueId
+  std::vector<bool> needs_float_;                  // by ValueId
   Properties properties_;
 };
 

@@ -44,10 +44,18 @@ class Stage {
   // How often the whole step runs. A stage that asks for more keeps its scratch throughout.
   virtual int64_t steps() const { return 1; }
   virtual void launch(const Step& step) const = 0;
+  virtual bool is_repeatable() const { return true; }
 
   // Throws a better message for an output that ORT refused, if there is one. Earlier stages have
   // run.
   virtual void explain_refusal(Device&, const Operand&) const {}
+};
+
+// One that only writes the same again if its step runs twice. Storing keys at their positions
+// does; advancing a state in place does not, so the runtime never tries out such a step.
+class RepeatableStage : public Stage {
+ public:
+  bool is_repeatable() const final { return true; }
 };
 
 }  // namespace kvfuse::gpu
