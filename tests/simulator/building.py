@@ -9,7 +9,7 @@ import subprocess
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-BUILD = ROOT / "build"
+BUILD = (ROOT / "build").resolve()
 CXX = shlex.split(os.environ.get("CXX", "c++"))
 
 

@@ -34,8 +34,12 @@ template <bool kBarrier> __device__ void sum_block(Params p) {
   x = 0;
   for (float part : of_wave) x += part;
 }
+}
 """
-ENTRY = 'extern "C" __global__ void __launch_bounds__(kThreads) {}(Params p) {{ {} }}\n'
+ENTRY = """namespace kvfuse {{
+extern "C" __global__ void __launch_bounds__(kThreads) {}(Params p) {{ {} }}
+}}
+"""
 
 
 def call(name, *arguments):
@@ -65,7 +69,7 @@ def download(address, *shape):
 @pytest.fixture(scope="module")
 def launch(gpu):
     index = int(gpu[-1])
-    source = SOURCE + "".join(ENTRY.format(*kernel) for kernel in KERNELS.items()) + "}"
+    source = SOURCE + "".join(ENTRY.format(*kernel) for kernel in KERNELS.items())
     program = create("hiprtcCreateProgram", source.encode(), b"toy", 0, None, None)
     target = c_char_p(b"--offload-arch=" + (b"gfx1100", b"gfx942")[index])
     call("hiprtcCompileProgram", program, 1, byref(target))

@@ -3,11 +3,15 @@
 
 #include "abi.h"
 
+// A library is linked from several objects. Each is a whole program but for these, of which the
+// linker keeps one.
+#define SIMULATOR_COMMON __attribute__((weak, externally_visible))
+
 namespace kvfuse {}
 
 namespace simulator {
 
-static Machine* machine;
+SIMULATOR_COMMON Machine* machine;
 
 // The module's thread-local block stands for shared memory, so the simulator can poison it.
 static thread_local volatile char shared_anchor;
@@ -24,7 +28,7 @@ void call(void (*kernel)(Params), const void* argument) {
 
 }  // namespace simulator
 
-#define SIMULATOR_EXPORT extern "C" __attribute__((visibility("default")))
+#define SIMULATOR_EXPORT extern "C" SIMULATOR_COMMON __attribute__((visibility("default")))
 #define SIMULATOR_ENTRY(name, line)                                            \
   SIMULATOR_EXPORT const simulator::Entry simulated_##name = simulator::entry( \
       kvfuse::name, [](const void* argument) { simulator::call(kvfuse::name, argument); }, line);
