@@ -8,6 +8,7 @@ import pytest
 from onnxruntime import quantization
 
 import kvfuse
+from kvfuse.comparison import far
 from kvfuse.comparison.rounding import Inserter
 from kvfuse.graph_passes import files
 from kvfuse.graph_passes.ops import OPS, attach_functions
@@ -249,6 +250,27 @@ def test_an_fp8_cache_with_wrong_scales_fails(fp8, tmp_path, readers, factor):
     result = kvfuse.verify(export("optimum"), stock.edited(fp8, tmp_path, rescale), "cpu")
     assert "MISMATCH" in str(result)
     assert not result.failed_runs
+
+
+def test_one_token_that_8_bits_throw_off_is_no_mismatch(fp8, monkeypatch):
+    """As happens to SmolLM2. The same fault with no rounding to explain it is one."""
+    play = far.FarSteps.play
+
+    def verify_with_odd_token(in_modes):
+        modes = iter(["copying", "in place", "no library", "unrounded"])
+
+        def thrown_off(*arguments, **options):
+            logits, is_hit = play(*arguments, **options), next(modes) in in_modes
+            for each in logits.values():
+                each[0] *= -5 if is_hit else 1
+            return logits
+
+        monkeypatch.setattr(far.FarSteps, "play", thrown_off)
+        return kvfuse.verify(export("optimum"), fp8, "cpu")
+
+    result = verify_with_odd_token({"copying", "in place"})
+    assert (result.passed, result.worst() > 2) == (True, True), str(result)
+    assert not verify_with_odd_token({"unrounded"}).passed
 
 
 def test_a_trained_model_that_amplifies_rounding(tmp_path):

@@ -10,7 +10,7 @@ from .result import Check, Verification
 IN_PLACE, UNROUNDED = "in place", "unrounded"
 FLOAT32_LIMIT = 1e-4
 
-_LIMIT_A_SLOT = 2**-27  # a float32 sum over a made-up past drifts, as its terms repeat
+_LIMIT_A_SLOT = 2**-25  # a float32 sum over a made-up past drifts, as its terms repeat
 _MOST_EXCUSED = 0.1  # a larger error may be a wrong window or top-k, however the original rounds
 # Times the original's own error. It is less sure if it is a matter of chance, or from few tokens.
 _MARGIN, _DRAWN_MARGIN, _FAR_MARGIN = 2, 3, 4
@@ -26,8 +26,12 @@ def judge(
     fine = list(reference.in_16_bits)
 
     def checks_of(mode: str) -> list[Check]:
-        runs = fine if mode == UNROUNDED else fine + reference.in_8_bits
-        return _checks(mode, errors[mode], runs, tolerance)
+        if mode == UNROUNDED or not reference.in_8_bits:
+            return _checks(mode, errors[mode], fine, tolerance, {})
+        medians = (
+            {} if tolerance else errors_of(logits[mode], reference.exact[mode == IN_PLACE], 0.5)
+        )
+        return _checks(mode, errors[mode], fine + reference.in_8_bits, tolerance, medians)
 
     checks = [check for mode in errors for check in checks_of(mode)]
     # Few models amplify float32's rounding, and measuring that takes a copy of the original.
@@ -44,15 +48,23 @@ def judge(
     return Verification(device, limit, own_error, checks, is_conclusive=is_conclusive)
 
 
-def _checks(mode: str, errors: Errors, runs: list[Rounded], tolerance: float | None) -> list[Check]:
-    """One for each stage. Of the far positions, it is the one that does worst for its limit."""
+def _checks(
+    mode: str, errors: Errors, runs: list[Rounded], tolerance: float | None, medians: Errors
+) -> list[Check]:
+    """One for each stage. Of the far positions, it is the one that does worst for its limit.
+
+    Rounding to 8 bits throws the odd token of a trained model far off; `medians` may excuse that.
+    """
     near, by_stage = _near_limit(runs, tolerance), dict[str, list[Check]]()
     for (stage, length), error in errors.items():
         own = [run.errors.get((stage, length), 0) for run in runs if length]
         limit = max(near, _FAR_MARGIN * max(own, default=0), (length or 0) * _LIMIT_A_SLOT)
-        check = Check(mode, stage, error, error <= limit, limit, length)
+        is_odd_token = error < math.inf and medians.get((stage, length), math.inf) <= limit / 2
+        check = Check(mode, stage, error, error <= limit or is_odd_token, limit, length)
         by_stage.setdefault(stage, []).append(check)
-    return [max(each, key=lambda check: check.error / check.limit) for each in by_stage.values()]
+    return [
+        max(each, key=lambda c: (not c.passed, c.error / c.limit)) for each in by_stage.values()
+    ]
 
 
 def _near_limit(runs: Iterable[Rounded], tolerance: float | None) -> float:

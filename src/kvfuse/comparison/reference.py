@@ -115,19 +115,22 @@ def edited(path: Path, edits: Sequence[Edit]) -> Iterator[Path]:
         yield copy
 
 
-def errors_of(logits: Logits, reference: Logits) -> Errors:
-    """For each group of steps: the largest difference, over the largest logit."""
-    differences: Errors = {}
+def errors_of(logits: Logits, reference: Logits, quantile: float = 1) -> Errors:
+    """For each group of steps: a quantile of its tokens' differences, over the largest logit."""
+    differences: dict[tuple[str, int | None], list[float]] = {}
     sizes: Errors = {}
     for (stage, step), actual in logits.items():
         if (expected := reference.get((stage, step))) is None:
             continue
         key = stage, step if stage == FAR else None
         is_valid = actual.shape == expected.shape and np.isfinite(actual).all()
-        difference = np.abs(actual - expected).max(initial=0) if is_valid else math.inf
-        differences[key] = max(differences.get(key, 0), float(difference))
+        by_token = np.abs(actual - expected).max(axis=1).tolist() if is_valid else [math.inf]
+        differences.setdefault(key, []).extend(by_token)
         sizes[key] = max(sizes.get(key, 0), float(np.abs(expected).max(initial=0)))
-    return {key: difference / (sizes[key] or 1) for key, difference in differences.items()}
+    return {
+        key: float(np.quantile(each, quantile, method="higher")) / (sizes[key] or 1)
+        for key, each in differences.items()
+    }
 
 
 def _shake_eight_bits(model: ir.Model, pasts: set[str]) -> None:
