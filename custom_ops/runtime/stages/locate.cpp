@@ -1,11 +1,11 @@
-// CheckOperands, Locate, LocatePages, RotaryAngles and RotaryLookup.
+// CheckOperands, Locate and LocatePages: what checks a step and places its tokens.
 #include "hip/cache/params.h"
 #include "runtime/stages/stages.h"
 
 namespace kvfuse::gpu {
 namespace {
 
-class CheckOperands : public Stage {
+class CheckOperands : public RepeatableStage {
  public:
   CheckOperands(Builder& builder, const Node& node)
       : heads_(node), checked_(builder.write(node.outputs[0])) {
@@ -27,7 +27,7 @@ class CheckOperands : public Stage {
   Operand& checked_;
 };
 
-class Locate : public Stage {
+class Locate : public RepeatableStage {
   using In = LocateInputs;
 
  public:
@@ -53,9 +53,9 @@ class Locate : public Stage {
     for (int index : {In::kSeqlens, In::kTotalLength, In::kQuerySeqlens})
       expect_type(builder.value(node.input(index)), DType::kInt32);
     for (ValueId id : node.inputs) inputs_.push_back(&builder.shape_of(id));
-    for (const Node& other : builder.graph().nodes)
+    for (const Node* reader : builder.readers(node.outputs[2]))
       occupied_is_read_ |=
-          other.op == "Attention" && other.input(AttentionInputs::kOccupied) == node.outputs[2];
+          reader->op == "Attention" && reader->input(AttentionInputs::kOccupied) == node.outputs[2];
     const char* lengths = seqlens_       ? "kSeqlens"
                           : !mask_       ? "kPast"
                           : mask_counts_ ? "kMaskCount"
@@ -75,15 +75,26 @@ class Locate : public Stage {
   }
 
   void launch(const Step& step) const override {
-    step.launch(
-        kernel_, {spans_.shape[0]},
-        LocateParams{step.feed(mask_), step.feed(seqlens_), step.feed(total_length_),
-                     step.feed(position_ids_), step.feed(query_seqlens_), step.feed(write_indices_),
-                     step.feed(nonpad_lengths_), step.feed(bias_), broadcast_of(position_ids_),
-                     position_limit_.as<long long>(), step_.tokens, step_.past_length,
-                     spans_.as<Span>(), positions_.as<long long>(),
-                     occupied_is_read_ ? occupied_.as<bool>() : nullptr, occupied_leaves_,
-                     (seqlens_ ? seqlens_ : mask_).home == Operand::Home::kInput, step.verdict});
+    step.launch(kernel_, {spans_.shape[0]},
+                LocateParams{.mask = step.feed(mask_),
+                             .seqlens = step.feed(seqlens_),
+                             .total_length = step.feed(total_length_),
+                             .position_ids = step.feed(position_ids_),
+                             .query_seqlens = step.feed(query_seqlens_),
+                             .write_indices = step.feed(write_indices_),
+                             .nonpad_kv_seqlen = step.feed(nonpad_lengths_),
+                             .bias = step.feed(bias_),
+                             .of_position_ids = broadcast_of(position_ids_),
+                             .position_limit = position_limit_.as<long long>(),
+                             .tokens = step_.tokens,
+                             .past_length = step_.past_length,
+                             .spans = spans_.as<Span>(),
+                             .positions = positions_.as<long long>(),
+                             .occupied = occupied_is_read_ ? occupied_.as<bool>() : nullptr,
+                             .clear_to_end = occupied_leaves_,
+                             .lengths_are_input =
+                                 (seqlens_ ? seqlens_ : mask_).home == Operand::Home::kInput,
+                             .verdict = step.verdict});
   }
 
  private:
@@ -96,7 +107,7 @@ class Locate : public Stage {
   StepSizes step_{};
 };
 
-class LocatePages : public Stage {
+class LocatePages : public RepeatableStage {
   using In = LocatePagesInputs;
 
  public:
@@ -123,9 +134,14 @@ class LocatePages : public Stage {
 
   void launch(const Step& step) const override {
     step.launch(kernel_, {sizes_.batch},
-                LocatePagesParams{step.feed(offsets_), step.feed(past_lengths_), step.feed(pages_),
-                                  position_limit_.as<long long>(), sizes_, spans_.as<Span>(),
-                                  positions_.as<long long>(), step.verdict});
+                LocatePagesParams{.offsets = step.feed(offsets_),
+                                  .past_lengths = step.feed(past_lengths_),
+                                  .pages = step.feed(pages_),
+                                  .position_limit = position_limit_.as<long long>(),
+                                  .sizes = sizes_,
+                                  .spans = spans_.as<Span>(),
+                                  .positions = positions_.as<long long>(),
+                                  .verdict = step.verdict});
   }
 
  private:
@@ -137,90 +153,12 @@ class LocatePages : public Stage {
   PagedSizes sizes_{};
 };
 
-// Inputs: the positions; the usual source; the long one; attention_mask; total_sequence_length.
-// A source is two tables, or one list of frequencies.
-class Rotary : public Stage {
-  struct Source {
-    const Operand &cos, &sin;
-    float amplitude;
-
-    RotarySource params() const {
-      return {cos.data, sin.data, std::min(cos.shape[0], sin.shape[0]), amplitude};
-    }
-  };
-
- public:
-  Rotary(Builder& builder, const Node& node)
-      : is_lookup_(node.op == "RotaryLookup"),
-        positions_(builder.feed(node.input(0))),
-        usual_(source(builder, node, 1, "amplitude")),
-        beyond_(source(builder, node, is_lookup_ ? 3 : 2, "long_amplitude")),
-        mask_(builder.feed(node.input(is_lookup_ ? 5 : 3))),
-        total_length_(builder.host_scalar(node.input(is_lookup_ ? 6 : 4))),
-        switch_above_(node.integer("switch_above")),
-        cos_(builder.write(node.outputs[0])),
-        sin_(builder.write(node.outputs[1])) {
-    expect_type(builder.value(node.input(0)), DType::kInt64);
-    expect_type(builder.value(node.input(is_lookup_ ? 6 : 4)), DType::kInt32);
-    const DType type = is_lookup_ ? usual_.cos.type : DType::kFloat;
-    for (int index = 1; index <= (is_lookup_ ? 4 : 2); ++index)
-      expect_type(builder.value(node.input(index)), type);
-    const char* rule = !beyond_.cos             ? "kNever"
-                       : mask_ || total_length_ ? "kOnLength"
-                                                : "kOnPositions";
-    kernel_ = builder.kernel("rotary", "RotaryParams", is_lookup_ ? type : DType::kUndefined,
-                             text("Switch::", rule));
-  }
-
-  void infer() override {
-    require(positions_.shape.rank() == 2, "the positions have shape ", positions_.shape);
-    require(!mask_ || mask_.shape.rank() == 2, "attention_mask has shape ", mask_.shape);
-    require(total_length_.shape.elements() == 1, "total_sequence_length must hold one number");
-    check(usual_);
-    if (beyond_.cos) check(beyond_);
-    cos_.shape = sin_.shape = positions_.shape.with(2, usual_.cos.shape.last());
-  }
-
-  void launch(const Step& step) const override {
-    step.launch(kernel_, grid_for(cos_.shape.elements()),
-                RotaryParams{step.feed(positions_), step.feed(mask_ ? mask_ : total_length_),
-                             usual_.params(), beyond_.params(), switch_above_,
-                             positions_.shape.elements(), static_cast<int>(cos_.shape.last()),
-                             cos_.as<float>(), sin_.as<float>(), step.verdict});
-  }
-
- private:
-  Source source(Builder& builder, const Node& node, int first, const char* amplitude) const {
-    return {builder.read(node.input(first)), builder.read(node.input(first + is_lookup_)),
-            is_lookup_ ? 1 : node.real(amplitude)};
-  }
-
-  void check(const Source& source) const {
-    for (const Operand* table : {&source.cos, &source.sin})
-      require(table->shape.rank() == (is_lookup_ ? 2 : 1) &&
-                  table->shape.last() == usual_.cos.shape.last(),
-              "the rotary tables have shapes ", usual_.cos.shape, " and ", table->shape);
-  }
-
-  bool is_lookup_;
-  const Operand& positions_;
-  Source usual_, beyond_;
-  const Operand &mask_, &total_length_;
-  int64_t switch_above_;
-  Operand &cos_, &sin_;
-  const Kernel* kernel_;
-};
-
 }  // namespace
 
 std::unique_ptr<Stage> make_locate(Builder& builder, const Node& node) {
   if (node.op == "CheckOperands") return std::make_unique<CheckOperands>(builder, node);
   if (node.op == "LocatePages") return std::make_unique<LocatePages>(builder, node);
   return std::make_unique<Locate>(builder, node);
-}
-
-std::unique_ptr<Stage> make_rotary(Builder& builder, const Node& node) {
-  return std::make_unique<Rotary>(builder, node);
 }
 
 }  // namespace kvfuse::gpu

@@ -7,7 +7,7 @@ namespace {
 
 constexpr int64_t kLargestVocabulary = int64_t{1} << 24;
 
-class LastToken : public Stage {
+class LastToken : public RepeatableStage {
  public:
   LastToken(Builder& builder, const Node& node)
       : x_(builder.read(node.input(0))),
@@ -33,7 +33,9 @@ class LastToken : public Stage {
     if (may_alias_ && tokens == 1) {
       last_.data = x_.data;
     } else {
-      step.launch(kernel_, {rows}, LastTokenParams{x_.data, last_.data, tokens, x_.shape[2]});
+      step.launch(kernel_, {rows},
+                  LastTokenParams{
+                      .x = x_.data, .output = last_.data, .tokens = tokens, .width = x_.shape[2]});
     }
   }
 
@@ -44,7 +46,7 @@ class LastToken : public Stage {
   const Kernel* kernel_;
 };
 
-class Sample : public Stage {
+class Sample : public RepeatableStage {
   enum Input { kLogits, kSeeds, kSettings, kIds, kMask, kPositions, kCache };
 
  public:
@@ -103,17 +105,17 @@ class Sample : public Stage {
       return {step.slots.given(input.slot), step.slots.live(input.slot),
               reinterpret_cast<long long*>(step.scratch + batch * kSummaryBytes) + offset};
     };
-    const SampleParams params{logits_.data,
-                              vocabulary,
-                              step.feed(seeds_),
-                              step.feed(settings_),
-                              step.feed(tokens_),
-                              moving(ids_, 0),
-                              moving(positions_, batch),
-                              moving(mask_, 2 * batch),
-                              step.scratch,
-                              step.slots.steps_done(),
-                              reinterpret_cast<unsigned*>(step.zeros)};
+    const SampleParams params{.logits = logits_.data,
+                              .vocabulary = vocabulary,
+                              .seeds = step.feed(seeds_),
+                              .settings = step.feed(settings_),
+                              .tokens = step.feed(tokens_),
+                              .ids = moving(ids_, 0),
+                              .positions = moving(positions_, batch),
+                              .mask = moving(mask_, 2 * batch),
+                              .summaries = step.scratch,
+                              .steps_done = step.slots.steps_done(),
+                              .arrivals = reinterpret_cast<unsigned*>(step.zeros)};
     step.launch(summarise_,
                 {batch, ceil_div(LogitGroups(vocabulary).count * kGroupLanes, kThreads)}, params);
     step.launch(kernel_, {batch}, params);

@@ -1,0 +1,94 @@
+// RotaryAngles and RotaryLookup: the cosines and sines of a step's positions.
+#include "hip/cache/params.h"
+#include "runtime/stages/stages.h"
+
+namespace kvfuse::gpu {
+namespace {
+
+// Inputs: the positions; the usual source; the long one; attention_mask; total_sequence_length.
+// A source is two tables, or one list of frequencies.
+class Rotary : public RepeatableStage {
+  struct Source {
+    const Operand &cos, &sin;
+    float amplitude;
+
+    RotarySource params() const {
+      return {cos.data, sin.data, std::min(cos.shape[0], sin.shape[0]), amplitude};
+    }
+  };
+
+ public:
+  Rotary(Builder& builder, const Node& node)
+      : is_lookup_(node.op == "RotaryLookup"),
+        positions_(builder.feed(node.input(0))),
+        usual_(source(builder, node, 1, "amplitude")),
+        beyond_(source(builder, node, is_lookup_ ? 3 : 2, "long_amplitude")),
+        mask_(builder.feed(node.input(is_lookup_ ? 5 : 3))),
+        total_length_(builder.host_scalar(node.input(is_lookup_ ? 6 : 4))),
+        switch_above_(node.integer("switch_above")),
+        cos_(builder.write(node.outputs[0])),
+        sin_(builder.write(node.outputs[1])) {
+    expect_type(builder.value(node.input(0)), DType::kInt64);
+    expect_type(builder.value(node.input(is_lookup_ ? 6 : 4)), DType::kInt32);
+    const DType type = is_lookup_ ? usual_.cos.type : DType::kFloat;
+    for (int index = 1; index <= (is_lookup_ ? 4 : 2); ++index)
+      expect_type(builder.value(node.input(index)), type);
+    const char* rule = !beyond_.cos             ? "kNever"
+                       : mask_ || total_length_ ? "kOnLength"
+                                                : "kOnPositions";
+    kernel_ = builder.kernel("rotary", "RotaryParams", is_lookup_ ? type : DType::kUndefined,
+                             text("Switch::", rule));
+  }
+
+  void infer() override {
+    require(positions_.shape.rank() == 2, "the positions have shape ", positions_.shape);
+    require(!mask_ || mask_.shape.rank() == 2, "attention_mask has shape ", mask_.shape);
+    require(total_length_.shape.elements() == 1, "total_sequence_length must hold one number");
+    check(usual_);
+    if (beyond_.cos) check(beyond_);
+    cos_.shape = sin_.shape = positions_.shape.with(2, usual_.cos.shape.last());
+  }
+
+  void launch(const Step& step) const override {
+    step.launch(kernel_, grid_for(cos_.shape.elements()),
+                RotaryParams{.positions = step.feed(positions_),
+                             .length = step.feed(mask_ ? mask_ : total_length_),
+                             .usual = usual_.params(),
+                             .beyond = beyond_.params(),
+                             .switch_above = switch_above_,
+                             .tokens = positions_.shape.elements(),
+                             .pairs = static_cast<int>(cos_.shape.last()),
+                             .cos = cos_.as<float>(),
+                             .sin = sin_.as<float>(),
+                             .verdict = step.verdict});
+  }
+
+ private:
+  Source source(Builder& builder, const Node& node, int first, const char* amplitude) const {
+    return {builder.read(node.input(first)), builder.read(node.input(first + is_lookup_)),
+            is_lookup_ ? 1 : node.real(amplitude)};
+  }
+
+  void check(const Source& source) const {
+    for (const Operand* table : {&source.cos, &source.sin})
+      require(table->shape.rank() == (is_lookup_ ? 2 : 1) &&
+                  table->shape.last() == usual_.cos.shape.last(),
+              "the rotary tables have shapes ", usual_.cos.shape, " and ", table->shape);
+  }
+
+  bool is_lookup_;
+  const Operand& positions_;
+  Source usual_, beyond_;
+  const Operand &mask_, &total_length_;
+  int64_t switch_above_;
+  Operand &cos_, &sin_;
+  const Kernel* kernel_;
+};
+
+}  // namespace
+
+std::unique_ptr<Stage> make_rotary(Builder& builder, const Node& node) {
+  return std::make_unique<Rotary>(builder, node);
+}
+
+}  // namespace kvfuse::gpu
