@@ -31,7 +31,7 @@ test-exhaustive: install
 
 test-installs: install
 	PYTHON=$(PYTHON) tests/installs.sh \
-		"$$($(BIN)/python -c 'from models.exports import *; print(export("genai-fp32", SMOLLM2))')"
+		"$$($(BIN)/python -c 'from fixtures.exports import *; print(export("genai-fp32", SMOLLM2))')"
 
 # The CPU library under AddressSanitizer and UBSan; unoptimised, because that compiles fastest.
 sanitize: export PATH := $(abspath $(BIN)):$(PATH)
@@ -48,7 +48,7 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/clang-format --dry-run -Werror $(shell find custom_ops tests examples -name '*.h' -o -name '*.cpp')
-	$(BIN)/mypy -p kvfuse -p models -p benchmarks
+	$(BIN)/mypy -p kvfuse -p fixtures -p benchmarks
 
 install: $(VENV)/.installed
 

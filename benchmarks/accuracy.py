@@ -5,7 +5,7 @@ import sys
 import tempfile
 
 import kvfuse
-from models.exports import EXPORTERS, SMOLLM2, export
+from fixtures.exports import EXPORTERS, SMOLLM2, export
 
 _MODES = ("copying", "in place", "no library")
 _COLUMNS = ("Export", "Layers fused", *map(str.capitalize, _MODES), "Original's own", "Limit")

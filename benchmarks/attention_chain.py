@@ -12,7 +12,7 @@ import onnxruntime as ort
 from numpy.typing import NDArray
 
 import kvfuse
-from kvfuse.graph_passes import ops
+from kvfuse.format import ops
 
 from .attention_cases import PAGE_SIZE, Case
 

@@ -14,8 +14,8 @@ from collections.abc import Callable
 import numpy as np
 import onnxruntime as ort
 
-from models import attention_layer as layer
-from models.attention_feeds import FP8, heads, paged, random_feed
+from fixtures import attention_layer as layer
+from fixtures.attention_feeds import FP8, heads, paged, random_feed
 
 SHAPES = {
     f"{count}/{kv}x{size}": (count, kv, size)

@@ -14,10 +14,10 @@ import numpy as np
 import onnxruntime as ort
 
 import kvfuse
-from kvfuse import timing
-from kvfuse.decoders import BoundDecoder
-from kvfuse.signature import read_layout
-from models.exports import EXPORTERS, GENAI_EXPORTERS, SMOLLM2, export
+from fixtures.exports import EXPORTERS, GENAI_EXPORTERS, SMOLLM2, export
+from kvfuse.format.layout import read_layout
+from kvfuse.tools import timing
+from kvfuse.tools.timed_decoding import BoundDecoder
 
 
 def measure(exporter: str, args: argparse.Namespace) -> list[str]:

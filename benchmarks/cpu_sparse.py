@@ -14,7 +14,7 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 import kvfuse
-from kvfuse.sessions import stock_session
+from kvfuse.session.opening import stock_session
 
 from .sparse_cases import Sizes, cases
 

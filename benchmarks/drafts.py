@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import kvfuse
-from kvfuse import timing
-from kvfuse.drafts import Drafter, DraftModel, Lookup
-from kvfuse.generation import Generation
-from kvfuse.text import Tokenizer
-from models.exports import EXPORTERS, SMOLLM2, export
+from fixtures.exports import EXPORTERS, SMOLLM2, export
+from kvfuse.engine.drafts import Drafter, DraftModel, Lookup
+from kvfuse.engine.generation import Generation
+from kvfuse.engine.text.tokenizer import Tokenizer
+from kvfuse.tools import timing
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession

@@ -20,13 +20,13 @@ import onnx_ir as ir
 from tokenizers import Tokenizer
 
 import kvfuse
-from kvfuse import sessions
-from kvfuse.comparison import PROMPT_TOKENS
-from kvfuse.copying import CopyingCache
-from kvfuse.graph_passes.ops import DOMAIN
-from models import exports
-from models.exporters import RECIPES
-from models.families import DESIGNED_FOR, FAMILIES, OTHERS
+from fixtures import exports
+from fixtures.exporters import RECIPES
+from fixtures.families import DESIGNED_FOR, FAMILIES, OTHERS
+from kvfuse.cache.copying import CopyingCache
+from kvfuse.format.ops import DOMAIN
+from kvfuse.session import opening
+from kvfuse.tools.comparison import PROMPT_TOKENS
 
 Table = tuple[Sequence[str], Sequence[str]]  # families and exporters
 
@@ -155,7 +155,7 @@ def self_difference(new_cache: Callable[[], CopyingCache], vocabulary: int) -> f
 def check_trained(original: Path, devices: Sequence[str]) -> bool:
     """Whether the rewritten model gives the greedy tokens of the original under stock ORT."""
     tokenizer = Tokenizer.from_file(str(original / "tokenizer.json"))
-    prompt, session = tokenizer.encode(_PROMPT).ids, sessions.stock_session(original / "model.onnx")
+    prompt, session = tokenizer.encode(_PROMPT).ids, opening.stock_session(original / "model.onnx")
     with tempfile.TemporaryDirectory() as folder:
         outcome = measure(original, Path(folder), devices)
         print(f"{original.parent.name} ({original.name}): {outcome}", *outcome.faults, sep="\n")

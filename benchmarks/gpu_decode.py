@@ -16,7 +16,7 @@ import onnxruntime as ort
 import torch  # before any session, so that it loads the GPU libraries that it was built with
 
 import kvfuse
-from models.seeded import SHAPES, write_llama
+from fixtures.seeded import SHAPES, write_llama
 
 from . import trace
 from .torch_peer import read_bandwidth

@@ -10,9 +10,9 @@ import onnx_ir as ir
 import torch
 
 import kvfuse
-from kvfuse.graph_passes import files, ops
-from kvfuse.self_test.graphs import normal
-from models.op_graphs import OpGraph
+from fixtures.op_graphs import OpGraph
+from kvfuse.format import files, ops
+from kvfuse.tools.self_test.graphs import normal
 
 from . import torch_peer, trace
 

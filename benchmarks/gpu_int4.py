@@ -9,7 +9,7 @@ import onnx_ir as ir
 import torch
 
 import kvfuse
-from kvfuse.graph_passes import ops
+from kvfuse.format import ops
 
 from . import torch_peer, trace
 

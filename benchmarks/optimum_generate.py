@@ -16,7 +16,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from models.exports import SMOLLM2, export, optimum_packages
+from fixtures.exports import SMOLLM2, export, optimum_packages
 
 
 class Clock:

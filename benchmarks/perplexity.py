@@ -14,11 +14,11 @@ import numpy as np
 import onnxruntime as ort
 
 import kvfuse
-from kvfuse.copying import CopyingCache
-from kvfuse.graph_passes.graph import Array
-from kvfuse.sessions import stock_session
-from kvfuse.text import Tokenizer
-from models.exports import EXPORTERS, SMOLLM2, export
+from fixtures.exports import EXPORTERS, SMOLLM2, export
+from kvfuse.cache.copying import CopyingCache
+from kvfuse.engine.text.tokenizer import Tokenizer
+from kvfuse.format.graph import Array
+from kvfuse.session.opening import stock_session
 
 _TEXTS = Path(__file__).with_name("texts")
 _STEP_TOKENS = 256

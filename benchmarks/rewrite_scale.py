@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import kvfuse
-from models import exports, seeded
-from models.families import DEPTHS
+from fixtures import exports, seeded
+from fixtures.families import DEPTHS
 
 
 class Cost(NamedTuple):

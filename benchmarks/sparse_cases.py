@@ -14,9 +14,9 @@ import torch
 from numpy.typing import NDArray
 
 import kvfuse
-from kvfuse.graph_passes import ops
-from kvfuse.sessions import stock_session
-from models.op_graphs import OpGraph
+from fixtures.op_graphs import OpGraph
+from kvfuse.format import ops
+from kvfuse.session.opening import stock_session
 
 _FP8 = ir.DataType.FLOAT8E4M3FN.numpy()
 _FEWEST_AGREEING = 0.95  # of the chosen ids: PyTorch rounds its products to float16

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import embedding, linear, scaled_dot_product_attention, silu
 
-from models.seeded import NORM_EPSILON, SHAPES, Shape, rotary_angles
+from fixtures.seeded import NORM_EPSILON, SHAPES, Shape, rotary_angles
 
 _BACKENDS = (SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION)
 _WARM_UP = 10

@@ -3,12 +3,12 @@
 import inspect
 from pathlib import Path
 
-from kvfuse.graph_passes import ops
+from kvfuse.format import ops
 
 PATH = Path(__file__).with_name("ops.md")
 _INTRODUCTION = f"""# Ops
 
-<!-- Written by write_ops.py; edit the definitions in graph_passes/ops. -->
+<!-- Written by write_ops.py; edit the definitions in src/kvfuse/format/ops. -->
 
 The domain is `{ops.DOMAIN}`, version {ops.VERSION}.
 Each op is also a function in the model, which is its specification and lets stock ONNX Runtime run

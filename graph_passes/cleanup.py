@@ -6,11 +6,11 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from ..format.graph import attribute, is_constant, is_op, is_unread, operand, optional
+from ..format.ops import CONTRIB, DOMAIN
+from .dense.reshapes import drop_idle_moves, unflatten_tokens
+from .dense.weights import load_small_tensors, shape_of
 from .editor import Editor
-from .graph import attribute, is_constant, is_op, is_unread, operand, optional
-from .moves import drop_idle_moves, unflatten_tokens
-from .ops import CONTRIB, DOMAIN
-from .weights import load_small_tensors, shape_of
 
 _LONGEST_FOLDED_VECTOR = 2**16
 _FOLDED = (

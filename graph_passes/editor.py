@@ -7,10 +7,10 @@ from typing import Any
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from .errors import Declined
-from .graph import Array
-from .ops import DOMAIN, VERSION, Op, Setting
-from .probe import Probes
+from ..format.errors import Declined
+from ..format.graph import Array
+from ..format.ops import DOMAIN, VERSION, Op, Setting
+from .probes.probe import Probes
 from .report import Refusal, Report
 
 

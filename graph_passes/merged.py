@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from ..format.errors import Declined
+from ..format.graph import attribute, branches, is_op, operand, upstream
+from ..format.ops import LOCATE
 from .editor import Editor
-from .errors import Declined
-from .graph import attribute, branches, is_op, operand, upstream
-from .ops import LOCATE
+from .probes.made_up_steps import is_past
 from .prompts import check_equal_on_prompts
-from .steps import is_past
 
 
 @dataclass(frozen=True)

@@ -5,24 +5,24 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
+from ..format.errors import Error
+from ..format.layout import METADATA_KEY, Layout
+from ..format.ops import APPEND, attach_functions
 from .attention import fuse_attention
-from .cache_casts import lift_cache_casts, restore_cache_casts
+from .attention.cache_casts import lift_cache_casts, restore_cache_casts
+from .attention.findings import record_findings
 from .cleanup import inline_functions, simplify, simplify_the_rest
+from .convert.fp8_cache import Fit, check_caches, convert_caches, raise_opset
+from .convert.precision import check_precision, convert_precision
+from .dense.folding import fold_biases, fold_norms, pack_siblings
+from .dense.norms import fuse_norms
+from .dense.pointwise import fuse_pointwise
+from .dense.projections import fuse_projections
+from .dense.selections import fold_selections
 from .editor import Editor
-from .errors import Error
-from .findings import record_findings
-from .fp8_cache import Fit, check_caches, convert_caches, raise_opset
-from .layout import METADATA_KEY, Layout
 from .merged import drop_choice, open_merged, restore_choice
-from .norms import fuse_norms
-from .ops import APPEND, attach_functions
-from .pointwise import fuse_pointwise
-from .precision import check_precision, convert_precision
-from .projections import fuse_projections
 from .report import Report
-from .selections import fold_selections
 from .sparse import fuse_sparse
-from .stages import fold_biases, fold_norms, pack_siblings
 
 
 def rewrite_model(model: ir.Model, positions: int | None = None) -> Report:

@@ -9,12 +9,12 @@ from functools import cache
 import numpy as np
 import onnx_ir as ir
 
-from .bands import are_equal
-from .errors import Declined
-from .evaluate import is_repeatable, operation
-from .graph import attribute, is_constant, is_op, operand, producer
-from .probe import Probes
-from .weights import tensor_of
+from ..format.errors import Declined
+from ..format.graph import attribute, is_constant, is_op, operand, producer
+from .dense.streamed import are_equal
+from .dense.weights import tensor_of
+from .probes.evaluate import is_repeatable, operation
+from .probes.probe import Probes
 
 Pair = tuple[ir.Value | None, ir.Value | None]
 

@@ -3,10 +3,19 @@
 import numpy as np
 import onnx_ir as ir
 
+from ..format.errors import Declined
+from ..format.graph import (
+    attribute,
+    both_orders,
+    is_op,
+    only_reader,
+    operand,
+    optional,
+    producer,
+    scalar,
+)
+from ..format.ops import INDEXER_LOGITS, OLDEST_ONNX_OPSET, SELECT_TOP
 from .editor import Editor
-from .errors import Declined
-from .graph import attribute, both_orders, is_op, only_reader, operand, optional, producer, scalar
-from .ops import INDEXER_LOGITS, OLDEST_ONNX_OPSET, SELECT_TOP
 
 _FLOAT, _LONG = ir.DataType.FLOAT, ir.DataType.INT64
 _MOST_AXES, _LARGEST_HEAD, _MOST_HEADS = 6, 512, 4096  # that the kernels take

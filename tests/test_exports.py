@@ -6,7 +6,7 @@ import onnx_ir as ir
 import pytest
 
 import kvfuse
-from models.exports import CONCAT_EXPORTERS, EXPORTERS, export
+from fixtures.exports import CONCAT_EXPORTERS, EXPORTERS, export
 
 CONVERSIONS = [("optimum", "fp16"), ("dynamo23", "bf16"), ("genai-fp32", "bf16")]
 VARIANTS = [*((exporter, None) for exporter in EXPORTERS), *CONVERSIONS]

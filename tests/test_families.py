@@ -10,8 +10,8 @@ import onnx_ir as ir
 import pytest
 
 import kvfuse
-from models import exports
-from models.families import DESIGNED_FOR, OTHERS
+from fixtures import exports
+from fixtures.families import DESIGNED_FOR, OTHERS
 from tests.simulator.trace import tracing
 
 _CORE = [family for family in DESIGNED_FOR if family != "tiny"]

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from benchmarks.torch_peer import Llama
-from models.seeded import NORM_EPSILON, SHAPES
+from fixtures.seeded import NORM_EPSILON, SHAPES
 
 
 @pytest.mark.parametrize("count", [1, 9])

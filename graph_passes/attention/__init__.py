@@ -1,21 +1,21 @@
 """The attention pass: finds every cached layer, and fuses those that it can show to be equal."""
 
+from ...format.errors import Declined
+from ...format.graph import is_op
+from ...format.ops import CONTRIB, OLDEST_ONNX_OPSET
 from ..editor import Editor
-from ..errors import Declined
-from ..graph import is_op
-from ..ops import CONTRIB, OLDEST_ONNX_OPSET
 from .anchors import Anchor, find_anchors
-from .angles import widen_angles
-from .cached import match_cached
-from .core import attention_core, multi_head_core
 from .details import declined_detail, earlier_details, fused_detail
-from .emit import emit_layers
-from .gqa import match_gqa, match_paged
+from .emit.layers import emit_layers
+from .forms.cached import match_cached
+from .forms.core import attention_core, multi_head_core
+from .forms.gqa import match_gqa, match_paged
+from .forms.softmax import softmax_core
+from .forms.spelled_softmax import gather_softmaxes
 from .head_sizes import stated_head_sizes
 from .layer import Layer
-from .positions import find_learned_positions
-from .softmax import softmax_core
-from .spelled_softmax import gather_softmaxes
+from .positions.angles import widen_angles
+from .positions.learned import find_learned_positions
 
 
 def fuse_attention(editor: Editor, is_branch: bool = False) -> None:

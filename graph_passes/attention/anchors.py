@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from ..graph import FLOAT_TYPES, is_op, operand, optional, producer
-from ..ops import CONTRIB
-from ..steps import is_past
+from ...format.graph import FLOAT_TYPES, is_op, operand, optional, producer
+from ...format.ops import CONTRIB
+from ..probes.made_up_steps import is_past
 
 _OWN_PAST = {
     (CONTRIB, "GroupQueryAttention"): 3,

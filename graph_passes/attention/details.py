@@ -2,10 +2,10 @@
 
 import onnx_ir as ir
 
+from ...format.errors import Declined
+from ...format.graph import attribute, operand
+from ...format.ops import APPEND, ATTENTION
 from ..editor import Editor
-from ..errors import Declined
-from ..graph import attribute, operand
-from ..ops import APPEND, ATTENTION
 from ..report import LayerDetail, Refusal
 from .anchors import Anchor
 from .layer import Layer

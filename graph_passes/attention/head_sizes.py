@@ -5,10 +5,10 @@ from contextlib import contextmanager
 
 import onnx_ir as ir
 
+from ...format.graph import attribute, is_op, operand, optional
 from ..editor import Editor
-from ..graph import attribute, is_op, operand, optional
-from ..probe import Probes
-from ..steps import PAST_INPUTS
+from ..probes.made_up_steps import PAST_INPUTS
+from ..probes.probe import Probes
 
 
 @contextmanager

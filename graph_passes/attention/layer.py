@@ -9,8 +9,8 @@ from typing import Literal
 
 import onnx_ir as ir
 
-from ..errors import Declined
-from ..graph import FLOAT_TYPES, Array
+from ...format.errors import Declined
+from ...format.graph import FLOAT_TYPES, Array
 
 HEAD_SIZE_STEP = 8
 LARGEST_HEAD_SIZE = 512

@@ -1,13 +1,14 @@
 """Makes exported ONNX language models decode at the speed of memory."""
 
 from .cache import KVCache
-from .comparison import Verification, verify
-from .graph_passes import Error, Refusal, Report
-from .inspection import Inspection, inspect
-from .libraries import library_path, provider_path
+from .cache.sampler import Sampler
+from .format.errors import Error
+from .graph_passes import Refusal, Report
 from .rewriting import rewrite
-from .sampling import Sampler
-from .sessions import cpu_nodes, session
+from .session.libraries import library_path, provider_path
+from .session.opening import cpu_nodes, session
+from .tools.comparison import Verification, verify
+from .tools.inspection import Inspection, inspect
 from .version import __version__
 
 __all__ = [

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 import transformers
 
-from . import companions, hub
-from .configs import CONFIG, GENERATION_CONFIG
-from .graph_passes.files import DEFAULT_NAME, StrPath
-from .outputs import Companions, Output, files_under
+from .engine.settings.configs import CONFIG, GENERATION_CONFIG
+from .format.files import DEFAULT_NAME, StrPath
+from .rewriting import companions
+from .rewriting.outputs import Companions, Output, files_under
+from .store import hub
 
 
 class _FlatCache(torch.nn.Module):

@@ -9,10 +9,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from . import sessions, store
+from . import store
 from .cache import KVCache
-from .graph_passes import Error, files
+from .format import files
+from .format.errors import Error
 from .rewriting import rewrite
+from .session import opening
 
 try:
     import optimum.onnxruntime
@@ -158,7 +160,7 @@ class ORTModelForCausalLM(optimum.onnxruntime.ORTModelForCausalLM):  # type: ign
             rewrite(source, path, _DTYPES[dtype], kv_cache, max_kl=max_kl)
         else:
             path = store.rewritten(source, _DTYPES[dtype], nullcontext, kv_cache, max_kl)
-        session = sessions.session(path, device, session_options)
+        session = opening.session(path, device, session_options)
         KVCache(session, capacity=1)  # says now, not at the first token, if it cannot run in place
 
         if generation_config is None:

@@ -8,9 +8,9 @@ import onnx_ir as ir
 
 import kvfuse
 from benchmarks import attention_cases, attention_chain, sparse_cases
-from kvfuse.graph_passes import ops
-from models.op_graphs import OpGraph
-from models.seeded import SHAPES, write_llama
+from fixtures.op_graphs import OpGraph
+from fixtures.seeded import SHAPES, write_llama
+from kvfuse.format import ops
 
 _VOCABULARY = 1 << 14
 _SHAPES = ("smollm2-135m", "llama-3.2-1b", "llama-3.1-8b")

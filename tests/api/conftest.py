@@ -7,8 +7,8 @@ from typing import NamedTuple
 import pytest
 
 import kvfuse
+from fixtures.exports import export
 from kvfuse import cli
-from models.exports import export
 
 
 def pytest_collection_modifyitems(items):

@@ -11,9 +11,9 @@ import transformers
 
 import kvfuse
 import kvfuse.optimum
+from fixtures.exports import checkpoint, export
+from fixtures.families import LONGROPE_SWITCH
 from kvfuse.optimum import InPlaceCache, ORTModelForCausalLM
-from models.exports import checkpoint, export
-from models.families import LONGROPE_SWITCH
 
 from . import stock
 from .manual import blocks

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 
-from models.exports import export
+from fixtures.exports import export
 
 
 @functools.cache

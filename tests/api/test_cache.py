@@ -6,7 +6,7 @@ import onnxruntime as ort
 import pytest
 
 import kvfuse
-from models.exports import export
+from fixtures.exports import export
 
 from . import stock
 from .stock import converse

@@ -9,10 +9,10 @@ import onnx_ir as ir
 import pytest
 
 import kvfuse
-from kvfuse import timing
 from kvfuse.cache import logits as logit_moves
 from kvfuse.cache.ancestry import Ancestry
-from kvfuse.slots import empty_slots
+from kvfuse.cache.slots import empty_slots
+from kvfuse.tools import timing
 from tests.forms.decoders import Decoder
 
 from . import stock

@@ -10,8 +10,8 @@ import pytest
 import tokenizers
 import typer
 
+from fixtures.exports import export
 from kvfuse import cli
-from models.exports import export
 
 from . import stock
 from .manual import ROOT, blocks

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import kvfuse
-from kvfuse.drafts import DraftModel, Lookup
-from kvfuse.generation import Generation
-from kvfuse.sampling import GREEDY
-from models.exports import export
+from fixtures.exports import export
+from kvfuse.cache.sampler import GREEDY
+from kvfuse.engine.drafts import DraftModel, Lookup
+from kvfuse.engine.generation import Generation
 
 from . import stock
 

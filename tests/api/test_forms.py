@@ -3,10 +3,10 @@
 import pytest
 
 import kvfuse
-from kvfuse import generation
-from kvfuse.generation import Generation
-from models.exports import export
-from models.families import LONGROPE_SWITCH
+from fixtures.exports import export
+from fixtures.families import LONGROPE_SWITCH
+from kvfuse.engine import generation
+from kvfuse.engine.generation import Generation
 
 from . import stock
 from .stock import converse

@@ -9,13 +9,13 @@ import onnxruntime as ort
 import pytest
 
 import kvfuse
-from kvfuse import calibration, sample_text
-from kvfuse.copying import CopyingCache
-from kvfuse.graph_passes import ops
-from kvfuse.sessions import stock_session
-from kvfuse.signature import read_layout
-from kvfuse.text import Tokenizer
-from models.exports import export
+from fixtures.exports import export
+from kvfuse.cache.copying import CopyingCache
+from kvfuse.engine.text.tokenizer import Tokenizer
+from kvfuse.format import ops
+from kvfuse.format.layout import read_layout
+from kvfuse.rewriting.lossy import calibration, sample_text
+from kvfuse.session.opening import stock_session
 
 from . import stock
 
@@ -148,8 +148,8 @@ def test_values_that_would_saturate_are_scaled(tmp_path):
 
 
 def test_scales_leave_headroom_over_every_stretch_of_the_text(tmp_path, text_file, monkeypatch):
-    monkeypatch.setattr("kvfuse.lossy.ROW_TOKENS", 16)
-    monkeypatch.setattr("kvfuse.trial._PASS_TOKENS", 16)
+    monkeypatch.setattr("kvfuse.rewriting.lossy.ROW_TOKENS", 16)
+    monkeypatch.setattr("kvfuse.rewriting.lossy.trial._PASS_TOKENS", 16)
     kvfuse.rewrite(export("optimum"), tmp_path, kv_cache="fp8", calibrate=text_file)
     original = stock_session(export("optimum") / "model.onnx")
     text = TEXT + sample_text.BUILT_IN.read_text("utf-8")

@@ -13,8 +13,9 @@ import pytest
 import tokenizers
 
 import kvfuse
-from kvfuse import generation, store
-from models.exports import checkpoint, export
+from fixtures.exports import checkpoint, export
+from kvfuse import store
+from kvfuse.engine import generation
 
 from . import stock
 

@@ -14,14 +14,14 @@ import torch
 import transformers
 
 import kvfuse
-from kvfuse import generation, host_draws
-from kvfuse.chat import Chat
-from kvfuse.drafts import DraftModel, Lookup
-from kvfuse.generation import Generation
-from kvfuse.generation_settings import Cutoffs, GenerationSettings, Penalties
-from kvfuse.text import Tokenizer
-from models.exports import checkpoint, export
-from models.families import LONGROPE_SWITCH
+from fixtures.exports import checkpoint, export
+from fixtures.families import LONGROPE_SWITCH
+from kvfuse.engine import generation, host_draws
+from kvfuse.engine.chat import Chat
+from kvfuse.engine.drafts import DraftModel, Lookup
+from kvfuse.engine.generation import Generation
+from kvfuse.engine.settings.generation_settings import Cutoffs, GenerationSettings, Penalties
+from kvfuse.engine.text.tokenizer import Tokenizer
 
 from . import stock
 from .test_drafts import PROMPT, Spoiler

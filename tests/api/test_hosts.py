@@ -14,7 +14,7 @@ import pytest
 import tokenizers
 
 import kvfuse
-from models.exports import export, packages
+from fixtures.exports import export, packages
 from tests.simulator.building import build_once, compile_cxx
 
 from . import stock

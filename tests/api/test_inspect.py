@@ -8,7 +8,7 @@ import onnx_ir as ir
 import pytest
 
 import kvfuse
-from models.exports import export
+from fixtures.exports import export
 
 from . import stock
 

@@ -12,13 +12,15 @@ import onnxruntime as ort
 import pytest
 
 import kvfuse
-from kvfuse import lossy, piecewise, sample_text
-from kvfuse.graph_passes import files, ops, rewrite_model
-from kvfuse.graph_passes.fp8_cache import Fit
-from kvfuse.text import Tokenizer
-from kvfuse.trial import Trial
-from models.exports import export
-from models.seeded import write_llama
+from fixtures.exports import export
+from fixtures.seeded import write_llama
+from kvfuse.engine.text.tokenizer import Tokenizer
+from kvfuse.format import files, ops
+from kvfuse.graph_passes import rewrite_model
+from kvfuse.graph_passes.convert.fp8_cache import Fit
+from kvfuse.rewriting import lossy
+from kvfuse.rewriting.lossy import piecewise, sample_text
+from kvfuse.rewriting.lossy.trial import Trial
 from tests.forms.decoders import END, VOCABULARY, WIDTH, Decoder
 from tests.forms.test_group_query import GroupQuery
 from tests.forms.test_ops import Scattered

@@ -7,8 +7,8 @@ import pytest
 from onnxruntime import quantization
 
 import kvfuse
-from kvfuse import timing
-from models.exports import export
+from fixtures.exports import export
+from kvfuse.tools import timing
 
 from . import stock
 

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from models.exports import optimum_packages
+from fixtures.exports import optimum_packages
 
 
 def test_optimum(pytestconfig):

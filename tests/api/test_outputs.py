@@ -9,8 +9,8 @@ import onnx
 import pytest
 
 import kvfuse
-from kvfuse.graph_passes import files
-from models.exports import export
+from fixtures.exports import export
+from kvfuse.format import files
 
 from . import stock
 from .test_hosts import genai_tokens
@@ -72,7 +72,9 @@ def refused(monkeypatch, tmp_path):
     def check(name, *arguments):
         before = contents(tmp_path)
         with monkeypatch.context() as patch:
-            patch.setattr("kvfuse.lossy.Conversion.apply", lambda *_: pytest.fail("too late"))
+            patch.setattr(
+                "kvfuse.rewriting.lossy.Conversion.apply", lambda *_: pytest.fail("too late")
+            )
             with pytest.raises(kvfuse.Error, match=name):
                 kvfuse.rewrite(*arguments)
         assert contents(tmp_path) == before

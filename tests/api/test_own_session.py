@@ -9,8 +9,8 @@ import onnxruntime as ort
 import pytest
 
 import kvfuse
-from models import seeded
-from models.exports import export
+from fixtures import seeded
+from fixtures.exports import export
 
 from . import stock
 

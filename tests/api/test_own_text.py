@@ -9,10 +9,10 @@ import pytest
 from onnxruntime.quantization import quantize_dynamic
 
 import kvfuse
+from fixtures.exports import export
+from fixtures.families import LONGROPE_SWITCH as SWITCH
 from kvfuse.cache import buffers
 from kvfuse.cache.runner import Runner
-from models.exports import export
-from models.families import LONGROPE_SWITCH as SWITCH
 from tests.forms.decoders import Decoder
 
 from . import stock

@@ -7,8 +7,8 @@ import pytest
 import transformers
 
 import kvfuse
-from kvfuse.settings import position_limit
-from models.exports import export
+from fixtures.exports import export
+from kvfuse.engine.settings.position_limits import position_limit
 
 LIMIT, ORIGINAL = "max_position_embeddings", "original_max_position_embeddings"
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import kvfuse
+from kvfuse.session.opening import stock_session
 
 from . import stock
 
@@ -160,7 +161,7 @@ def test_a_model_that_computes_with_its_mask_keeps_its_rows_in_step(rewritten, t
 @pytest.mark.parametrize("library", [True, False], ids=["library", "no-library"])
 def test_a_mask_that_ends_a_row_before_it_starts(rewritten, device, last, library):
     path = rewritten() / "model.onnx"
-    session = kvfuse.session(path, device) if library else kvfuse.sessions.stock_session(path)
+    session = kvfuse.session(path, device) if library else stock_session(path)
     feed = stock.feed(session, np.array([[5, 6, 7]]), np.ones((1, 3), np.int64), lambda _: 32)
     with pytest.raises(Exception, match="seqlens_k"):
         session.run(None, feed | {"attention_mask": np.array([[1, 1, last]])})

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import kvfuse
-from kvfuse import generation
+from kvfuse.engine import generation
 from tests.simulator.trace import tracing
 
 from . import stock

@@ -7,9 +7,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from kvfuse import devices
-from kvfuse.graph_passes import ops
-from kvfuse.self_test import checks, running
+from kvfuse.format import ops
+from kvfuse.session import devices
+from kvfuse.tools.self_test import checks, running
 from tests.simulator.trace import tracing
 
 from .manual import ROOT

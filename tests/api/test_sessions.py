@@ -9,6 +9,7 @@ import onnxruntime as ort
 import pytest
 
 import kvfuse
+from kvfuse.session import devices
 
 
 def test_a_file_or_a_folder_gives_a_plain_session(rewritten, device):
@@ -52,7 +53,7 @@ def test_cpu_nodes_needs_a_gpu_session(opened):
 def test_cpu_nodes_of_a_session_that_kept_no_record(rewritten, gpu):
     options = ort.SessionOptions()
     options.register_custom_ops_library(kvfuse.library_path())
-    options.add_provider_for_devices([kvfuse.devices.choose(gpu).ep_device], {})
+    options.add_provider_for_devices([devices.choose(gpu).ep_device], {})
     with pytest.raises(kvfuse.Error, match=r"open the session with kvfuse\.session"):
         kvfuse.cpu_nodes(ort.InferenceSession(rewritten() / "model.onnx", options))
 

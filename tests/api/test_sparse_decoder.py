@@ -9,13 +9,13 @@ import pytest
 import torch
 
 import kvfuse
-from kvfuse.generation import Generation
-from kvfuse.graph_passes.files import HEAD_FILE
-from kvfuse.markov_head import MarkovHead
-from kvfuse.text import Tokenizer
-from models.sparse_decoder import write_sparse_decoder
-from models.sparse_torch import TorchDecoder
-from models.sparse_weights import SparseShape, seeded_weights
+from fixtures.sparse_decoder import write_sparse_decoder
+from fixtures.sparse_torch import TorchDecoder
+from fixtures.sparse_weights import SparseShape, seeded_weights
+from kvfuse.engine.generation import Generation
+from kvfuse.engine.markov_head import MarkovHead
+from kvfuse.engine.text.tokenizer import Tokenizer
+from kvfuse.format.files import HEAD_FILE
 from tests.ops.graphs import assert_close
 
 SHAPE = SparseShape()

@@ -8,8 +8,8 @@ import torch
 import transformers
 
 import kvfuse
-from kvfuse.text import Tokenizer
-from models.exports import checkpoint
+from fixtures.exports import checkpoint
+from kvfuse.engine.text.tokenizer import Tokenizer
 
 from .test_text import byte_level, sentencepiece
 

@@ -16,10 +16,12 @@ import transformers
 from huggingface_hub import constants
 
 import kvfuse
-from kvfuse import devices, entries, store
+from fixtures.exports import checkpoint, export
 from kvfuse import export as exporter
+from kvfuse import store
 from kvfuse.cli.options import Dtype, source_of
-from models.exports import checkpoint, export
+from kvfuse.session import devices
+from kvfuse.store import entries
 
 from .mock_hub import REPOSITORY, MockHub
 
@@ -216,7 +218,7 @@ def test_a_whole_entry_is_not_read(store_root, monkeypatch):
     entry = store.rewritten(export("genai-fp32") / "model.onnx", None, nullcontext).parent
     (entry / "model.onnx.data").touch()
     assert entries.is_whole(entry)
-    monkeypatch.delattr("kvfuse.graph_passes.record.digest")
+    monkeypatch.delattr("kvfuse.format.record.digest")
     assert entries.is_whole(entry)
 
 

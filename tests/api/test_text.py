@@ -7,8 +7,8 @@ import pytest
 import tokenizers
 
 import kvfuse
-from kvfuse.text import Tokenizer
-from models.exports import checkpoint
+from fixtures.exports import checkpoint
+from kvfuse.engine.text.tokenizer import Tokenizer
 
 TEMPLATE = """{{ bos_token }}
 {% for message in messages %}

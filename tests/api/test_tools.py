@@ -9,9 +9,10 @@ import onnxruntime as ort
 import pytest
 
 import kvfuse
-from kvfuse import runtime, timing
-from kvfuse.decoders import CacheDecoder
-from models.exports import export
+from fixtures.exports import export
+from kvfuse.session import runtime
+from kvfuse.tools import timing
+from kvfuse.tools.timed_decoding import CacheDecoder
 
 
 @pytest.mark.parametrize("exporter", ["optimum", "genai-fp32"])

@@ -7,9 +7,9 @@ import onnx_ir as ir
 import pytest
 
 import kvfuse
-from kvfuse.comparison import conversations
-from models.exports import export
-from models.seeded import write_llama
+from fixtures.exports import export
+from fixtures.seeded import write_llama
+from kvfuse.tools.comparison import conversations
 
 from . import stock
 

@@ -8,8 +8,8 @@ import onnx_ir as ir
 import pytest
 
 import kvfuse
-from kvfuse.comparison import far, made_up_past
-from kvfuse.comparison.thresholds import thresholds
+from kvfuse.tools.comparison import far, made_up_past
+from kvfuse.tools.comparison.thresholds import thresholds
 from tests.forms.decoders import Decoder
 from tests.forms.test_group_query import having
 from tests.forms.test_ops import Scattered

@@ -8,11 +8,11 @@ import pytest
 from onnxruntime import quantization
 
 import kvfuse
-from kvfuse.comparison import far
-from kvfuse.comparison.rounding import Inserter
-from kvfuse.graph_passes import files
-from kvfuse.graph_passes.ops import OPS, attach_functions
-from models.exports import export
+from fixtures.exports import export
+from kvfuse.format import files
+from kvfuse.format.ops import OPS, attach_functions
+from kvfuse.tools.comparison import far
+from kvfuse.tools.comparison.rounding import Inserter
 from tests.forms.decoders import Decoder
 
 from . import stock

@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 
-from models.attention_layer import fused, run
+from fixtures.attention_layer import fused, run
 
 from .reference import reference
 

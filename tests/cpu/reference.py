@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from models.attention_feeds import encode
+from fixtures.attention_feeds import encode
 
 
 def spans(feed):

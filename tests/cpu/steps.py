@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from models.attention_feeds import FP8, heads, random_feed
+from fixtures.attention_feeds import FP8, heads, random_feed
 
 from .reference import spans
 

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from models.attention_feeds import FP8, encode, heads, random_feed
-from models.attention_layer import fused, run
+from fixtures.attention_feeds import FP8, encode, heads, random_feed
+from fixtures.attention_layer import fused, run
 
 from .reference import reference
 

@@ -5,8 +5,8 @@ import onnxruntime as ort
 import pytest
 
 import kvfuse
-from models.attention_feeds import heads, paged, random_feed
-from models.attention_layer import fused, run
+from fixtures.attention_feeds import heads, paged, random_feed
+from fixtures.attention_layer import fused, run
 from tests.ops import graphs
 from tests.ops.buffers import gpu_of
 

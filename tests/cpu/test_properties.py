@@ -9,8 +9,8 @@ import pytest
 from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 
 import kvfuse
-from kvfuse.graph_passes import ops
-from models.attention_layer import OUTPUTS, Graph, fused, poisoned, types_of
+from fixtures.attention_layer import OUTPUTS, Graph, fused, poisoned, types_of
+from kvfuse.format import ops
 from tests.ops import graphs
 from tests.ops.buffers import Buffers, bits
 

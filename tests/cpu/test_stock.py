@@ -4,8 +4,8 @@ import numpy as np
 import onnxruntime as ort
 import pytest
 
-from models.attention_feeds import heads, random_feed
-from models.attention_layer import fused, run, stock
+from fixtures.attention_feeds import heads, random_feed
+from fixtures.attention_layer import fused, run, stock
 
 from .checks import assert_close
 from .reference import reference

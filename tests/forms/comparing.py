@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 import kvfuse
-from kvfuse.graph_passes import files
+from kvfuse.format import files
 from tests.ops.buffers import Buffers, bits, poison
 from tests.ops.graphs import assert_close, open_session
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import kvfuse
-from kvfuse.graph_passes import files
-from models.exports import export
+from fixtures.exports import export
+from kvfuse.format import files
 from tests.ops.graphs import assert_close, open_session
 
 WHISPER = "openai/whisper-tiny"

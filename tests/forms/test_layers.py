@@ -4,8 +4,8 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from kvfuse.graph_passes.evaluate import Evaluator
 from kvfuse.graph_passes.pipeline import rewrite_model
+from kvfuse.graph_passes.probes.evaluate import Evaluator
 
 from .comparing import PADDED, Rewritten, after
 from .decoders import LOWEST, Decoder

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import kvfuse
-from kvfuse.graph_passes import files
-from models.exports import checkpoint, export
+from fixtures.exports import checkpoint, export
+from kvfuse.format import files
 from tests.ops.buffers import Buffers, poison
 from tests.ops.graphs import assert_close, open_session
 

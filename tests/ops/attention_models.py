@@ -2,7 +2,8 @@
 
 import onnx_ir as ir
 
-from kvfuse.graph_passes import Report, files, ops
+from kvfuse.format import files, ops
+from kvfuse.graph_passes import Report
 from kvfuse.graph_passes.editor import Editor
 
 from .graphs import Model

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from kvfuse.graph_passes import ops
-from models.op_graphs import OpGraph
+from fixtures.op_graphs import OpGraph
+from kvfuse.format import ops
 
 from .buffers import bits
 from .sparse_models import BF16, FP8, OpModel, assert_equal, best_blocks, best_columns, filled

@@ -11,8 +11,8 @@ import torch
 import transformers
 
 import kvfuse
-from kvfuse.graph_passes import ops
-from models.op_graphs import OpGraph
+from fixtures.op_graphs import OpGraph
+from kvfuse.format import ops
 
 from .graphs import open_session
 

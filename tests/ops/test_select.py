@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import kvfuse
-from kvfuse.graph_passes import ops
-from models.op_graphs import OpGraph
+from fixtures.op_graphs import OpGraph
+from kvfuse.format import ops
 
 from .graphs import open_session
 from .sparse_models import BF16, OpModel, best_blocks, best_columns, filled

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from kvfuse.graph_passes import ops
-from models.op_graphs import OpGraph
+from fixtures.op_graphs import OpGraph
+from kvfuse.format import ops
 
 from .graphs import assert_close, open_session
 

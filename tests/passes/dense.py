@@ -4,10 +4,10 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 
+from kvfuse.format.ops import attach_functions
 from kvfuse.graph_passes import Report
 from kvfuse.graph_passes.cleanup import simplify
 from kvfuse.graph_passes.editor import Editor
-from kvfuse.graph_passes.ops import attach_functions
 from kvfuse.graph_passes.pipeline import fuse_dense
 from tests.ops.dense_models import Weights
 from tests.ops.graphs import TOLERANCES, Graph, assert_close, typed

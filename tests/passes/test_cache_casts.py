@@ -7,8 +7,8 @@ import onnx_ir as ir
 import pytest
 
 import kvfuse
-from models.exports import export
-from models.seeded import write_llama
+from fixtures.exports import export
+from fixtures.seeded import write_llama
 from tests.forms.decoders import Decoder
 from tests.forms.test_group_query import GroupQuery
 from tests.forms.test_merged import TWO_LAYERS, Merged, without_past

@@ -10,7 +10,7 @@ from onnxruntime.quantization import QuantFormat
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
 import kvfuse
-from models.exports import export
+from fixtures.exports import export
 
 from .dense import WIDTH, fused, ops
 

@@ -13,7 +13,7 @@ import onnx
 import pytest
 
 import kvfuse
-from models import seeded
+from fixtures import seeded
 
 _POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
 

@@ -11,9 +11,10 @@ import pytest
 
 import kvfuse
 from benchmarks.rewrite_scale import cost
-from kvfuse.graph_passes import bands, files
-from models import seeded
-from models.exports import export
+from fixtures import seeded
+from fixtures.exports import export
+from kvfuse.format import files
+from kvfuse.graph_passes.dense import streamed
 
 
 def _are_same(a, b):
@@ -44,7 +45,7 @@ def test_every_tensor_external(tmp_path, one_file):
 )
 def test_the_band_size_changes_no_byte(tmp_path, monkeypatch, exporter, family, dtype):
     kvfuse.rewrite(export(exporter, family), tmp_path / "whole", dtype)
-    monkeypatch.setattr(bands, "_BAND_BYTES", 20_000)
+    monkeypatch.setattr(streamed, "_BAND_BYTES", 20_000)
     kvfuse.rewrite(export(exporter, family), tmp_path / "banded", dtype)
     assert _are_same(tmp_path / "whole", tmp_path / "banded")
 
@@ -62,12 +63,12 @@ def _embeddings(graph):
 
 
 def test_tables_that_differ_in_their_last_element_are_not_tied(monkeypatch):
-    monkeypatch.setattr(bands, "_BAND_BYTES", 100)
+    monkeypatch.setattr(streamed, "_BAND_BYTES", 100)
     table = np.arange(600, dtype=np.float32).reshape(30, 20)
     head = table.T.copy()
-    assert bands.are_equal(ir.Tensor(table), bands.transposed(ir.Tensor(head)))
+    assert streamed.are_equal(ir.Tensor(table), streamed.transposed(ir.Tensor(head)))
     head[-1, -1] += 1
-    assert not bands.are_equal(ir.Tensor(table), bands.transposed(ir.Tensor(head)))
+    assert not streamed.are_equal(ir.Tensor(table), streamed.transposed(ir.Tensor(head)))
 
 
 def test_more_than_2_gb_of_weights_stream(tmp_path):

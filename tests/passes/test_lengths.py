@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from models.exports import export
+from fixtures.exports import export
 from tests.forms.decoders import Decoder
 from tests.ops.graphs import assert_close, open_session
 

@@ -7,7 +7,7 @@ import onnx_ir as ir
 import pytest
 
 from kvfuse import Error
-from kvfuse.graph_passes.ops import attach_functions
+from kvfuse.format.ops import attach_functions
 
 from .dense import WIDTH, f32, fused, ops, run
 

@@ -13,8 +13,8 @@ from onnxruntime.quantization import matmul_nbits_quantizer as nbits
 from onnxruntime.quantization.matmul_bnb4_quantizer import MatMulBnb4Quantizer
 
 import kvfuse
-from models.exports import export
-from models.seeded import write_llama
+from fixtures.exports import export
+from fixtures.seeded import write_llama
 from tests.forms.decoders import Decoder
 
 from .in_place import Fused, adder, edited, saved_by_ort

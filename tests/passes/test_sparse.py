@@ -10,7 +10,7 @@ from transformers.exporters.exporter_onnx import OnnxExporter
 from transformers.models.deepseek_v32.modeling_deepseek_v32 import DeepseekV32Indexer
 
 import kvfuse
-from models.exports import export
+from fixtures.exports import export
 from tests.ops.graphs import Graph, open_session, typed
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from models.seeded import SHAPES, write_llama
+from fixtures.seeded import SHAPES, write_llama
 from tests.ops.graphs import Model, assert_close
 
 SHAPE = SHAPES["tiny"]

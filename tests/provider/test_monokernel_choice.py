@@ -11,8 +11,8 @@ import onnxruntime as ort
 import pytest
 
 import kvfuse
-from kvfuse.graph_passes import ops
-from kvfuse.self_test.graphs import Graph, normal
+from kvfuse.format import ops
+from kvfuse.tools.self_test.graphs import Graph, normal
 from tests.simulator import faults
 from tests.simulator.building import ROOT, compile_cxx
 from tests.simulator.rocm import LIBRARIES, rocm_path

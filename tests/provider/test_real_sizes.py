@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 import kvfuse
-from models.seeded import SHAPES, write_llama
+from fixtures.seeded import SHAPES, write_llama
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,9 @@ import pytest
 from tokenizers import Tokenizer
 
 import kvfuse
-from kvfuse.copying import CopyingCache
-from kvfuse.signature import read_layout
-from models.families import LONGROPE_SWITCH
+from fixtures.families import LONGROPE_SWITCH
+from kvfuse.cache.copying import CopyingCache
+from kvfuse.format.layout import read_layout
 
 from ..api.conftest import command, store_root  # noqa: F401
 from .write import PROMPT

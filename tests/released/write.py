@@ -12,7 +12,7 @@ import numpy as np
 import onnxruntime as ort
 
 import kvfuse
-from models.exports import export
+from fixtures.exports import export
 
 CALIBRATION = Path(__file__).parents[2] / "benchmarks" / "texts" / "workshop.txt"
 RECIPES = {

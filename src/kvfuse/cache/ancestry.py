@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..slots import Integers
+from .slots import Integers
 
 
 class Ancestry(NamedTuple):

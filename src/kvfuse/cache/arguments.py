@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ..graph_passes import Error
-from ..sampling import Sampler
-from ..signature import Tensor
-from ..slots import Flags, Integers
+from ..format.errors import Error
+from .sampler import Sampler
+from .signature import Tensor
+from .slots import Flags, Integers
 
 
 def positive(name: str, value: object) -> int:

@@ -10,10 +10,10 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import DTypeLike, NDArray
 
-from .. import devices, runtime
-from ..graph_passes import Error
-from ..graph_passes.layout import CacheTensor
-from ..slots import Integers
+from ..format.errors import Error
+from ..format.layout import CacheTensor
+from ..session import devices, runtime
+from .slots import Integers
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..slots import Flags, Integers
 from .rows import Rows
 from .runner import Request, Result
+from .slots import Flags, Integers
 
 
 def at_once(rows: Rows, request: Request, tokens: NDArray[Any], real: Flags | None) -> Result:

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any, NoReturn, overload
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .. import runtime, sessions
-from ..graph_passes import Error
-from ..sampling import GREEDY, Sampler
-from ..slots import Flags, Integers, SharedSlots
+from ..format.errors import Error
+from ..session import opening, runtime
 from . import arguments, buffers, feeding
 from .rows import Rows
 from .runner import Inputs, Request, Result, Runner
+from .sampler import GREEDY, Sampler
+from .slots import Flags, Integers, SharedSlots
 
 if TYPE_CHECKING:
     import torch
@@ -57,7 +57,7 @@ class KVCache:
             signature.samples
             and signature.can_advance
             and type(self._rows.slots) is not SharedSlots
-            and sessions.is_all_on_gpu(session)
+            and opening.is_all_on_gpu(session)
         )
         # [batch, tokens, width] of the last step, if the model puts them out for a draft head.
         self.states: NDArray[Any] | None = None

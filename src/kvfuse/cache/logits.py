@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from ..slots import Flags, Step
+from .slots import Flags, Step
 
 _BLOCK = 2**20  # numbers that are moved at a time
 _FP16_INFINITY, _FP16_MINUS_INFINITY = 0x7C00, 0xFC00

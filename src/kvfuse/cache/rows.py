@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..graph_passes import Error
-from ..slots import Flags, Integers, PackedSlots, SharedSlots, Step, empty_slots
+from ..format.errors import Error
 from .ancestry import Ancestry
 from .buffers import Buffers, Places
 from .runner import Inputs, Request, Result, Runner
+from .slots import Flags, Integers, PackedSlots, SharedSlots, Step, empty_slots
 from .texts import LONG, SHORT, TORN, Texts
 
 _FEW_TOKENS = 16  # a row; running more for rows that are idle costs more than a copy of one row

@@ -7,16 +7,16 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from .. import runtime
-from ..graph_passes import Error
-from ..graph_passes.findings import Findings
-from ..graph_passes.layout import STATES
-from ..graph_passes.sampling import SEEDS, SETTINGS, TOKENS
-from ..sampling import GREEDY, Sampler
-from ..signature import Signature, Tensor, read_layout
-from ..slots import Flags, Integers, Step
+from ..format.errors import Error
+from ..format.findings import Findings
+from ..format.layout import STATES, read_layout
+from ..graph_passes.convert.sampling import SEEDS, SETTINGS, TOKENS
+from ..session import runtime
 from . import buffers, logits
 from .buffers import Buffers, empty
+from .sampler import GREEDY, Sampler
+from .signature import Signature, Tensor
+from .slots import Flags, Integers, Step
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession

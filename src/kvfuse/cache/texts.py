@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..signature import Tensor
-from ..slots import Flags, Integers
 from .buffers import empty
+from .signature import Tensor
+from .slots import Flags, Integers
 
 SHORT, LONG, TORN = 0, 1, 2  # a row is torn while its keys are being replaced
 

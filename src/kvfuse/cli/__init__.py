@@ -6,9 +6,9 @@ import warnings
 
 import typer
 
-from ..graph_passes import Error
-from ..terminal import note
+from ..format.errors import Error
 from .generate import generate
+from .terminal import note
 from .tools import bench, doctor, inspect, rewrite, verify
 
 app = typer.Typer(

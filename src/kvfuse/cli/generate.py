@@ -6,18 +6,19 @@ from typing import Annotated, Any
 
 import typer
 
-from .. import devices, drafts, inspection, sessions, timing
 from ..cache import KVCache
-from ..chat import Chat
-from ..configs import end_tokens
-from ..generation import Generation
-from ..generation_settings import GenerationSettings
-from ..graph_passes import Error
-from ..markov_head import MarkovHead
-from ..sampling import Sampler
-from ..settings import position_limit
-from ..terminal import note, progress
-from ..text import Tokenizer, companions_folder
+from ..cache.sampler import Sampler
+from ..engine import drafts
+from ..engine.chat import Chat
+from ..engine.generation import Generation
+from ..engine.markov_head import MarkovHead
+from ..engine.settings.configs import end_tokens
+from ..engine.settings.generation_settings import GenerationSettings
+from ..engine.settings.position_limits import position_limit
+from ..engine.text.tokenizer import Tokenizer, companions_folder
+from ..format.errors import Error
+from ..session import devices, opening
+from ..tools import inspection, timing
 from .options import (
     CacheOption,
     DeviceOption,
@@ -28,6 +29,7 @@ from .options import (
     source_of,
     stored_rewrite,
 )
+from .terminal import note, progress
 
 
 def generate(
@@ -84,13 +86,13 @@ def generate(
 
     path = stored_rewrite(source, dtype, kv_cache, max_kl)
     with progress("Loading the model"):
-        session = sessions.session(
+        session = opening.session(
             path, chosen.id, options, "host" if settings.need_logits else True
         )
     if chosen is devices.CPU:
         note("Device: cpu")
     else:
-        summary = inspection.describe_cpu_nodes(sessions.cpu_nodes(session))
+        summary = inspection.describe_cpu_nodes(opening.cpu_nodes(session))
         note(f"Device: {chosen.id} ({chosen.name}), {summary}")
 
     positions = position_limit(configs, KVCache(session, capacity=1).vocabulary)
@@ -120,7 +122,7 @@ def _drafter(
     path = stored_rewrite(source, dtype)
     with progress("Loading the draft model"):
         options = timing.turn_taking_options()
-        return drafts.DraftModel(sessions.session(path, device.id, options, samples=True))
+        return drafts.DraftModel(opening.session(path, device.id, options, samples=True))
 
 
 def _converse(chat: Chat) -> None:

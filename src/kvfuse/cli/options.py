@@ -10,10 +10,14 @@ from typing import Annotated
 
 import typer
 
-from .. import companions, devices, runtime, store
-from ..configs import CONFIG, read_json, text_config
-from ..graph_passes import Error, Report, files
-from ..terminal import note, progress
+from .. import store
+from ..engine.settings.configs import CONFIG, read_json, text_config
+from ..format import files
+from ..format.errors import Error
+from ..graph_passes import Report
+from ..rewriting import companions
+from ..session import devices, runtime
+from .terminal import note, progress
 
 
 class Dtype(StrEnum):

@@ -7,10 +7,11 @@ from typing import Annotated
 
 import typer
 
-from .. import comparison, devices, inspection, rewriting, timing
-from ..doctor import diagnose, self_test
-from ..plot import Plot
-from ..terminal import note, progress, show, track
+from .. import rewriting
+from ..session import devices
+from ..tools import comparison, inspection, timing
+from ..tools.doctor import diagnose, self_test
+from ..tools.plot import Plot
 from .options import (
     CacheOption,
     DeviceOption,
@@ -23,6 +24,7 @@ from .options import (
     stored_rewrite,
     writing,
 )
+from .terminal import note, progress, show, track
 
 
 def rewrite(

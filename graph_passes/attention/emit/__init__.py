@@ -1,0 +1,1 @@
+"""Writes matched layers as kvfuse's ops."""

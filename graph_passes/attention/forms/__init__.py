@@ -1,0 +1,1 @@
+"""Matches each spelling of attention."""

@@ -1,0 +1,1 @@
+"""Matches rotary and learned positions."""

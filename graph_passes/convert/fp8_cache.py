@@ -1,0 +1,97 @@
+"""Stores the fused layers' keys and values in fp8."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import onnx_ir as ir
+from onnxscript import version_converter
+
+from ...format.errors import Error
+from ...format.graph import Array, attribute, is_op, operand
+from ...format.ops import APPEND, ATTENTION, LOCATE, LOCATE_PAGES, Op, detach_functions
+from ..editor import Editor
+
+FP8 = ir.DataType.FLOAT8E4M3FN
+
+_OPSET_WITH_FP8 = 21  # ONNX has it from 19 on, but ORT's Shape does not
+
+
+class Fit(NamedTuple):
+    """A layer's numbers, named as Append's inputs. Each is float32 [heads, size]."""
+
+    k_scale: Array
+    k_offset: Array
+    v_scale: Array
+
+
+def check_caches(editor: Editor) -> None:
+    """Raises unless every cache can become fp8. It is quick, and calibration is not."""
+    report = editor.report
+    if unfused := [layer for layer in report.details if not layer.fused]:
+        raise Error(
+            f"cannot make the cache fp8: {len(unfused)} of {report.layers} attention layers "
+            f"did not fuse; at {unfused[0].node!r}, {unfused[0].reason}"
+        )
+    for past, present in (pair for node in editor.nodes(APPEND) for pair in caches_of(node)):
+        if is_quantised(past):
+            raise Error(f"cannot make the cache fp8: {past.name!r} is already {past.dtype}")
+        for cache in (past, present):
+            if not all(map(_takes_fp8, cache.consumers())):
+                raise Error(f"cannot make the cache fp8: {cache.name!r} is read outside attention")
+
+
+def convert_caches(editor: Editor, fits: Mapping[ir.Node, Fit]) -> None:
+    """`fits` has an entry for each Append."""
+    for append in editor.nodes(APPEND):
+        readers = list(filter(ATTENTION.matches, append.outputs[1].consumers()))
+        for name, numbers in fits[append]._asdict().items():
+            value = editor.initializer(name, numbers[None, :, None])
+            _set_input(APPEND, append, name, value)
+            for attention in readers:
+                if name != "k_offset" or _sees_common_shift(attention):
+                    _set_input(ATTENTION, attention, name, value)
+        for past, present in caches_of(append):
+            past.type, present.type = ir.TensorType(FP8), ir.TensorType(FP8)
+    editor.report.details[:] = [layer.with_cache(FP8) for layer in editor.report.details]
+    editor.tidy()
+
+
+def raise_opset(model: ir.Model) -> None:
+    """Lets an fp8 cache's function bodies run: they share the model's opset."""
+    opset = model.opset_imports.get("", _OPSET_WITH_FP8)
+    appends = filter(APPEND.matches, model.graph)
+    if opset >= _OPSET_WITH_FP8 or all(node.outputs[1].dtype != FP8 for node in appends):
+        return
+    detach_functions(model)  # the converter would inline them
+    version_converter.convert_version(model, _OPSET_WITH_FP8, fallback=True)
+    if model.opset_imports.get("") != _OPSET_WITH_FP8:
+        raise Error(
+            f"an fp8 cache needs opset {_OPSET_WITH_FP8}, and ONNX cannot convert this model "
+            f"from {opset}; export it at a later opset"
+        )
+
+
+def is_quantised(cache: ir.Value) -> bool:
+    return cache.dtype in (FP8, ir.DataType.INT8)
+
+
+def caches_of(append: ir.Node) -> Iterator[tuple[ir.Value, ir.Value]]:
+    """The past and the present of its keys, and of its values."""
+    for past, present in zip(("past_key", "past_value"), append.outputs[1:], strict=True):
+        yield operand(append, APPEND.inputs.index(past)), present
+
+
+def _sees_common_shift(attention: ir.Node) -> bool:
+    """The keys' offset adds the same to all of a query's scores, which a plain softmax ignores."""
+    return bool(attribute(attention, "softcap") or ATTENTION.input(attention, "sinks"))
+
+
+def _takes_fp8(node: ir.Node) -> bool:
+    cache_ops = LOCATE, LOCATE_PAGES, APPEND, ATTENTION
+    return is_op(node, "Shape") or any(op.matches(node) for op in cache_ops)
+
+
+def _set_input(op: Op, node: ir.Node, name: str, value: ir.Value) -> None:
+    index = op.inputs.index(name)
+    node.resize_inputs(max(len(node.inputs), index + 1))
+    node.replace_input_with(index, value)

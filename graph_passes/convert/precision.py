@@ -1,0 +1,70 @@
+"""Stores a float32 model's weights and cache in 16 bits."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import onnx_ir as ir
+
+from ...format.errors import Error
+from ...format.graph import Array, is_op, operand
+from ...format.ops import APPEND, DOMAIN, EMBED, PROJECT
+from ..dense import streamed
+from ..dense.weights import tensor_of
+from ..editor import Editor
+from .fp8_cache import is_quantised
+
+DTYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
+
+
+def check_precision(editor: Editor, name: str) -> None:
+    """Raises unless the weights have a type that can become `name`."""
+    for node, index in _weights(editor):
+        _needs_converting(operand(node, index), name)
+
+
+def convert_precision(editor: Editor, name: str) -> None:
+    """Activations and logits stay float32: decoding is bound by the bytes of weights and cache."""
+    dtype = DTYPES[name]
+    converted: dict[ir.Value, ir.Value] = {}
+    for node, index in _weights(editor):
+        weight = operand(node, index)
+        if _needs_converting(weight, name):
+            if weight not in converted:
+                converted[weight] = _rounded(editor, weight, name)
+            node.replace_input_with(index, converted[weight])
+    retyped = set()
+    for node in editor.nodes(APPEND):
+        for cache in (*(operand(node, index) for index in (3, 4)), *node.outputs[1:]):
+            if is_quantised(cache) or not _needs_converting(cache, name):
+                continue
+            if any(
+                reader.domain != DOMAIN and not is_op(reader, "Shape")
+                for reader in cache.consumers()
+            ):
+                raise Error(f"cannot convert to {name}: {cache.name!r} is read outside attention")
+            cache.type = ir.TensorType(dtype)
+            retyped.add(cache.name)
+    details = editor.report.details
+    details[:] = [each.with_cache(dtype) if each.past_key in retyped else each for each in details]
+    editor.tidy()
+
+
+def _weights(editor: Editor) -> Iterator[tuple[ir.Node, int]]:
+    for node in (*editor.nodes(EMBED), *editor.nodes(PROJECT)):
+        yield node, PROJECT.inputs.index("scales" if PROJECT.input(node, "scales") else "weight")
+
+
+def _needs_converting(value: ir.Value, name: str) -> bool:
+    if value.dtype not in (ir.DataType.FLOAT, DTYPES[name]):
+        raise Error(f"cannot convert to {name}: the model is {value.dtype}, not float32")
+    return value.dtype == ir.DataType.FLOAT
+
+
+def _rounded(editor: Editor, weight: ir.Value, name: str) -> ir.Value:
+    def convert(exact: Array) -> Array:
+        largest = max(exact.max(), -exact.min())
+        if name == "fp16" and largest > np.finfo(np.float16).max:
+            raise Error(f"a weight of {largest:g} does not fit in fp16; use bf16")
+        return exact.astype(DTYPES[name].numpy())
+
+    return editor.initializer("weight", streamed.mapped(tensor_of(weight), DTYPES[name], convert))

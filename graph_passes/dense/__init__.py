@@ -1,0 +1,1 @@
+"""The passes for everything between the attention layers."""

@@ -1,0 +1,1 @@
+"""What a subgraph computes: shown on made-up steps, and proved from its ops."""

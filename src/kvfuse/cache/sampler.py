@@ -1,0 +1,75 @@
+"""How the next token is chosen."""
+
+import copy
+import math
+import secrets
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..format.errors import Error
+from .slots import Integers
+
+_MOST_TOP_K = 2**24
+_LOWEST_TEMPERATURE, _HIGHEST_TEMPERATURE = 1e-30, 1e30  # both, and their inverses, are float32s
+
+
+class Sampler:
+    """Temperature 0 is greedy. Otherwise top-k (0 for all) and then top-p limit the draw.
+
+    With a seed, a draw depends only on that, the row and the position: up to rounding, on every
+    device. Without one, each use has noise of its own.
+    """
+
+    def __init__(
+        self, temperature: float = 0, top_k: int = 0, top_p: float = 1, seed: int | None = None
+    ) -> None:
+        if not isinstance(temperature, Real) or not 0 <= temperature < math.inf:
+            raise Error(f"temperature must be 0 or more, not {temperature!r}")
+        if not isinstance(top_k, Integral) or top_k < 0:
+            raise Error(f"top_k must be a whole number, 0 or more, not {top_k!r}")
+        if not isinstance(top_p, Real) or not 0 < top_p <= 1:
+            raise Error(f"top_p must be above 0 and at most 1, not {top_p!r}")
+        if seed is not None and (not isinstance(seed, Integral) or seed < 0):
+            raise Error(f"seed must be a whole number, 0 or more, not {seed!r}")
+        self.seed: int | None = seed
+        self._key: NDArray[Any] | None = None if seed is None else _key_of(int(seed))
+        temperature = temperature if temperature > _LOWEST_TEMPERATURE else 0
+        self.settings: NDArray[np.float32] = np.array(
+            [min(temperature, _HIGHEST_TEMPERATURE), min(top_k, _MOST_TOP_K), top_p], np.float32
+        )
+        self._rows: Integers | None = None
+
+    def seeded(self) -> "Sampler":
+        """Itself if it has a seed; or else a copy with a new one, for draws that share noise."""
+        if self._key is not None:
+            return self
+        twin = copy.copy(self)
+        twin.seed = secrets.randbits(64)
+        twin._key = _key_of(twin.seed)
+        return twin
+
+    def of_rows(self, rows: Integers) -> "Sampler":
+        """For a step of only these rows: each still draws as it would in the whole batch."""
+        part = copy.copy(self)
+        part._rows = rows if self._rows is None else self._rows[rows]
+        return part
+
+    def seeds(self, positions: Integers) -> Integers:
+        """31 bits for each of `positions` [batch, steps], by the SplitMix64 hash."""
+        rows = np.arange(len(positions)) if self._rows is None else self._rows
+        counters = positions + (rows[:, None] << 32)
+        key = _key_of(secrets.randbits(64)) if self._key is None else self._key
+        x = key + counters.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+            x = (x ^ x >> np.uint64(shift)) * np.uint64(factor)
+        return np.asarray(x >> np.uint64(33), np.int64)
+
+
+def _key_of(seed: int) -> NDArray[Any]:
+    return np.random.SeedSequence(seed).generate_state(1, np.uint64)
+
+
+GREEDY = Sampler(seed=0)

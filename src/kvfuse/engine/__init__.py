@@ -1,0 +1,1 @@
+"""From text to text: generation, its settings, and drafts."""

@@ -1,0 +1,1 @@
+"""A model's own settings, from its configs, as transformers reads them."""

@@ -1,0 +1,117 @@
+"""Text to tokens and back, from a model folder's own files and without transformers."""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from pathlib import Path
+
+import tokenizers
+
+from ...format.errors import Error
+from ..settings.configs import end_tokens, read_json, read_text
+from . import chat_template, special_tokens
+
+_CONTEXT_TOKENS = 8  # a token's spelling can depend on those before it
+_UNFINISHED = "\N{REPLACEMENT CHARACTER}"
+
+
+class Tokenizer:
+    """The tokenizer, chat template and end tokens that `folder` holds."""
+
+    def __init__(self, folder: Path) -> None:
+        file = folder / "tokenizer.json"
+        if not file.is_file():
+            raise Error(f"{folder} holds no tokenizer.json; name its folder with --tokenizer")
+        text = read_text(file)
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_str(text)
+        except Exception as error:  # tokenizers raises the base class
+            raise Error(f"{file}: not a tokenizer ({error})") from error
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        self._config = config = read_json(folder / "tokenizer_config.json")
+        self._own_size = self._tokenizer.get_vocab_size()
+        self._special_tokens = special_tokens.add(self._tokenizer, folder, config)
+        self._tokenizer.encode_special_tokens = bool(config.get("split_special_tokens"))
+        self._template = chat_template.find(folder)
+        end = self._tokenizer.token_to_id(self._special_tokens.get("eos_token", ""))
+        self.end_tokens = end_tokens(folder) or (set() if end is None else {end})
+
+    @property
+    def has_chat_template(self) -> bool:
+        return self._template is not None
+
+    def has_tokens_of(self, other: "Tokenizer") -> bool:
+        """Whether each id that both tokenizer.json files have stands for the same text."""
+        ours, theirs = (
+            {i: token for token, i in each._tokenizer.get_vocab().items() if i < each._own_size}
+            for each in (self, other)
+        )
+        return all(ours[index] == theirs[index] for index in ours.keys() & theirs.keys())
+
+    def encode(self, prompt: str, chat: bool, earlier: Sequence[str] = ()) -> list[int]:
+        """The tokens of `prompt`, as a user's turn if `chat` and otherwise as it is.
+
+        `earlier` holds the turns before it: the user's and the model's, alternately.
+        """
+        turns = [*earlier, prompt]
+        try:
+            prompt.encode()
+        except UnicodeEncodeError as error:
+            raise Error("the prompt is not valid UTF-8") from error
+        text = self._render(turns) if chat else "".join(turns)
+        # A template spells out the special tokens itself.
+        return list(self._tokenizer.encode(text, add_special_tokens=not chat).ids)
+
+    def stream(self, tokens: Iterable[int], prompt: list[int]) -> Iterator[str]:
+        """The text of `tokens` as they come, never cut inside a character."""
+        shown = prompt[-_CONTEXT_TOKENS:]
+        waiting: list[int] = []
+        for token in tokens:
+            waiting.append(token)
+            text = self._continuation(shown, waiting)
+            if text and not text.endswith(_UNFINISHED):
+                yield text
+                shown, waiting = waiting, []
+        if text := self._continuation(shown, waiting):
+            yield text
+
+    def completes(self, strings: Collection[str], tokens: list[int]) -> bool:
+        """Whether one of `strings` ends in the last of `tokens`. Special tokens are spelled out."""
+        longest = max(len(string.encode(errors="replace")) for string in strings)
+        tail, text = self._whole(tokens[-longest - _CONTEXT_TOKENS :], False)
+        # Without its last token, the text can end inside a character of up to four bytes.
+        earlier = (self._tokenizer.decode(tail[:-cut], False) for cut in range(1, 5))
+        old = next((len(start) for start in earlier if text.startswith(start)), 0)
+        return any(string in text[max(old + 1 - len(string), 0) :] for string in strings)
+
+    def _continuation(self, shown: list[int], new: list[int]) -> str:
+        shown, before = self._whole(shown, True)
+        return str(self._tokenizer.decode(shown + new)[len(before) :])
+
+    def _whole(self, tokens: list[int], skips_special: bool) -> tuple[list[int], str]:
+        """`tokens` from the start of a character, lest what follows be garbled; and their text."""
+        while (text := self._tokenizer.decode(tokens, skips_special)).startswith(_UNFINISHED):
+            tokens = tokens[1:]
+        return tokens, text
+
+    def _render(self, turns: list[str]) -> str:
+        if self._config.get("sanitize_control_tokens"):
+            self._refuse_control_tokens(turns[-1])
+        return chat_template.render(self._template or "", turns, self._special_tokens)
+
+    def _refuse_control_tokens(self, prompt: str) -> None:
+        listed = self._config.get("chat_control_tokens")
+        control = listed if isinstance(listed, list) else self._template or ""
+        for token in self._tokenizer.get_added_tokens_decoder().values():
+            text = token.content
+            if text in prompt and (token.special or (text in control and not text.isspace())):
+                raise Error(
+                    f"the prompt holds {text!r}, and the tokenizer's sanitize_control_tokens "
+                    "forbids reading that as a control token; leave it out"
+                )
+
+
+def companions_folder(model: Path) -> Path:
+    """Where the configs of an ONNX file are. Hugging Face repositories keep it in onnx/."""
+    folder = model.absolute().parent
+    is_nested = folder.name == "onnx" and not (folder / "tokenizer.json").exists()
+    return folder.parent if is_nested else model.parent

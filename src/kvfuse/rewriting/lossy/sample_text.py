@@ -1,0 +1,109 @@
+"""The tokens that a lossy rewrite is fitted to, and the others that it is measured on.
+
+sample.txt is the start of "Workshop on Electronic Texts: Proceedings" (Library of Congress, 1992,
+edited by James Daly). It is in the public domain, from Project Gutenberg, with its lines rejoined.
+"""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from ...engine.text.tokenizer import Tokenizer, companions_folder
+from ...format import files
+from ...format.errors import Error
+from ...format.graph import Array
+from .trial import Trial
+
+BUILT_IN = Path(__file__).with_name("sample.txt")
+FITTED_TOKENS = MEASURED_TOKENS = 256
+MOST_GIVEN_TOKENS = 4096
+ROW_TOKENS = 128
+
+_MOST_CHARACTERS = 32 * MOST_GIVEN_TOKENS
+_SMALLEST_VOCABULARY = 256  # a token a byte
+_COMMON_IDS = 100
+
+
+class Sample(NamedTuple):
+    fitted: Array  # [rows, tokens]
+    measured: Array
+    origin: str  # of the measured tokens
+
+
+class SampleText:
+    """The built-in text and that of `file`, as the tokenizer beside the ONNX file reads them."""
+
+    def __init__(self, model: Path, file: files.StrPath | None) -> None:
+        self._file, folder = file, companions_folder(model)
+        text = None if file is None else _read_start(Path(file))
+        self._lead: list[int] = []  # what the tokenizer puts before every text
+        self._built_in: list[int] = []
+        self._given: list[int] = []
+        if (folder / "tokenizer.json").is_file():
+            tokenizer = Tokenizer(folder)
+            tokens = tokenizer.encode(_read_start(BUILT_IN), chat=False)
+            self._lead = [t for t in tokenizer.encode("", chat=False)[:1] if t in tokens[:1]]
+            self._built_in = tokens[len(self._lead) :]
+            if text is not None:
+                self._given = tokenizer.encode(text, chat=False)[
+                    len(self._lead) : MOST_GIVEN_TOKENS
+                ]
+                if not self._given:
+                    raise Error(f"{file}: the model's tokenizer finds no token in it")
+        elif file is not None:
+            raise Error(f"calibration needs the model's tokenizer.json, and {folder} holds none")
+
+    def sample(self, trial: Trial, row_tokens: int = ROW_TOKENS) -> Sample:
+        """A given text that is short is filled up with the built-in one, so it does no harm.
+
+        The measured tokens are the same with any given text, so two fits' figures compare.
+        """
+        vocabulary, given = trial.vocabulary(), self._given
+        if given and not trial.takes_ids:
+            raise Error(f"it takes embeddings, so it cannot read {self._file}; leave that out")
+        if vocabulary and max(given, default=0) >= vocabulary:
+            raise Error(f"it has {vocabulary} ids, and its tokenizer gives {max(given)}")
+        length = trial.row_length(row_tokens)
+        counts = [-(-tokens // length) for tokens in (FITTED_TOKENS, MEASURED_TOKENS)]
+        needed = 2 * length * max(counts)
+        lead, stock, origin = self._lead[: length - 1], self._built_in, "the built-in text"
+        if (
+            len(stock) < needed
+            or not trial.takes_ids
+            or max(lead + stock) >= (vocabulary or np.inf)
+        ):
+            lead, stock, origin = [], _seeded_ids(needed, vocabulary), "seeded input"
+
+        width = length - len(lead)
+        fitted, measured = (width * count for count in counts)
+        held_out = stock[len(stock) // 2 :][:measured]
+        fitted = max(fitted, width * -(-len(given) // width))
+
+        def rows(tokens: list[int]) -> Array:
+            body = np.reshape(tokens, (-1, width))
+            return np.hstack([np.tile(np.array(lead, np.int64), (len(body), 1)), body])
+
+        return Sample(rows((given + stock)[:fitted]), rows(held_out), origin)
+
+
+def _seeded_ids(count: int, vocabulary: int | None) -> list[int]:
+    """Tokenizers number common tokens first, so these follow Zipf's law as a text does."""
+    span = 1 + (vocabulary or _SMALLEST_VOCABULARY) / _COMMON_IDS
+    draws = np.random.default_rng(0).random(count)
+    return [int(each) for each in _COMMON_IDS * (span**draws - 1)]
+
+
+def _read_start(file: Path) -> str:
+    try:
+        with file.open(encoding="utf-8-sig") as stream:
+            text = stream.read(_MOST_CHARACTERS)
+    except UnicodeDecodeError as error:
+        raise Error(f"{file}: not UTF-8; save it again in that encoding") from error
+    except OSError as error:
+        raise Error(f"{file}: cannot be read ({error.strerror})") from error
+    if "\0" in text:
+        raise Error(f"{file}: not UTF-8 text; save it again in that encoding")
+    if not text.strip():
+        raise Error(f"{file}: holds no text to calibrate with")
+    return text

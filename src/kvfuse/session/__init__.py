@@ -1,0 +1,1 @@
+"""Devices, the native libraries, and opening a model with them."""

@@ -1,0 +1,49 @@
+"""ONNX Runtime, imported on first use: rewriting needs none, and the wheel is the user's choice."""
+
+from importlib import metadata
+from types import ModuleType
+from typing import Any
+
+from ..format.errors import Error
+
+LIBRARY_VERSION = (1, 22)
+PROVIDER_VERSION = (1, 24)
+_LAST_ROCM_WHEEL = (1, 22)
+FATAL_ONLY = 4  # ORT's log severity
+
+
+def onnxruntime(oldest: tuple[int, int] = LIBRARY_VERSION) -> ModuleType:
+    """The `onnxruntime` module, or an Error that says what to install."""
+    try:
+        import onnxruntime as ort
+    except ImportError as error:
+        raise Error(f"ONNX Runtime cannot be imported ({error}): {_remedy(oldest)}") from error
+    if tuple(map(int, ort.__version__.split(".")[:2])) < oldest:
+        raise Error(f"ONNX Runtime {ort.__version__} is too old: {_remedy(oldest)}")
+    module: ModuleType = ort
+    return module
+
+
+def wheels() -> list[str]:
+    """The installed distributions that provide `onnxruntime`, in the order of sys.path."""
+    return list(dict.fromkeys(metadata.packages_distributions().get("onnxruntime", [])))
+
+
+def _remedy(oldest: tuple[int, int]) -> str:
+    """Installing a second wheel would overwrite files of the first."""
+    wheel, version = next(iter(wheels()), "onnxruntime"), f">={oldest[0]}.{oldest[1]}"
+    if wheel == "onnxruntime-rocm" and oldest > _LAST_ROCM_WHEEL:
+        return f"pip uninstall {wheel} && pip install 'onnxruntime{version}'"
+    return f"pip install --upgrade '{wheel}{version}'"
+
+
+def run_options() -> Any:
+    options = onnxruntime().RunOptions()
+    options.log_severity_level = FATAL_ONLY  # a failure is raised instead
+    options.add_run_config_entry("gpu_graph_id", "-1")  # its absence costs 60 µs
+    return options
+
+
+def cause(error: Exception) -> str:
+    """An ORT error's own message, without the account of the node that raised it."""
+    return str(error).rpartition("Status Message: ")[2].strip().removeprefix("kvfuse: ")

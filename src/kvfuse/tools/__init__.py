@@ -1,0 +1,1 @@
+"""Checking, inspecting and timing models, and this machine."""

@@ -1,0 +1,355 @@
+"""What is checked: every kernel, in each form that uses other instructions."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from ...cache.sampler import Sampler
+from ...format import ops
+from .graphs import Array, Case, Check, Graph, Sizes, normal
+from .sparse_checks import sparse_checks
+
+_Type = ir.DataType
+_FP32, _FP16, _BF16, _FP8 = _Type.FLOAT, _Type.FLOAT16, _Type.BFLOAT16, _Type.FLOAT8E4M3FN
+_INT8, _INT32, _INT64, _BOOL = _Type.INT8, _Type.INT32, _Type.INT64, _Type.BOOL
+_NAMES = {_FP32: "fp32", _FP16: "fp16", _BF16: "bf16", _FP8: "fp8", _INT8: "int8"}
+_TOLERANCES = {_FP32: 1e-4, _FP16: 4e-3, _BF16: 3e-2}
+_LAYER_TOLERANCE = 1e-2  # through several roundings to fp16
+_BLOCK, _PAGE = 32, 16
+_GATE = "Sigmoid x0;Mul x0 t0;Mul t1 x1"
+
+
+def all_checks(sizes: Sizes) -> list[Check]:
+    product, layer = _project(sizes, _FP16), _layer(sizes)
+    # Its attention leaves the splits for the projection to merge.
+    small = replace(sizes, width=min(sizes.width, 256), heads=4, kv_heads=2, head_size=64)
+    converted = _attention(replace(sizes, head_size=min(sizes.head_size, 64)), _FP32, _FP16)
+    return [
+        _locate(sizes),
+        _locate_pages(sizes),
+        _rotary(sizes),
+        _embed(sizes),
+        _norm(sizes),
+        _pointwise(sizes),
+        product,
+        replace(
+            product,
+            name=f"{product.name}, no BLAS",
+            cases=lambda: product.cases()[-1:],
+            options={"blas": "off"},
+        ),
+        *(_project(sizes, dtype) for dtype in (_BF16, _FP32)),
+        *(_project(sizes, _FP16, bits) for bits in (4, 8)),
+        *(_append(sizes, cache) for cache in (_BF16, _FP8)),
+        *(_attention(sizes, dtype, dtype) for dtype in (_FP16, _BF16, _FP32)),
+        replace(converted, name="Attention fp16, fp32 query", tolerance=_TOLERANCES[_FP16]),
+        _attention(sizes, _FP16, _FP8),
+        _attention(sizes, _FP16, _INT8, paged=True),
+        _sample(sizes),
+        *sparse_checks(sizes),
+        layer,
+        replace(_layer(small), name=f"{layer.name}, small"),
+        replace(layer, name=f"{layer.name}, monokernel", options={"monokernel": "on"}),
+    ]
+
+
+def _locate(sizes: Sizes) -> Check:
+    def build(graph: Graph) -> None:
+        spans, positions, occupied = graph.node(
+            ops.LOCATE,
+            [_INT32, _INT64, _BOOL],
+            graph.input("ids", _INT64, 2),
+            graph.input("mask", _INT64, 2),
+            caches=graph.input("cache", _FP16, 4),
+            mask_counts=1,
+        )
+        graph.output(spans=spans, positions=positions, occupied=occupied)
+
+    def cases() -> list[Case]:
+        lengths = np.array([[sizes.context], [5]])
+        ids, cache = np.zeros((2, 3), np.int64), np.zeros((2, 1, sizes.context, 1), np.float16)
+        mask = (np.arange(sizes.context) < lengths).astype(np.int64)
+        return [Case("2 rows", {"ids": ids, "mask": mask, "cache": cache}, cache.nbytes)]
+
+    return Check("Locate", 0, build, cases)
+
+
+def _locate_pages(sizes: Sizes) -> Check:
+    def build(graph: Graph) -> None:
+        spans, positions = graph.node(
+            ops.LOCATE_PAGES,
+            [_INT32, _INT64],
+            graph.input("ids", _INT64, 2),
+            graph.input("offsets", _INT32, 1),
+            graph.input("lengths", _INT32, 1),
+            graph.input("pages", _INT32, 2),
+            caches=graph.input("cache", _FP16, 4),
+        )
+        graph.output(spans=spans, positions=positions)
+
+    def cases() -> list[Case]:
+        pages = _page_table(2 * sizes.context).reshape(2, -1)
+        feed: dict[str, Array] = {
+            "ids": np.zeros((1, 4), np.int64),
+            "offsets": np.array([0, 1, 4], np.int32),
+            "lengths": np.array([sizes.context - 1, sizes.context - 7], np.int32),
+            "pages": pages,
+            "cache": np.zeros((pages.size, _PAGE, 1, 1), np.float16),
+        }
+        return [Case("2 rows", feed, feed["cache"].nbytes)]
+
+    return Check("LocatePages", 0, build, cases)
+
+
+def _rotary(sizes: Sizes) -> Check:
+    def build(graph: Graph) -> None:
+        positions = graph.input("positions", _INT64, 2)
+        tables = (graph.normal(name, _FP16, sizes.context, sizes.head_size // 2) for name in "ab")
+        cos, sin = _angles(graph, sizes, positions)
+        read_cos, read_sin = graph.node(ops.ROTARY_LOOKUP, [_FP32] * 2, positions, *tables)
+        graph.output(cos=cos, sin=sin, read_cos=read_cos, read_sin=read_sin)
+
+    def cases() -> list[Case]:
+        return [Case(f"{sizes.context} tokens", {"positions": _shuffled(sizes.context)[None]})]
+
+    return Check("RotaryAngles, RotaryLookup", _TOLERANCES[_FP32], build, cases)
+
+
+def _embed(sizes: Sizes) -> Check:
+    def build(graph: Graph) -> None:
+        weights = _weights(graph, "table", _FP16, sizes.width, sizes.prompt)
+        (y,) = graph.node(ops.EMBED, [_FP16], graph.input("ids", _INT64, 2), to=_FP16, **weights)
+        graph.output(y=y)
+
+    def cases() -> list[Case]:
+        return [Case(f"{sizes.prompt} tokens", {"ids": _shuffled(sizes.prompt)[None]})]
+
+    return Check("Embed fp16", 0, build, cases)
+
+
+def _norm(sizes: Sizes) -> Check:
+    def build(graph: Graph) -> None:
+        gain, bias = (graph.normal(name, _FP16, sizes.width) for name in ("gain", "bias"))
+        x = graph.input("x", _FP16, 3)
+        graph.output(y=graph.node(ops.NORM, [_FP16], x, gain, bias, norm="layer", epsilon=1e-5)[0])
+
+    return Check("Norm fp16", _TOLERANCES[_FP16], build, partial(_rows, sizes, _FP16, sizes.prompt))
+
+
+def _pointwise(sizes: Sizes) -> Check:
+    def build(graph: Graph) -> None:
+        x, gain = graph.input("x", _FP16, 3), graph.normal("gain", _FP16, sizes.width)
+        formula = f"{_GATE};Erf x0;Tanh t2;Add t3 t4"
+        graph.output(y=graph.node(ops.POINTWISE, [_FP16], x, gain, formula=formula, to=_FP16)[0])
+
+    cases = partial(_rows, sizes, _FP16, sizes.prompt)
+    return Check("Pointwise fp16", _TOLERANCES[_FP16], build, cases)
+
+
+def _project(sizes: Sizes, dtype: ir.DataType, bits: int = 0) -> Check:
+    """Each count of rows has a kernel of its own, and the last goes to the BLAS."""
+
+    def build(graph: Graph) -> None:
+        x, bias = graph.input("x", dtype, 3), graph.normal("bias", dtype, sizes.width)
+        weights = _weights(graph, "weight", dtype, sizes.width, sizes.width, bits)
+        weights |= _rms_norm(graph, "gain", dtype, sizes.width)
+        (y,) = graph.node(ops.PROJECT, [dtype], x, bias=bias, widths=(sizes.width,), **weights)
+        graph.output(y=y)
+
+    rows = (1, 2, 4, 8, 40) if dtype == _FP32 else (1, 8, 16, 32, 40)
+    name = f"Project int{bits}" if bits else f"Project {_NAMES[dtype]}"
+    return Check(name, _TOLERANCES[dtype], build, partial(_rows, sizes, dtype, *rows))
+
+
+def _append(sizes: Sizes, cache: ir.DataType) -> Check:
+    """An 8-bit cache gets no norm: the least difference before it could round to another code."""
+    dtype = _FP16 if cache == _FP8 else cache
+
+    def build(graph: Graph) -> None:
+        gain = partial(graph.normal, "gain", dtype, sizes.head_size)
+        extra = _scales(graph, cache) or {"k_norm_weight": gain()}
+        query, keys, values = graph.node(
+            ops.APPEND,
+            [dtype, cache, cache],
+            graph.input("qkv", dtype, 3),
+            past_key=graph.input("past_key", cache, 4),
+            past_value=graph.input("past_value", cache, 4),
+            spans=graph.input("spans", _INT32, 2),
+            occupied=graph.input("occupied", _BOOL, 2),
+            **extra,
+            **sizes.head_settings,
+        )
+        graph.output(query=query, present_key=keys, present_value=values)
+
+    def case(name: str, past: int, tokens: int) -> Case:
+        """The present has `prompt` slots, and the tokens are its last."""
+        feed = _caches(sizes, cache, past) | {
+            "qkv": normal(dtype, 1, tokens, sum(sizes.qkv_widths)),
+            "spans": np.array([[sizes.prompt - tokens, sizes.prompt]], np.int32),
+            "occupied": np.ones((1, sizes.prompt), np.bool_),
+        }
+        return Case(name, feed, in_place=past == sizes.prompt)
+
+    def cases() -> list[Case]:
+        whole = case(f"{sizes.prompt} tokens", sizes.prompt, sizes.prompt)
+        return [whole, case("1 token, copying", sizes.prompt - 1, 1)]
+
+    return Check(
+        f"Append {_NAMES[cache]}", 0 if cache == _FP8 else _TOLERANCES[dtype], build, cases
+    )
+
+
+def _attention(sizes: Sizes, dtype: ir.DataType, cache: ir.DataType, paged: bool = False) -> Check:
+    def build(graph: Graph) -> None:
+        ranks = {"pages": 2, "offsets": 1} if paged else {}
+        (y,) = graph.node(
+            ops.ATTENTION,
+            [dtype],
+            graph.input("query", dtype, 3),
+            graph.input("past_key", cache, 4),
+            graph.input("past_value", cache, 4),
+            graph.input("spans", _INT32, 2),
+            scale=sizes.head_size**-0.5,
+            **{name: graph.input(name, _INT32, rank) for name, rank in ranks.items()},
+            **_scales(graph, cache),
+            **sizes.head_settings,
+        )
+        graph.output(y=y)
+
+    def case(name: str, slots: int, tokens: int) -> Case:
+        feed = _caches(sizes, cache, slots, paged) | {
+            "query": normal(dtype, 1, tokens, sizes.qkv_widths[0], spread=2),
+            "spans": np.array([[slots - tokens, slots]], np.int32),
+        }
+        if paged:
+            feed |= {"pages": _page_table(slots)[None], "offsets": np.array([0, tokens], np.int32)}
+        return Case(name, feed)
+
+    def cases() -> list[Case]:
+        return [
+            case(f"1 token of {sizes.context}", sizes.context, 1),
+            case(f"4 tokens of {sizes.context}", sizes.context, 4),
+            case(f"prompt of {sizes.prompt}", sizes.prompt, sizes.prompt),
+        ]
+
+    return Check(f"Attention {_NAMES[cache]}{', paged' * paged}", _TOLERANCES[dtype], build, cases)
+
+
+def _sample(sizes: Sizes) -> Check:
+    def build(graph: Graph) -> None:
+        seeds, settings = graph.input("seeds", _INT64, 2), graph.input("settings", _FP32, 1)
+        (last,) = graph.node(ops.LAST_TOKEN, [_FP32], graph.input("logits", _FP32, 3), seeds)
+        graph.output(tokens=graph.node(ops.SAMPLE, [_INT64], last, seeds, settings)[0])
+
+    def case(name: str, sampler: Sampler) -> Case:
+        logits = normal(_FP32, 8, 2, sizes.vocabulary, spread=2)
+        seeds = sampler.seeds(np.zeros((len(logits), 1), np.int64))
+        feed = {"logits": logits, "seeds": seeds, "settings": sampler.settings}
+        return Case(name, feed, logits[:, 0].nbytes)
+
+    def cases() -> list[Case]:
+        return [case("greedy", Sampler(seed=0)), case("top-k, top-p", Sampler(1, 40, 0.9, seed=0))]
+
+    return Check("LastToken, Sample", 0, build, cases)
+
+
+def _layer(sizes: Sizes) -> Check:
+    """Stages that wait for each other, and the epilogues: the store into the cache, and a gate."""
+
+    def build(graph: Graph) -> None:
+        x, mask = graph.input("x", _FP16, 3), graph.input("mask", _INT64, 2)
+        pasts = [graph.input(name, _FP16, 4) for name in ("past_key", "past_value")]
+        spans, positions, occupied = graph.node(
+            ops.LOCATE, [_INT32, _INT64, _BOOL], x, mask, caches=pasts[0]
+        )
+        angles, widths = _angles(graph, sizes, positions), sizes.qkv_widths
+        weights = _weights(graph, "qkv", _FP16, sizes.width, sum(widths))
+        weights |= _rms_norm(graph, "gain", _FP16, sizes.width)
+        qkv = graph.node(ops.PROJECT, [_FP16] * 3, x, widths=widths, **weights)
+        operands = *qkv, *pasts, spans, occupied, *angles
+        heads = sizes.head_settings
+        stored = graph.node(
+            ops.APPEND, [_FP16] * 3, *operands, rotary_size=sizes.head_size, **heads
+        )
+        mixed = graph.node(
+            ops.ATTENTION, [_FP16], *stored, spans, occupied, scale=sizes.head_size**-0.5, **heads
+        )
+        half = sizes.width // 2
+        weights = _weights(graph, "gate", _FP16, widths[0], sizes.width)
+        parts = graph.node(ops.PROJECT, [_FP16] * 2, *mixed, widths=(half, half), **weights)
+        (y,) = graph.node(ops.POINTWISE, [_FP32], *parts, formula=_GATE)
+        graph.output(y=y, present_key=stored[1], present_value=stored[2])
+
+    def cases() -> list[Case]:
+        mask = (np.arange(sizes.prompt)[None] >= 3).astype(np.int64)
+        feed = {"x": normal(_FP16, 1, 1, sizes.width), "mask": mask}
+        return [Case(f"1 token of {sizes.prompt}", feed | _caches(sizes, _FP16, sizes.prompt))]
+
+    return Check("Layer fp16", _LAYER_TOLERANCE, build, cases)
+
+
+def _weights(
+    graph: Graph, name: str, dtype: ir.DataType, inputs: int, outputs: int, bits: int = 0
+) -> dict[str, Any]:
+    """A Project's or an Embed's operands and settings. They keep the input's spread."""
+    features, spread = {"in_features": inputs, "out_features": outputs}, inputs**-0.5
+    if not bits:
+        return features | {"weight": graph.normal(name, dtype, outputs, inputs, spread=spread)}
+
+    def codes(*shape: int) -> Array:
+        return np.random.default_rng(shape).integers(256, size=(outputs, *shape), dtype=np.uint8)
+
+    blocks = inputs // _BLOCK
+    return features | {
+        "weight": graph.weight(name, partial(codes, blocks, _BLOCK * bits // 8)),
+        "scales": graph.normal("scales", dtype, outputs, blocks, spread=2.5 * spread / 2**bits),
+        "zero_points": graph.weight("zero_points", partial(codes, blocks * bits // 8)),
+        "bits": bits,
+        "block_size": _BLOCK,
+    }
+
+
+def _rms_norm(graph: Graph, name: str, dtype: ir.DataType, width: int) -> dict[str, Any]:
+    return {"norm_weight": graph.normal(name, dtype, width), "norm": "rms", "epsilon": 1e-5}
+
+
+def _angles(graph: Graph, sizes: Sizes, positions: ir.Value) -> list[ir.Value]:
+    spaced = partial(np.geomspace, 1, 1e-4, sizes.head_size // 2, dtype=np.float32)
+    frequencies = graph.weight("frequencies", spaced)
+    return list(graph.node(ops.ROTARY_ANGLES, [_FP32] * 2, positions, frequencies))
+
+
+def _spread_of(cache: ir.DataType) -> float:
+    """An 8-bit cache uses most of its codes. A power of two, so that scaling is exact."""
+    return 16 if cache.itemsize == 1 else 1
+
+
+def _scales(graph: Graph, cache: ir.DataType) -> dict[str, ir.Value]:
+    scale = partial(np.full, 1, 1 / _spread_of(cache), np.float32)
+    names = ("k_scale", "v_scale") if cache.itemsize == 1 else ()
+    return {name: graph.weight(name, scale) for name in names}
+
+
+def _caches(sizes: Sizes, dtype: ir.DataType, slots: int, paged: bool = False) -> dict[str, Array]:
+    shape = (slots // _PAGE, _PAGE, sizes.kv_heads) if paged else (1, sizes.kv_heads, slots)
+    return {
+        name: normal(dtype, *shape, sizes.head_size, spread=_spread_of(dtype), seed=seed)
+        for seed, name in enumerate(("past_key", "past_value"))
+    }
+
+
+def _rows(sizes: Sizes, dtype: ir.DataType, *counts: int) -> list[Case]:
+    return [
+        Case(f"{n} row{'s' * (n > 1)}", {"x": normal(dtype, 1, n, sizes.width)}) for n in counts
+    ]
+
+
+def _shuffled(count: int) -> Array:
+    return np.random.default_rng(0).permutation(count)
+
+
+def _page_table(slots: int) -> Array:
+    return _shuffled(slots // _PAGE).astype(np.int32)
