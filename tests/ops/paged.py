@@ -39,9 +39,13 @@ class PagedModel(Model):
                 outputs=3,
                 **settings_of(layer),
             )
+            output = self.result(graph, layer, output)
             graph.output(output, f"output.{index}", layer.dtype, ["tokens", layer.widths[0]])
             for kind, present in zip(KINDS, presents, strict=True):
                 graph.output(present, f"present.{index}.{kind}", layer.cache_type, shape)
+
+    def result(self, graph, layer, output):
+        return output
 
 
 class PagedSequences:

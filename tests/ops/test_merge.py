@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from tests.simulator.trace import launching
+
 from .catalogue import CONCAT
 from .sequences import start
 
@@ -9,5 +11,7 @@ from .sequences import start
 def test_a_query_that_sees_nothing_of_a_long_row_gives_zeros(backend):
     rows = start(CONCAT, backend, [150], 160)
     rows.held[:] = False
-    for output in rows.step(1, real=[[0]]):
+    with launching(backend, decode=len(CONCAT.layers)):
+        outputs = rows.step(1, real=[[0]])
+    for output in outputs:
         np.testing.assert_array_equal(output, 0)

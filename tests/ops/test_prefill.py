@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+from tests.simulator.trace import launching
+
 from . import catalogue
 from .attention_models import AttentionModel
 from .layers import Layer
@@ -24,15 +26,22 @@ def batch(pytestconfig):
     return 16 if pytestconfig.getoption("--gpu") else 1
 
 
+def prefilling(gpu, model):
+    return launching(gpu, prefill=len(model.layers), decode=0)
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_a_prompt_after_a_short_past(gpu, batch, name):
-    start(MODELS[name], gpu, [3 + 5 * row for row in range(batch)], 256).step(TOKENS)
+    with prefilling(gpu, MODELS[name]):
+        start(MODELS[name], gpu, [3 + 5 * row for row in range(batch)], 256).step(TOKENS)
 
 
 def test_a_prompt_with_holes(gpu, batch):
     real = np.random.default_rng(0).random((batch, TOKENS)) < 0.7
-    start(catalogue.CONCAT, gpu, [0] * batch, TOKENS).step(TOKENS, real)
+    with prefilling(gpu, catalogue.CONCAT):
+        start(catalogue.CONCAT, gpu, [0] * batch, TOKENS).step(TOKENS, real)
 
 
 def test_a_paged_prompt(gpu, batch):
-    PagedSequences(catalogue.PAGED, gpu, [7] * batch, 16, 11).step([TOKENS] * batch)
+    with prefilling(gpu, catalogue.PAGED):
+        PagedSequences(catalogue.PAGED, gpu, [7] * batch, 16, 11).step([TOKENS] * batch)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.simulator.trace import tracing
+from tests.simulator.trace import launching, tracing
 
 from .dense_models import Block, DenseModel, projection
 
@@ -55,7 +55,9 @@ def test_projections(backend, shape):
 
 @pytest.mark.parametrize("shape", MANY_ROWS, ids=str)
 def test_projections_without_the_blas(gpu, shape):
-    PROJECTIONS.check(PROJECTIONS.session(gpu, NO_BLAS), shape)
+    tiled = 5 if shape == (3, 3) else 15  # up to 32 rows, only those in float32
+    with launching(gpu, gemm=0, project_tiles=tiled):
+        PROJECTIONS.check(PROJECTIONS.session(gpu, NO_BLAS), shape)
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (3, 3)], ids=str)

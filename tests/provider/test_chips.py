@@ -7,6 +7,7 @@ from tests.ops.attention_models import AttentionModel
 from tests.ops.layers import Layer
 from tests.ops.sequences import attend_to_a_sink_and_its_tail, start
 from tests.ops.test_quantised_caches import read_every_code_as_a_key
+from tests.simulator.trace import launching
 
 from .decoders import DECODERS, Conversation
 
@@ -21,8 +22,9 @@ ATTENTION = AttentionModel(
 @pytest.mark.parametrize("chip", [GFX12, GFX90A])
 def test_decode_and_prefill_attention(chip):
     rows = start(ATTENTION, chip, [150, 3], capacity=256)
-    for tokens in (1, 5, 70):
-        rows.step(tokens)
+    for tokens, kernel in ((1, "decode"), (5, "decode"), (70, "prefill")):
+        with launching(chip, **{kernel: len(ATTENTION.layers)}):
+            rows.step(tokens)
 
 
 def test_softmax_weights_below_the_normal_halves():
@@ -38,4 +40,5 @@ def test_a_decoder_on_matrix_units():
     decoder = DECODERS["int4"]
     talk = Conversation(decoder, kvfuse.KVCache(decoder.session(GFX12), 1, 64))
     for tokens in (20, 12, 3, 1):
-        talk.step(tokens)
+        with launching(GFX12, gemm=0, project_tiles=0):
+            talk.step(tokens)

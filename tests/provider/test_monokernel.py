@@ -5,7 +5,7 @@ import onnxruntime as ort
 import pytest
 
 import kvfuse
-from tests.simulator.trace import tracing
+from tests.simulator.trace import launching, tracing
 
 from .decoders import DECODERS, MERGING
 
@@ -23,9 +23,11 @@ def logits_of(session, batch=1):
 @pytest.mark.parametrize("name", ["fp16", "int4", "merging"])
 def test_its_results_equal_the_separate_kernels(gpu, name):
     decoder = MERGING if name == "merging" else DECODERS[name]
-    np.testing.assert_array_equal(
-        logits_of(decoder.session(gpu, ON)), logits_of(decoder.session(gpu))
-    )
+    with launching(gpu, monokernel=4):
+        together = logits_of(decoder.session(gpu, ON))
+    with launching(gpu, monokernel=0):
+        apart = logits_of(decoder.session(gpu))
+    np.testing.assert_array_equal(together, apart)
 
 
 def test_a_bad_length_raises_and_leaves_it_usable(gpu):
@@ -36,7 +38,8 @@ def test_a_bad_length_raises_and_leaves_it_usable(gpu):
     with pytest.raises(kvfuse.Error, match="seqlens_k"):
         cache.step([[4]])
     cache.crop(2)
-    decoder.check(cache.step([[5]])[0], [1, 2, 5])
+    with launching(gpu, monokernel=1):
+        decoder.check(cache.step([[5]])[0], [1, 2, 5])
 
 
 @pytest.mark.simulator

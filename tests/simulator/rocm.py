@@ -52,6 +52,10 @@ def activate():
     return variables
 
 
+def simulates(device):
+    return device.startswith("gpu") and "SIMULATOR_LAUNCHES" in os.environ
+
+
 if __name__ == "__main__":
     for name, value in activate().items():
         print(f"export {name}={shlex.quote(value)}")

@@ -2,10 +2,12 @@
 
 import ctypes
 import functools
+import re
+from collections import Counter
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from .rocm import LIBRARIES, rocm_path
+from .rocm import LIBRARIES, rocm_path, simulates
 
 
 @functools.cache
@@ -35,6 +37,14 @@ class Trace(list):
     def details(self, *kinds):
         return [detail for kind, detail in self if kind in kinds]
 
+    def kernels(self):
+        """Those that ran, each with its number in the module."""
+        return self.details("launch", "replayed")
+
+    def functions(self):
+        """How often each kernel function ran, in any of its forms."""
+        return Counter(re.sub(r"_\d+$", "", name) for name in self.kernels())
+
 
 @contextmanager
 def tracing():
@@ -46,6 +56,18 @@ def tracing():
     finally:
         lines = library().simulator_trace(0).decode().splitlines()
         trace.extend(line.partition(" ")[::2] for line in lines)
+
+
+@contextmanager
+def launching(device, **counts):
+    """Asserts how often the block runs these kernel functions, where a simulator can tell."""
+    if not simulates(device):
+        yield
+        return
+    with tracing() as trace:
+        yield
+    ran = trace.functions()
+    assert {name: ran[name] for name in counts} == counts, ran
 
 
 class Usage(NamedTuple):
