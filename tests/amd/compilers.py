@@ -7,7 +7,7 @@ import sys
 from collections import Counter
 from typing import NamedTuple
 
-from tests.provider.vendors import conda_packages, hiprtc_libraries
+from tests.support.provider.vendors import conda_packages, hiprtc_libraries
 
 LLVM_VERSION = "21.1.8"
 OPTIONS = ("-std=c++17", "-O3", "-ftrivial-auto-var-init=zero")  # as in runtime/device/compiler.cpp

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.provider.vendors import idle_compiler, idle_gpu_environment
+from tests.support.provider.vendors import idle_compiler, idle_gpu_environment
 
 from .chips import CHIPS
 

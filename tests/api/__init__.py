@@ -1,0 +1,1 @@
+"""The Python package, with a folder for each of its own."""

@@ -17,7 +17,7 @@ def pytest_collection_modifyitems(items):
     items[:] = [
         item
         for item in items
-        if item.path.parent != folder
+        if folder not in item.path.parents
         or "wave64" not in item.name
         or item.get_closest_marker("both_gpus")
     ]

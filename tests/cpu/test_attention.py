@@ -5,9 +5,8 @@ import pytest
 
 from fixtures.attention_feeds import BF16, FP8, heads, paged, random_feed
 from fixtures.attention_layer import fused, run
-
-from .checks import check
-from .reference import reference
+from tests.support.cpu.checks import check
+from tests.support.cpu.reference import reference
 
 FLOATS = [np.float32, np.float16, BF16]
 CACHES = [*FLOATS, FP8, np.int8]

@@ -5,8 +5,7 @@ import pytest
 
 from fixtures.attention_feeds import FP8, encode, heads, random_feed
 from fixtures.attention_layer import fused, run
-
-from .reference import reference
+from tests.support.cpu.reference import reference
 
 CODES = np.arange(256, dtype=np.uint8)
 EIGHT_BITS = pytest.mark.parametrize("cache", [FP8, np.int8], ids=["fp8", "int8"])

@@ -7,8 +7,8 @@ import pytest
 import kvfuse
 from fixtures.attention_feeds import heads, paged, random_feed
 from fixtures.attention_layer import fused, run
-from tests.ops import graphs
-from tests.ops.buffers import gpu_of
+from tests.support import graphs
+from tests.support.buffers import gpu_of
 
 CACHES = ("past_key", "past_value")
 SETTINGS = heads(3, 3, 256, window=100)

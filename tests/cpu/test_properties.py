@@ -11,12 +11,18 @@ from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 import kvfuse
 from fixtures.attention_layer import OUTPUTS, Graph, fused, poisoned, types_of
 from kvfuse.format import ops
-from tests.ops import graphs
-from tests.ops.buffers import Buffers, bits
-
-from . import checks
-from .reference import reference
-from .steps import LAYOUTS, LENGTHS, change_a_length, is_valid, slot_uses, valid_step
+from tests.support import graphs
+from tests.support.buffers import Buffers, bits
+from tests.support.cpu import checks
+from tests.support.cpu.reference import reference
+from tests.support.cpu.steps import (
+    LAYOUTS,
+    LENGTHS,
+    change_a_length,
+    is_valid,
+    slot_uses,
+    valid_step,
+)
 
 CACHES = ("past_key", "past_value")
 REFUSALS = (RuntimeError, ort_errors.Fail, ort_errors.InvalidArgument, ort_errors.RuntimeException)

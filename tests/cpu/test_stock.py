@@ -6,9 +6,8 @@ import pytest
 
 from fixtures.attention_feeds import heads, random_feed
 from fixtures.attention_layer import fused, run, stock
-
-from .checks import assert_close
-from .reference import reference
+from tests.support.cpu.checks import assert_close
+from tests.support.cpu.reference import reference
 
 pytestmark = pytest.mark.skipif(
     tuple(map(int, ort.__version__.split(".")[:2])) < (1, 32),

@@ -3,13 +3,12 @@
 import pytest
 
 import kvfuse
-from tests.ops.attention_models import AttentionModel
-from tests.ops.layers import Layer
-from tests.ops.sequences import attend_to_a_sink_and_its_tail, start
-from tests.ops.test_quantised_caches import read_every_code_as_a_key
+from tests.ops.cache.test_quantised_caches import read_every_code_as_a_key
 from tests.simulator.trace import launching
-
-from .decoders import DECODERS, Conversation
+from tests.support.ops.attention_models import AttentionModel
+from tests.support.ops.layers import Layer
+from tests.support.ops.sequences import attend_to_a_sink_and_its_tail, start
+from tests.support.provider.decoders import DECODERS, Conversation
 
 pytestmark = pytest.mark.simulator
 

@@ -7,8 +7,7 @@ import pytest
 
 import kvfuse
 from tests.simulator.trace import tracing
-
-from .decoders import DECODERS, SHAPE, Conversation
+from tests.support.provider.decoders import DECODERS, SHAPE, Conversation
 
 FP16 = DECODERS["fp16"]
 every_type = pytest.mark.parametrize("decoder", DECODERS.values(), ids=list(DECODERS))
@@ -131,6 +130,6 @@ def test_a_full_cache_and_a_bad_token_fail_only_their_own_step(device):
         talk.step(1)
     with pytest.raises(kvfuse.Error, match=str(SHAPE.vocabulary)):
         talk.cache.step([[0], [SHAPE.vocabulary]])
-    with pytest.raises(kvfuse.Error, match=r"capacity of 6"):
+    with pytest.raises(kvfuse.Error, match="the cache is full"):
         talk.cache.step([[1, 2, 3]] * 2)
     talk.step(2)

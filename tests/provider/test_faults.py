@@ -5,11 +5,10 @@ import gc
 import pytest
 
 import kvfuse
-from tests.ops.graphs import open_session
 from tests.simulator import faults
 from tests.simulator.trace import usage
-
-from .decoders import DECODERS, Conversation
+from tests.support.graphs import open_session
+from tests.support.provider.decoders import DECODERS, Conversation
 
 pytestmark = pytest.mark.simulator
 

@@ -8,12 +8,11 @@ import sys
 import pytest
 
 import kvfuse
-from tests.ops.attention_models import AttentionModel
-from tests.ops.layers import Layer
-from tests.ops.sequences import Sequences
 from tests.simulator.trace import tracing
-
-from .vendors import idle_compiler, idle_gpu_environment
+from tests.support.ops.attention_models import AttentionModel
+from tests.support.ops.layers import Layer
+from tests.support.ops.sequences import Sequences
+from tests.support.provider.vendors import idle_compiler, idle_gpu_environment
 
 MODEL = AttentionModel([Layer("fp32", heads=1, kv_heads=1, size=8)], extras=())
 _OPEN_WHEN_TOLD = """

@@ -7,11 +7,10 @@ import sys
 import pytest
 
 import kvfuse
-from tests.ops.graphs import open_session
 from tests.simulator import faults
 from tests.simulator.trace import usage
-
-from .decoders import DECODERS
+from tests.support.graphs import open_session
+from tests.support.provider.decoders import DECODERS
 
 pytestmark = pytest.mark.simulator
 

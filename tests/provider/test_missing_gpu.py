@@ -9,10 +9,9 @@ from pathlib import Path
 import pytest
 
 import kvfuse
-from tests.ops.catalogue import BARE
-from tests.ops.graphs import open_session
-
-from .vendors import idle_gpu_environment
+from tests.support.graphs import open_session
+from tests.support.ops.catalogue import BARE
+from tests.support.provider.vendors import idle_gpu_environment
 
 _OPEN = """
 import kvfuse, sys

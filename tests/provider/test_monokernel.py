@@ -6,8 +6,8 @@ import pytest
 
 import kvfuse
 from tests.simulator.trace import launching, tracing
-
-from .decoders import DECODERS, MERGING
+from tests.support.buffers import Buffers
+from tests.support.provider.decoders import DECODERS, MERGING, SHAPE
 
 ON = (("ep.kvfuse.monokernel", "on"),)
 
@@ -23,7 +23,7 @@ def logits_of(session, batch=1):
 @pytest.mark.parametrize("name", ["fp16", "int4", "merging"])
 def test_its_results_equal_the_separate_kernels(gpu, name):
     decoder = MERGING if name == "merging" else DECODERS[name]
-    with launching(gpu, monokernel=4):
+    with launching(gpu, monokernel=3):  # from the second step of a shape on
         together = logits_of(decoder.session(gpu, ON))
     with launching(gpu, monokernel=0):
         apart = logits_of(decoder.session(gpu))
@@ -31,15 +31,27 @@ def test_its_results_equal_the_separate_kernels(gpu, name):
 
 
 def test_a_bad_length_raises_and_leaves_it_usable(gpu):
+    """KVCache would refuse it first, so the buffers are bound here."""
     decoder = DECODERS["fp16"]
-    cache = kvfuse.KVCache(decoder.session(gpu, ON), capacity=3)
-    for token in (1, 2, 3):
-        cache.step([[token]])
-    with pytest.raises(kvfuse.Error, match="seqlens_k"):
-        cache.step([[4]])
-    cache.crop(2)
-    with launching(gpu, monokernel=1):
-        decoder.check(cache.step([[5]])[0], [1, 2, 5])
+    session = decoder.session(gpu, ON)
+    buffers = Buffers(session)
+    for past, present in zip(session.get_inputs()[2:], session.get_outputs()[1:], strict=True):
+        buffers.feed(past.name, np.zeros((1, SHAPE.kv_heads, 3, SHAPE.head_size), np.float16))
+        buffers.share(present.name, past.name)
+    buffers.expect("logits", (1, 1, SHAPE.vocabulary), np.float16)
+
+    def step(token, length):
+        buffers.feed("input_ids", np.array([[token]]))
+        buffers.feed("attention_mask", (np.arange(3) < length).astype(np.int64)[None])
+        buffers.run()
+
+    step(1, 1)
+    step(2, 2)
+    with launching(gpu, monokernel=2):
+        with pytest.raises(RuntimeError, match="seqlens_k"):
+            step(4, 0)
+        step(5, 3)
+    decoder.check(buffers["logits"][0], [1, 2, 5])
 
 
 @pytest.mark.simulator

@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.ops.catalogue import BARE, FEATURES, HEAD_SHAPES, PAGED, QUANTISED
-from tests.ops.paged import PagedSequences
-from tests.ops.sequences import start
 from tests.simulator.trace import tracing
+from tests.support.ops.catalogue import BARE, FEATURES, HEAD_SHAPES, PAGED, QUANTISED
+from tests.support.ops.paged import PagedSequences
+from tests.support.ops.sequences import start
 
 pytestmark = pytest.mark.simulator
 

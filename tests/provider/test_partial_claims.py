@@ -6,12 +6,11 @@ import onnxruntime as ort
 import pytest
 
 import kvfuse
-from tests.ops.attention_models import AttentionModel
-from tests.ops.dense_models import DenseModel, projection
-from tests.ops.layers import Layer
-from tests.ops.sequences import Sequences
-
-from .decoders import Conversation, Decoder
+from tests.support.ops.attention_models import AttentionModel
+from tests.support.ops.dense_models import DenseModel, projection
+from tests.support.ops.layers import Layer
+from tests.support.ops.sequences import Sequences
+from tests.support.provider.decoders import Conversation, Decoder
 
 
 def _interrupt(graph):
@@ -53,7 +52,7 @@ def test_a_decoder_with_cpu_nodes_in_the_middle(gpu):
     talk.step(5, real=[5, 3])
     for _ in range(4):
         talk.step(1)
-    with pytest.raises(kvfuse.Error, match="capacity of 12"):
+    with pytest.raises(kvfuse.Error, match="the cache is full"):
         talk.cache.step([[1] * 4] * 2)
     talk.step(3)
 

@@ -10,8 +10,7 @@ import onnxruntime as ort
 import pytest
 
 import kvfuse
-
-from .decoders import DECODERS, SHAPE
+from tests.support.provider.decoders import DECODERS, SHAPE
 
 THREADS = 8
 

@@ -4,8 +4,8 @@ import struct
 
 import pytest
 
-from .decoders import DECODERS, MERGING
-from .vendors import compile_kernels
+from tests.support.provider.decoders import DECODERS, MERGING
+from tests.support.provider.vendors import compile_kernels
 
 MODELS = [*DECODERS.values()]
 

@@ -11,8 +11,8 @@ import kvfuse
 from fixtures.families import LONGROPE_SWITCH
 from kvfuse.cache.copying import CopyingCache
 from kvfuse.format.layout import read_layout
+from tests.api.conftest import command, store_root  # noqa: F401
 
-from ..api.conftest import command, store_root  # noqa: F401
 from .write import PROMPT
 
 TOLERANCES = {

@@ -1,0 +1,72 @@
+"""Runs the examples, and the code in the manual, with a tiny model in SmolLM2's place."""
+
+import ast
+import re
+import runpy
+import shlex
+import sys
+
+import pytest
+import tokenizers
+import typer
+
+from fixtures.exports import export
+from kvfuse import cli
+from tests.support.api import stock
+from tests.support.api.manual import ROOT, blocks
+
+
+@pytest.mark.usefixtures("workspace")
+def test_the_python_page(capsys):
+    exec("\n".join(blocks("python.md", "python")), {})
+    assert "Fused 2 of 2" in capsys.readouterr().out
+
+
+@pytest.mark.usefixtures("workspace")
+@pytest.mark.parametrize("page", ["command-line.md", "caches.md"])
+def test_the_commands_of_a_page(command, tmp_path, page):
+    (tmp_path / "sample.txt").write_text("A few words to calibrate with.")
+    for line in "".join(blocks(page, "sh")).splitlines():
+        program, *arguments = shlex.split(line)
+        outcome = command(*arguments)
+        assert (program, outcome.status) == ("kvfuse", 0), outcome.err
+        assert outcome.out.strip()
+
+
+@pytest.mark.parametrize("name", typer.main.get_command(cli.app).commands)
+def test_the_page_lists_each_commands_options(name):
+    page = (ROOT / "docs" / "command-line.md").read_text("utf-8")
+    section = page.split(f"\n## {name}\n")[1].split("\n## ")[0]
+    parameters = typer.main.get_command(cli.app).commands[name].params
+    options = {option for each in parameters for option in each.opts if option.startswith("--")}
+    assert set(re.findall(r"^\| `(--[\w-]+)`", section, re.MULTILINE)) == options
+
+
+def test_the_readme_and_the_gpu_page(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "exported").symlink_to(export("optimum"))
+    (tmp_path / "smollm2-fused").symlink_to("fused")
+    for line in blocks("../README.md", "sh")[1].splitlines()[:2]:
+        assert command(*shlex.split(line, comments=True)[1:]).status == 0
+    names = {}
+    exec("\n".join([*blocks("../README.md", "python"), *blocks("gpus.md", "python")]), names)
+    assert names["logits"].shape[:2] == (1, 3)
+    assert "kvfuse" in names["session"].get_providers()
+
+
+def test_the_ops_page_is_current():
+    script = runpy.run_path(ROOT / "docs" / "write_ops.py")
+    assert script["PATH"].read_text("utf-8") == script["page"](), "run docs/write_ops.py"
+
+
+def test_the_server_example(monkeypatch, capsys):
+    folder, prompts = export("genai-fp32"), ["One prompt", "Two", "A third, which waits"]
+    arguments = [str(folder), *prompts, "--tokens=5", "--rows=2", "--device=cpu"]
+    monkeypatch.setattr(sys, "argv", ["server.py", *arguments])
+    runpy.run_path(ROOT / "examples" / "server.py")
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    expected = [
+        prompt + tokenizer.decode(stock.greedy(tokenizer.encode(prompt).ids, 5, "genai-fp32"))
+        for prompt in prompts
+    ]
+    assert sorted(map(ast.literal_eval, capsys.readouterr().out.splitlines())) == sorted(expected)

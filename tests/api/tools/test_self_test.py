@@ -1,0 +1,85 @@
+"""`kvfuse doctor --self-test`, at sizes that the simulator can run."""
+
+import json
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from kvfuse.format import ops
+from kvfuse.session import devices
+from kvfuse.tools.self_test import checks, running
+from tests.simulator.trace import tracing
+from tests.support.api.manual import ROOT
+
+SMALL = checks.Sizes(64, 4, 2, 16, context=160, prompt=144, vocabulary=520, copies=2)
+CHECKS = {check.name: check for check in checks.all_checks(SMALL)}
+
+
+@pytest.fixture
+def self_test(command, monkeypatch):
+    """Runs the command with only the given checks, on the first GPU."""
+    first = devices.gpus()[0]
+    monkeypatch.setattr(devices, "gpus", lambda: [first, first])
+    monkeypatch.setattr(running, "SIZES", SMALL)
+    monkeypatch.setattr(running, "TIMED_RUNS", 1)
+
+    def run(chosen, *options):
+        monkeypatch.setattr(running, "all_checks", lambda _: chosen)
+        return command("doctor", "--self-test", *options)
+
+    return run
+
+
+@pytest.mark.simulator
+def test_it_runs_every_kernel(self_test):
+    with tracing() as trace:
+        status, out, _ = self_test(CHECKS.values(), "--json")
+    report = json.loads(out)
+    (gpu,) = report["gpus"]
+    assert [each for each in gpu["results"] if not each["passed"]] == []
+    assert (status, report["passed"]) == (0, True)
+    sources = "".join(path.read_text() for path in (ROOT / "custom_ops/runtime").rglob("*.cpp"))
+    kernels = {*re.findall(r'kernel\("(\w+)", "\w+Params"', sources), "monokernel", "gemm"}
+    assert {re.sub(r"_\d+$", "", name) for name in trace.details("replayed")} == kernels
+    norm = next(each for each in gpu["results"] if each["check"] == "Norm fp16")
+    moved = norm["gigabytes_per_second"] * norm["microseconds"] * 1e3
+    assert moved == pytest.approx(2 * 64 * (2 + 2 * 144))
+
+
+@pytest.mark.parametrize("wrong", [100, np.nan])
+def test_a_wrong_result_is_reported(self_test, wrong):
+    """One weight of the second copy differs from the body's."""
+
+    def build(graph):
+        CHECKS["Norm fp16"].build(graph)
+        if bias := graph._graph.initializers.get("bias.1"):
+            values = bias.const_value.numpy().copy()
+            values[7] = wrong
+            bias.const_value = type(bias.const_value)(values, name=bias.name)
+
+    status, out, err = self_test([replace(CHECKS["Norm fp16"], build=build), CHECKS["Locate"]])
+    assert status == 1
+    assert re.search(r"^FAILED +Norm fp16 +144 rows", out, re.MULTILINE)
+    assert re.search(r"^Norm fp16, 144 rows: y\[0, \d+, 7\] is \S+, not ", out, re.MULTILINE)
+    assert re.search(r"^ok +Locate .*%$", out, re.MULTILINE)
+    assert out.endswith("1 of 2 cases passed.\n")
+    assert "ONNX Runtime" in out
+    assert "gpu:0: Norm fp16" in err
+
+
+def test_a_check_that_the_gpu_declines_fails(self_test):
+    def build(graph):
+        x = graph.input("x", checks._FP32, 3)
+        weights = checks._weights(graph, "weight", x.dtype, 12, 4)
+        graph.output(y=graph.node(ops.PROJECT, [x.dtype], x, widths=(4,), **weights)[0])
+
+    status, out, _ = self_test([replace(CHECKS["Project fp32"], build=build)])
+    assert (status, "Project fp32, all: the GPU declined" in out) == (1, True)
+
+
+def test_without_a_gpu_it_says_what_is_missing(command, monkeypatch):
+    monkeypatch.setattr(devices, "_probe", lambda: (False, "libcuda.so.1 was not found"))
+    message = "error: the self-test needs a usable GPU: libcuda.so.1 was not found\n"
+    assert command("doctor", "--self-test") == (1, "", message)

@@ -1,0 +1,61 @@
+"""PagedAttention reads and writes through its table, and page ids are checked like lengths."""
+
+import numpy as np
+import pytest
+
+from tests.support.ops.catalogue import PAGED
+from tests.support.ops.paged import PagedSequences
+from tests.support.ops.sequences import both_ways
+
+LARGEST = 2**31 - 1
+
+
+@both_ways
+@pytest.mark.parametrize("page_size", [1, 5, 16, 256])
+def test_prompts_decoding_and_idle_rows_in_one_batch(backend, page_size, in_place):
+    rows = PagedSequences(PAGED, backend, [0, 15, 0], page_size, -(-60 // page_size), in_place)
+    for counts in ([35, 1, 0], [1, 1, 1], [0, 9, 2]):
+        rows.step(counts)
+
+
+def test_a_replayed_step_follows_new_pages_and_offsets(backend):
+    rows = PagedSequences(PAGED, backend, [300, 14, 31], 16, 20)
+    for counts in ([1, 1, 1], [1, 1, 1], [1, 1, 1], [0, 3, 0], [2, 0, 1]):
+        rows.step(counts)
+
+
+@pytest.mark.parametrize("page", [-1, -2, 8, LARGEST])
+@pytest.mark.parametrize("column", [0, 2], ids=["read", "written"])
+def test_a_page_outside_the_pool(backend, page, column):
+    rows = PagedSequences(PAGED, backend, [3, 8], 4, 4)
+    table = rows.table([1, 1])
+    table[1, column] = page
+    message = rows.refuse([1, 1], pages=table)
+    assert "block_table" in message
+    assert backend == "bodies" or all(part in message for part in ("row 1", str(page), "8"))
+    rows.step([1, 1])
+
+
+@pytest.mark.parametrize("length", [-1, 16, LARGEST])
+def test_a_length_outside_the_table(backend, length):
+    rows = PagedSequences(PAGED, backend, [3, 15], 4, 4)
+    message = rows.refuse([1, 1], past_lengths=[3, length])
+    assert backend == "bodies" or all(part in message for part in ("row 1", str(length)))
+    rows.step([1, 1])
+
+
+@pytest.mark.parametrize(
+    "offsets", [[1, 2, 4], [0, 5, 4], [0, -1, 4], [0, 2, 3], [0, 2, 5], [0, LARGEST, 4]], ids=str
+)
+def test_offsets_that_do_not_divide_the_tokens(backend, offsets):
+    rows = PagedSequences(PAGED, backend, [3, 4], 4, 4)
+    rows.refuse([2, 2], offsets=offsets, pages=rows.pages)
+    rows.step([2, 2])
+
+
+def test_a_replayed_step_refuses_a_page_and_recovers(device):
+    rows = PagedSequences(PAGED, device, [3, 8], 4, 4)
+    for _ in range(3):
+        rows.step([1, 1])
+    assert "row 0" in rows.refuse([1, 1], pages=np.where([[1], [0]], LARGEST, rows.pages))
+    rows.step([1, 1])

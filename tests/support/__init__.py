@@ -1,0 +1,1 @@
+"""What the tests share: models, runners and oracles. Nothing here is a test."""
