@@ -1,3 +1,5 @@
+#include <unordered_map>
+
 #include "cpu/kernels.h"
 
 namespace kvfuse::cpu {
@@ -59,16 +61,22 @@ void locate_pages(const PagedSizes& step, const Inputs& inputs, Span* spans, int
   using In = LocatePagesInputs;
   const auto* offsets = inputs[In::kOffsets].as<int32_t>();
   const auto* limit = inputs[In::kPositionLimit].as<int64_t>();
+  const auto* pages = inputs[In::kPages].as<int32_t>();
+  std::unordered_map<int64_t, int> writers;  // the row, by slot of the whole cache
   for (int row = 0; row < step.batch; ++row) {
     raise_if(check_offsets(step, row, offsets[row], offsets[row + 1]));
     const int past = inputs[In::kPastLengths].as<int32_t>()[row];
     const int count = offsets[row + 1] - offsets[row];
     raise_if(check_past_length(step, row, past, count));
-    check_pages(step, inputs[In::kPages].as<int32_t>(), row, past + count);
+    check_pages(step, pages, row, past + count);
     spans[row] = {past, past + count};
     for (int token = 0; token < count; ++token) {
       if (limit) raise_if(check_position(row, past + count, past + token, *limit));
       positions[offsets[row] + token] = past + token;
+      const int64_t page = pages[row * step.pages_per_row + (past + token) / step.page_size];
+      const int64_t place = (past + token) % step.page_size;
+      const auto [writer, is_first] = writers.try_emplace(page * step.page_size + place, row);
+      if (!is_first) raise_if(slot_taken(row, page, writer->second, place));
     }
   }
 }

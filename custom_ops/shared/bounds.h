@@ -25,6 +25,7 @@ enum class FaultKind : int {
   kOffsets,
   kPastLength,
   kPageOutside,
+  kSlotTaken,
   kStalled,
   kEndOutside,
   kRequestOutside,
@@ -202,6 +203,11 @@ constexpr Fault check_past_length(const PagedSizes& step, int row, long long pas
 constexpr Fault check_page(const PagedSizes& step, int row, long long column, long long page) {
   if (page >= 0 && page < step.page_count) return {};
   return {FaultKind::kPageOutside, row, page, step.page_count, column};
+}
+
+// A new token of `row` goes to the same place in `page` as one of `other_row`.
+constexpr Fault slot_taken(int row, long long page, long long other_row, long long place) {
+  return {FaultKind::kSlotTaken, row, page, other_row, place};
 }
 
 }  // namespace kvfuse

@@ -124,6 +124,9 @@ std::string describe(const Fault& fault) {
     case FaultKind::kPageOutside:
       return text("block_table is ", fault.value, " in row ", fault.row, ", column ",
                   fault.position, ": the cache has ", fault.limit, " pages");
+    case FaultKind::kSlotTaken:
+      return text("block_table sends two new tokens, of row ", fault.limit, " and row ", fault.row,
+                  ", to slot ", fault.position, " of page ", fault.value);
     case FaultKind::kEndOutside:
       return text("ends is ", fault.value, " in row ", fault.row, ", outside 0 to ", fault.limit);
     case FaultKind::kRequestOutside:

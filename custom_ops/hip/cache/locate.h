@@ -2,7 +2,7 @@
 #pragma once
 
 #include "hip/cache/params.h"
-#include "hip/core/common.h"
+#include "hip/cache/slots.h"
 
 namespace kvfuse {
 
@@ -74,6 +74,28 @@ KVFUSE_DEVICE void locate(const LocateParams& p) {
         slot < span.total && (kLengths != Lengths::kMaskWidth || mask[slot]);
 }
 
+// Holds each of the step's tokens against the slots of `span`, which is that of `row`. Other rows'
+// own blocks are still checking their lengths, so those may be anything.
+KVFUSE_DEVICE void report_taken_slots(const Slots& slots, const int* past_lengths, int row,
+                                      Span span, const Verdict& verdict) {
+  const PagedSizes& step = slots.sizes;
+  const int size = int(step.page_size);
+  const int* own_pages = slots.pages + row * step.pages_per_row;
+  for (int token = threadIdx.x; token < step.tokens && span.start < span.total; token += kThreads) {
+    const TokenRun other = Addressing<true, 1>::run<1>(slots, token);
+    const Index slot = Index(past_lengths[other.row]) + other.first;
+    if (!other.count || other.row > row || slot < 0 || slot >= step.capacity()) continue;
+    const int page = slots.pages[other.row * step.pages_per_row + int(slot) / size];
+    const int place = int(slot) % size;
+    for (int column = span.start / size; column * size < span.total; ++column) {
+      const int own = column * size + place;
+      const bool is_another = other.row != row || own != slot;
+      if (own_pages[column] == page && own >= span.start && own < span.total && is_another)
+        report(verdict, slot_taken(row, page, other.row, place));
+    }
+  }
+}
+
 // One block a row. After a fault the offsets and pages are still wrong, and some positions may be
 // unwritten: later kernels must look at the verdict before they follow any of them.
 KVFUSE_DEVICE void locate_pages(const LocatePagesParams& p) {
@@ -99,6 +121,8 @@ KVFUSE_DEVICE void locate_pages(const LocatePagesParams& p) {
                      report(p.verdict, check_position(row, span.total, slot, *p.position_limit));
     p.positions[first + (slot - span.start)] = bad ? 0 : slot;
   }
+  const Slots slots{step, nullptr, static_cast<const int*>(table.data), offsets, {}};
+  report_taken_slots(slots, past_lengths, row, span, p.verdict);
 }
 
 // What decides between a step's two rotary sources.

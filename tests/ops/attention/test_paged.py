@@ -36,6 +36,27 @@ def test_a_page_outside_the_pool(backend, page, column):
     rows.step([1, 1])
 
 
+@pytest.mark.parametrize(
+    ("counts", "column", "taken", "rows_named"),
+    [([1, 4], 2, (0, 0), "row 0 and row 1"), ([0, 7], 3, (1, 2), "row 1 and row 1")],
+    ids=["two rows", "one row"],
+)
+def test_two_tokens_for_one_slot(backend, counts, column, taken, rows_named):
+    rows = PagedSequences(PAGED, backend, [3, 8], 4, 4)
+    table = rows.table(counts)
+    table[1, column] = table[taken]
+    message = rows.refuse(counts, pages=table)
+    assert "block_table" in message
+    assert backend == "bodies" or rows_named in message
+    rows.step(counts)
+
+
+def test_rows_may_share_a_page_that_one_of_them_fills(backend):
+    rows = PagedSequences(PAGED, backend, [2, 4], 4, 4)
+    rows.pages[0, 0] = rows.pages[1, 0]
+    rows.step([3, 1])
+
+
 @pytest.mark.parametrize("length", [-1, 16, LARGEST])
 def test_a_length_outside_the_table(backend, length):
     rows = PagedSequences(PAGED, backend, [3, 15], 4, 4)

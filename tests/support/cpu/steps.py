@@ -104,7 +104,7 @@ def _fits_pages(feed, pages, offsets, past_lengths):
         (past_lengths >= 0) & (totals <= pages.shape[1] * page_size),
         (used >= 0) & (used < count),
     ]
-    return all(np.all(rule) for rule in rules)
+    return all(np.all(rule) for rule in rules) and slot_uses(feed)[1].max() <= 1
 
 
 def slot_uses(feed):

@@ -6,7 +6,7 @@ import onnx_ir as ir
 from onnxscript import OpBuilder
 
 from .definition import Op, arange, cast, dim, reduce, to_float, to_long
-from .pages import token_places
+from .pages import pages_of, token_places
 
 
 def _rotate(
@@ -59,10 +59,10 @@ def _store_in_pages(
     pages: ir.Value,
     offsets: ir.Value,
 ) -> Any:
-    rows, indices = (op.Unsqueeze(x, [1]) for x in token_places(op, offsets, dim(op, new, 1)))
+    rows, indices = token_places(op, offsets, dim(op, new, 1))
     slots, page_size = op.Add(op.Gather(start, rows), indices), dim(op, past, 1)
-    page = op.GatherND(to_long(op, pages), op.Concat(rows, op.Div(slots, page_size), axis=1))
-    places = op.Concat(op.Unsqueeze(page, [1]), op.Mod(slots, page_size), axis=1)
+    parts = pages_of(op, pages, rows, slots, page_size), op.Mod(slots, page_size)
+    places = op.Concat(*(op.Unsqueeze(part, [1]) for part in parts), axis=1)
     return op.ScatterND(past, places, op.Squeeze(new, [0]))
 
 

@@ -26,6 +26,14 @@ def token_places(op: OpBuilder, offsets: ir.Value, count: ir.Value) -> tuple[Any
     return rows, op.Sub(tokens, op.Gather(firsts, rows))
 
 
+def pages_of(
+    op: OpBuilder, pages: ir.Value, rows: ir.Value, slots: ir.Value, page_size: ir.Value
+) -> Any:
+    """The page of each token, given its row and its slot, all [T]."""
+    entries = (op.Unsqueeze(x, [1]) for x in (rows, op.Div(slots, page_size)))
+    return op.GatherND(to_long(op, pages), op.Concat(*entries, axis=1))
+
+
 def _body(
     op: OpBuilder,
     tokens: ir.Value,
@@ -40,7 +48,8 @@ def _body(
 
     The step has T tokens, the size of `token_axis` of `tokens`. Row b owns those from `offsets[b]`
     to `offsets[b+1]`, which follow its `past_lengths[b]` cached ones. Its slot s lies in page
-    `pages[b, s / page size]`; entries past its last slot may hold anything.
+    `pages[b, s / page size]`; entries past its last slot may hold anything. No two new tokens
+    may share a slot.
 
     Outputs: `spans` [B,2], each row's first new slot and its total; `positions` [1,T], the slots.
     """
@@ -71,7 +80,15 @@ def _body(
     ]
 
     rows, indices = token_places(op, offsets, after(op, failures, count))
-    positions = op.Unsqueeze(op.Add(op.Gather(start, rows), indices), [0])
+    slots = op.Add(op.Gather(start, rows), indices)
+    places = op.Add(
+        op.Mul(pages_of(op, pages, rows, slots, page_size), page_size), op.Mod(slots, page_size)
+    )
+    in_order, _ = op.TopK(places, op.Shape(places), _outputs=2)
+    later = op.Slice(in_order, [1], [_END])
+    is_taken = op.Equal(op.Slice(in_order, [0], [-1]), later)
+    failures.append(failure(op, "block_table_sends_two_tokens_to_one_slot", is_taken, later))
+    positions = op.Unsqueeze(slots, [0])
     if position_limit is not None:
         failures.append(position_failure(op, positions, position_limit))
     spans = op.Concat(op.Unsqueeze(start, [1]), op.Unsqueeze(total, [1]), axis=1)
