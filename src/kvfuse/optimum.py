@@ -1,6 +1,5 @@
 """optimum's `ORTModelForCausalLM`, with its cache written in place. Needs the `optimum` extra."""
 
-import copy
 import warnings
 from contextlib import nullcontext, suppress
 from pathlib import Path
@@ -69,10 +68,13 @@ class InPlaceCache(transformers.Cache):
     def batch_repeat_interleave(self, repeats: int) -> None:
         self.reorder_cache(np.arange(len(self._mask)).repeat(repeats))
 
-    def __deepcopy__(self, memo: object) -> Self:
-        twin = copy.copy(self)
-        twin._cache = self._cache and self._cache.copy()
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _cache=self._cache and self._cache.copy())
         return twin
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self.__copy__()
 
     def _append(self, session: Any, ids: Any, mask: Any, positions: Any, kept: int) -> Any:
         """The logits of the last `kept` tokens, or of all if it is 0."""

@@ -86,6 +86,14 @@ def test_the_last_logits_and_a_cache_that_grows(ours, theirs, monkeypatch):
     stock.assert_close(ours()(**PROMPT, logits_to_keep=3).logits.numpy(), expected[:, -3:])
 
 
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_a_copy_of_a_cache_is_its_own(ours, duplicate):
+    cache = ours()(**PROMPT).past_key_values
+    twin, token = duplicate(cache), torch.tensor([[9]])
+    expected = ours()(token, past_key_values=cache).logits.numpy()
+    stock.assert_close(ours()(token, past_key_values=twin).logits.numpy(), expected)
+
+
 def test_a_resumed_conversation(ours, theirs, device):
     first = ours(device).generate(**PADDED, max_new_tokens=4, return_dict_in_generate=True)
     cache, saved = first.past_key_values, copy.deepcopy(first.past_key_values)
