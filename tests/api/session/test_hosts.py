@@ -25,7 +25,7 @@ RAY = """ray==2.61.0 pandas==3.1.2 pyarrow==27.0.0 attrs==26.1.0 jsonschema==4.2
     urllib3==2.8.1 certifi==2026.10.19.post1 charset-normalizer==3.5.3 python-dateutil==4.0.0"""
 DECODE = """
 import json, sys, kvfuse, onnxruntime
-from kvfuse.generation import Generation
+from kvfuse.engine.generation import Generation
 
 def decode(device):
     try:
