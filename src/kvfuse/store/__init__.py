@@ -104,7 +104,7 @@ def _exported_from_hub(model_id: str, revision: str, progress: Progress) -> Path
     except hub.NoAnswer as error:
         silence, commit = error, known
     if commit is None or not entries.is_whole(_export_entry(model_id, commit)):
-        with _exporting(f"{model_id} is no file or folder"):
+        with _exporting(f"{model_id} is no file or folder", _remedy(model_id, commit)):
             checkpoint = hub.download(model_id, known if silence and known else revision)
             commit = checkpoint.name
             if not entries.is_whole(entry := _export_entry(model_id, commit)):
@@ -122,6 +122,13 @@ def _exported_from_hub(model_id: str, revision: str, progress: Progress) -> Path
                 (scratch / "commit").write_text(commit)
                 (scratch / "commit").replace(last_seen)
     return _export_entry(model_id, commit)
+
+
+def _remedy(model_id: str, commit: str | None) -> str:
+    """An export may be deleted to save room, while what was rewritten from it stays."""
+    rewrites = sorted(_models().glob(f"{_export_entry(model_id, commit).name}-*"))
+    whole = " or ".join(map(str, filter(entries.is_whole, rewrites)))
+    return whole and f"; to run what was made of it earlier, name {whole}"
 
 
 def _models() -> Path:
@@ -170,7 +177,7 @@ def _writing() -> Iterator[None]:
 
 
 @contextmanager
-def _exporting(subject: str) -> Iterator[None]:
+def _exporting(subject: str, remedy: str = "") -> Iterator[None]:
     """Silences the libraries, and turns their failures into one line."""
     try:
         import transformers  # noqa: F401
@@ -187,7 +194,7 @@ def _exporting(subject: str) -> Iterator[None]:
             yield
     except Exception as error:  # the hub, transformers and torch share no narrower base
         summary = " ".join(str(error).strip().splitlines()[:3])
-        raise Error(f"{subject}, and exporting it failed: {summary}") from error
+        raise Error(f"{subject}, and exporting it failed: {summary}{remedy}") from error
     finally:
         logging.disable(logging.NOTSET)
 

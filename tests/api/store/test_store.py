@@ -145,6 +145,18 @@ def test_offline_it_exports_from_the_hubs_cache(
     assert generate().out == versions[0].text
 
 
+def test_offline_and_without_the_export_it_names_the_rewrite(
+    hub, generate, versions, monkeypatch, store_root, tmp_path
+):
+    generate()
+    exported, rewritten = _entries(store_root)
+    shutil.rmtree(exported)
+    shutil.rmtree(tmp_path / "hub")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert generate().err.endswith(f"name {rewritten}\n")
+    assert generate(rewritten).out == versions[0].text
+
+
 def test_a_failed_download_leaves_nothing_behind(hub, generate, store_root):
     status, _, err = generate("nobody/nothing")
     assert status == 1
