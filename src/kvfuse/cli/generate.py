@@ -76,7 +76,7 @@ def generate(
         note("The model has no chat template, so it continues the prompt as it is.")
         raw = True
     text.encode(prompt or "", chat=not raw)  # a broken template shows before a long load
-    ends = end_tokens(configs) or text.end_tokens
+    ends = (end_tokens(configs) or text.end_tokens) | (set() if raw else text.turn_ends)
     settings = GenerationSettings.read(configs, tokenizer or configs, samples=temperature > 0)
     least = 1e-30  # transformers takes a top_p of 0, for the likeliest token
     limits = {"top_k": settings.top_k, "top_p": settings.top_p or least} | limits

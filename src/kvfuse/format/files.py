@@ -2,6 +2,7 @@
 
 import os
 import re
+import reprlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,9 +25,19 @@ _LFS_POINTER = re.compile(rb"version \S+git-lfs")
 _LONGEST_CAUSE = 200
 
 
+def as_path(value: object) -> Path:
+    if not isinstance(value, str | os.PathLike):
+        raise Error(f"a file or folder is named by a str or a Path, not {reprlib.repr(value)}")
+    return Path(value)
+
+
 def find_model(path: StrPath) -> Path:
     """The ONNX file that `path` is, or that the folder `path` holds."""
-    path = Path(path)
+    with blamed_on(path := as_path(path), "cannot be opened"):
+        return _model_at(path)
+
+
+def _model_at(path: Path) -> Path:
     if not path.exists():
         raise Error(f"{path}: no such file or folder")
     if not path.is_dir():
@@ -38,7 +49,7 @@ def find_model(path: StrPath) -> Path:
     found = sorted(path.glob("*.onnx"))
     found = [file for file in found if file.name != HEAD_FILE] or found
     if not found and (path / _HUB_FOLDER).is_dir():
-        return find_model(path / _HUB_FOLDER)
+        return _model_at(path / _HUB_FOLDER)
     if len(found) != 1:
         names = ", ".join(file.name for file in found)
         raise Error(f"{path}: " + (f"name one of {names}" if found else "holds no .onnx file"))

@@ -44,7 +44,9 @@ def rewrite(
     model = files.load(source)
     positions = position_limits.position_limit(companions_folder(source), _vocabulary(model))
     files.open_external_data(source, model)
-    output = _output(source, Path(src).is_dir(), os.fspath(dst), files.source_files(source, model))
+    inputs = files.source_files(source, model)
+    with files.blamed_on(files.as_path(dst), "cannot be written"):
+        output = _output(source, Path(src).is_dir(), os.fspath(dst), inputs)
     with files.blamed_on(source, "cannot be rewritten; it is damaged, or this is a bug in kvfuse"):
         report = conversion.apply(model, positions)
         model.metadata_props[RECORDED_KEY] = "1"

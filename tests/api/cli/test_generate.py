@@ -104,6 +104,21 @@ def test_it_stops_at_an_end_token(generate, copy):
     assert "stopped by" not in err
 
 
+@pytest.mark.parametrize("closer", ["{{ eos_token }}", "spelled out", None])
+def test_a_turn_ends_at_the_token_with_which_the_template_closes_it(generate, copy, closer):
+    """The generation config names only another one, as that of a base model does."""
+    end = answer("Hi")[1][5]
+    name = tokenizers.Tokenizer.from_file(str(copy / "tokenizer.json")).id_to_token(end)
+    (copy / "special_tokens_map.json").unlink()
+    (copy / "tokenizer_config.json").write_text(json.dumps({"eos_token": name}))
+    closer = name if closer == "spelled out" else closer or ""
+    template = "{% for m in messages %}{{ m.content }}{% if loop.index == 2 %}CLOSER{% endif %}"
+    (copy / "chat_template.jinja").write_text(template.replace("CLOSER", closer) + "{% endfor %}")
+    stopped = "stopped by --max-tokens"
+    assert (stopped in generate(copy).err) == (not closer)
+    assert stopped in generate(copy, "--raw").err
+
+
 def test_a_model_with_no_chat_template(generate, copy):
     for name in ("tokenizer_config.json", "chat_template.jinja"):
         (copy / name).unlink(missing_ok=True)

@@ -1,6 +1,7 @@
 """Prompts to tokens and tokens to text, from files as people save them."""
 
 import json
+import random
 import shutil
 
 import pytest
@@ -143,7 +144,7 @@ def _numbered(pieces):
 
 
 @pytest.mark.parametrize("make", [byte_level, sentencepiece])
-@pytest.mark.parametrize("prompt", ["a", "日本語"])
+@pytest.mark.parametrize("prompt", ["a", "日本語", "a\N{REPLACEMENT CHARACTER}"])
 @pytest.mark.parametrize("answer", [" a  b", "日本 🙂é cafe", "a\N{REPLACEMENT CHARACTER}b"])
 def test_streamed_text_is_whole(tmp_path, make, prompt, answer):
     make().save(str(tmp_path / "tokenizer.json"))
@@ -151,3 +152,20 @@ def test_streamed_text_is_whole(tmp_path, make, prompt, answer):
     pieces = list(text.stream(text.encode(answer, chat=False), text.encode(prompt, chat=False)))
     assert "".join(pieces) == answer
     assert max(map(len, pieces)) <= 2
+
+
+@pytest.mark.parametrize("make", [byte_level, sentencepiece])
+def test_broken_bytes_spoil_only_themselves(tmp_path, make):
+    make().save(str(tmp_path / "tokenizer.json"))
+    text = Tokenizer(tmp_path)
+    first, (stray, *_), rest = (text.encode(part, chat=False) for part in ("日", "本", "a b"))
+    pieces = text.stream([*first, stray, *rest, stray], prompt=first)
+    assert "".join(pieces) == "日\N{REPLACEMENT CHARACTER}a b\N{REPLACEMENT CHARACTER}"
+
+
+def test_random_bytes_stream_as_they_decode(tmp_path):
+    (vocabulary := byte_level()).save(str(tmp_path / "tokenizer.json"))
+    text, draws = Tokenizer(tmp_path), random.Random(0)
+    for _ in range(200):
+        tokens = draws.choices(range(260), k=draws.randrange(12))  # some pad the vocabulary
+        assert "".join(text.stream(tokens, text.encode("é", False))) == vocabulary.decode(tokens)

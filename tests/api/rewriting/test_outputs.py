@@ -297,3 +297,21 @@ def test_from_python_a_name_without_the_suffix_is_a_folder(repository, refused):
     assert not Path("tokenizer.json").exists()
     Path("notes").write_text("mine")
     refused("is a file, not a folder", source, "notes")
+
+
+def test_an_export_in_a_folder_named_onnx_keeps_its_own_config(tmp_path, out):
+    source = shutil.copytree(export("dynamo23"), tmp_path / "onnx")
+    (source / "tokenizer.json").unlink()
+    (tmp_path / "config.json").write_text('{"max_position_embeddings": 3}')
+    kvfuse.rewrite(source, out)
+    assert (out / "config.json").read_bytes() == (source / "config.json").read_bytes()
+    assert kvfuse.KVCache(kvfuse.session(out, "cpu"), capacity=1).layout.positions == 512
+
+
+@pytest.mark.parametrize("path", [None, 3, b"model.onnx", "x" * 300])
+def test_what_is_no_path(first, refused, path):
+    problem = "too long" if isinstance(path, str) else "a str or a Path"
+    refused(problem, first, path)
+    refused(problem, path, first)
+    with pytest.raises(kvfuse.Error, match=problem):
+        kvfuse.session(path)

@@ -4,9 +4,10 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import tokenizers
+from tokenizers.decoders import DecodeStream
 
 from ...format.errors import Error
-from ..settings.configs import end_tokens, read_json, read_text
+from ..settings.configs import CONFIG, end_tokens, read_json, read_text
 from . import chat_template, special_tokens
 
 _CONTEXT_TOKENS = 8  # a token's spelling can depend on those before it
@@ -32,8 +33,12 @@ class Tokenizer:
         self._special_tokens = special_tokens.add(self._tokenizer, folder, config)
         self._tokenizer.encode_special_tokens = bool(config.get("split_special_tokens"))
         self._template = chat_template.find(folder)
-        end = self._tokenizer.token_to_id(self._special_tokens.get("eos_token", ""))
-        self.end_tokens = end_tokens(folder) or (set() if end is None else {end})
+        end = self._special_tokens.get("eos_token", "")
+        own = {self._tokenizer.token_to_id(end)} - {None}
+        self.end_tokens: set[int] = end_tokens(folder) or own
+        # Many a chat model has kept its base model's configs, which lack this token.
+        closes_turns = any(name in (self._template or "") for name in (end, "eos_token"))
+        self.turn_ends: set[int] = own if closes_turns else set()
 
     @property
     def has_chat_template(self) -> bool:
@@ -63,35 +68,32 @@ class Tokenizer:
 
     def stream(self, tokens: Iterable[int], prompt: list[int]) -> Iterator[str]:
         """The text of `tokens` as they come, never cut inside a character."""
-        shown = prompt[-_CONTEXT_TOKENS:]
-        waiting: list[int] = []
+        decode = self._tokenizer.decode
+        while decode(prompt).endswith(_UNFINISHED):  # or DecodeStream would give it out too
+            prompt = prompt[: len(prompt) // 2]
+        stream, held = DecodeStream(prompt, skip_special_tokens=True), []
         for token in tokens:
-            waiting.append(token)
-            text = self._continuation(shown, waiting)
-            if text and not text.endswith(_UNFINISHED):
+            held.append(token)
+            try:
+                text = stream.step(self._tokenizer, token)
+            except Exception:  # it raises the base class if a stray byte garbles earlier ones
+                text, stream = decode(held), DecodeStream([token], skip_special_tokens=True)
+            if text:
                 yield text
-                shown, waiting = waiting, []
-        if text := self._continuation(shown, waiting):
+                held = []
+        if text := decode(held):
             yield text
 
     def completes(self, strings: Collection[str], tokens: list[int]) -> bool:
         """Whether one of `strings` ends in the last of `tokens`. Special tokens are spelled out."""
         longest = max(len(string.encode(errors="replace")) for string in strings)
-        tail, text = self._whole(tokens[-longest - _CONTEXT_TOKENS :], False)
+        tail = tokens[-longest - _CONTEXT_TOKENS :]
+        while (text := self._tokenizer.decode(tail, False)).startswith(_UNFINISHED):
+            tail = tail[1:]  # the rest of a cut character would garble what follows
         # Without its last token, the text can end inside a character of up to four bytes.
         earlier = (self._tokenizer.decode(tail[:-cut], False) for cut in range(1, 5))
         old = next((len(start) for start in earlier if text.startswith(start)), 0)
         return any(string in text[max(old + 1 - len(string), 0) :] for string in strings)
-
-    def _continuation(self, shown: list[int], new: list[int]) -> str:
-        shown, before = self._whole(shown, True)
-        return str(self._tokenizer.decode(shown + new)[len(before) :])
-
-    def _whole(self, tokens: list[int], skips_special: bool) -> tuple[list[int], str]:
-        """`tokens` from the start of a character, lest what follows be garbled; and their text."""
-        while (text := self._tokenizer.decode(tokens, skips_special)).startswith(_UNFINISHED):
-            tokens = tokens[1:]
-        return tokens, text
 
     def _render(self, turns: list[str]) -> str:
         if self._config.get("sanitize_control_tokens"):
@@ -113,5 +115,7 @@ class Tokenizer:
 def companions_folder(model: Path) -> Path:
     """Where the configs of an ONNX file are. Hugging Face repositories keep it in onnx/."""
     folder = model.absolute().parent
-    is_nested = folder.name == "onnx" and not (folder / "tokenizer.json").exists()
-    return folder.parent if is_nested else model.parent
+    if folder.name != "onnx" or (folder / "tokenizer.json").exists():
+        return model.parent
+    is_own = (folder / CONFIG).exists() and not (folder.parent / "tokenizer.json").exists()
+    return model.parent if is_own else folder.parent
