@@ -10,13 +10,7 @@
 
 namespace kvfuse {
 
-constexpr int kSide = 16;
-
-#ifdef KVFUSE_NVIDIA
-constexpr int kRowLanes = 8;
-#else
-constexpr int kRowLanes = 16;
-#endif
+constexpr int kSide = 16, kRowLanes = kTuning.row_lanes;
 constexpr int kGroups = kWave / kRowLanes, kDepth = kSide / kGroups;
 constexpr int kHeldRows = kSide / kRowLanes;
 

@@ -73,20 +73,42 @@ union DecodeShared {
   using Tiles = typename Form::Tiles;
   using Query = Operand<typename Form::Element, kRows>;
   static constexpr int kColumns = Tiles::kValueTiles * kSide, kBatch = least(kRows, 8);
-  static constexpr bool kHoldsQueries = kHasFewRegisters && Tiles::kSteps * sizeof(Query) > 128;
+  static constexpr bool kHoldsQueries =
+      kHasFewRegisters && Tiles::kSteps * sizeof(Query) > kTuning.held_query_bytes;
 
   Query queries[kHoldsQueries ? Tiles::kSteps : 1][kWave];  // until the merge
   float records[kWaves][kBatch][kColumns + 8];  // each holds the sums, the maximum and the total
 };
 
+// The split that starts last merges them all. It waits only for blocks that already run.
+template <bool kMergesSplits>
+struct Arrival {
+  unsigned started_before = 0;
+
+  KVFUSE_DEVICE Arrival(const AttentionParams& p, int splits) {
+    if (kMergesSplits && threadIdx.x == kThreads - 1 && splits > 1)
+      started_before = atomicInc(p.starts + own_block().x, splits - 1);
+    if (!kMergesSplits && threadIdx.x == kThreads - 1 && own_block().y == 0)
+      store_coherent(p.unmerged.splits, splits);
+  }
+
+  // The block can read the answer after its next barrier.
+  KVFUSE_DEVICE void tell(bool& is_last, int splits) const {
+    if (kMergesSplits && threadIdx.x == kThreads - 1)
+      is_last = started_before == unsigned(splits - 1);
+  }
+};
+
 template <bool kMergesSplits, class Form, int kRows>
 KVFUSE_DEVICE void merge(const Job<Form, kRows>& job, const Queries<Form, kRows>& queries, int wave,
-                         int splits, const bool& last, float tensor_scale) {
+                         int splits, Arrival<kMergesSplits> arrival, float tensor_scale) {
   using Tiles = typename Form::Tiles;
   using Shared = DecodeShared<Form, kRows>;
   constexpr int kColumns = Shared::kColumns, kBatch = Shared::kBatch;
   constexpr int kWavesEach = parts_of(Form::kSlice / 2, kWave);  // row: a lane takes two channels
   auto& records = large_shared<Shared>().records;
+  __shared__ bool last;
+  arrival.tell(last, splits);
 
   for (int first_row = 0; first_row < kRows && first_row < job.rows(); first_row += kBatch) {
     if (first_row || Shared::kHoldsQueries) __syncthreads();

@@ -47,7 +47,8 @@ template <class Form>
 KVFUSE_DEVICE void prefill(const AttentionParams& p) {
   using Tiles = typename Form::Tiles;
   using Shared = SharedTile<typename Form::Element>;
-  constexpr int kFitting = (40 << 10) / ((Tiles::kSteps + Tiles::kValueTiles) * sizeof(Shared));
+  constexpr int kFitting =
+      kTuning.prefill_shared_bytes / ((Tiles::kSteps + Tiles::kValueTiles) * sizeof(Shared));
   constexpr int kCount = kFitting >= 4 ? 4 : kFitting >= 2 ? 2 : 1;
   constexpr int kStep = kCount * kSide, kEvery = kWaves / kCount;
   __shared__ Shared shared_keys[Tiles::kSteps][kCount], shared_values[kCount][Tiles::kValueTiles];

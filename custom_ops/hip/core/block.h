@@ -2,7 +2,8 @@
 // kernel of its own, or one of the pieces of work that the monokernel's blocks take in turn.
 #pragma once
 
-#include "hip/arch/vendor.h"
+#include "hip/arch/amd.h"
+#include "hip/arch/nvidia.h"
 #include "hip/core/params.h"
 
 namespace kvfuse {

@@ -64,14 +64,13 @@ KVFUSE_DEVICE void narrow(float x, Int8& to) {
   to.bits = static_cast<unsigned char>(__float_as_uint(clamped + 0x1.8p23f));
 }
 
-#ifndef KVFUSE_PAIR_ROUNDING
+// Where a chip has an instruction for it, its own function is chosen over this template.
 template <class T>
 KVFUSE_DEVICE unsigned to_pair(T, float first, float second) {
   T low, high;
   narrow(first, low), narrow(second, high);
   return low.bits | unsigned(high.bits) << 16;
 }
-#endif
 
 // The two codes as a pair of halves, exactly.
 KVFUSE_DEVICE unsigned to_halves(Int8, unsigned short codes) {
@@ -79,8 +78,8 @@ KVFUSE_DEVICE unsigned to_halves(Int8, unsigned short codes) {
   return multiply_add_halves(pick_bytes<0, 4, 1, 4>(codes ^ 0x8080, 0x64), 0x3c003c00, 0xe480e480);
 }
 
-#ifndef KVFUSE_FP8_UNPACKING
-// Not gfx942's own conversion, which reads another format.
+// A template, as `to_pair` is. Not gfx942's own conversion, which reads another format.
+template <int = 0>
 KVFUSE_DEVICE unsigned to_halves(Fp8, unsigned short codes) {
   const unsigned high = pick_bytes<4, 0, 4, 1>(codes, 0);
   const unsigned sizes = high >> 1 & 0x3f803f80;
@@ -89,7 +88,6 @@ KVFUSE_DEVICE unsigned to_halves(Fp8, unsigned short codes) {
   const unsigned divided_by_256 = (high & 0x80008000) | sizes | nans;
   return multiply_add_halves(divided_by_256, 0x5c005c00, 0x80008000);
 }
-#endif
 
 template <class T>
 KVFUSE_DEVICE float load(const void* array, Index index) {

@@ -3,11 +3,16 @@
 #pragma once
 
 #include "hip/arch/tile.h"
-#include "hip/core/norm.h"
-#include "hip/matmul/epilogue.h"
-#include "hip/matmul/weights.h"
+#include "hip/matmul/projection.h"
 
 namespace kvfuse {
+
+template <bool kLight, bool kLines, int kMostRows, int kSegments>
+struct BatchShape {
+  static constexpr bool kIsLight = kLight;  // see Tuning::is_light
+  static constexpr bool kInLines = kLines;  // a wave reads whole lines of memory
+  static constexpr int kRows = kMostRows, kInFlight = kSegments;
+};
 
 // The input rows, normalised and rounded, in the order in which the lanes read them. A lane's run
 // of weights and those of the other lanes of its row make a segment.
@@ -47,10 +52,14 @@ KVFUSE_DEVICE void arrange(const ProjectParams& p) {
 }
 
 // A wave's kInFlight segments of a tile: loaded, and multiplied a round later.
-template <class Weights, class Epilogue, bool kInLines, int kInFlight>
+template <class Form, class Shape>
 struct WeightStream {
+  using Weights = typename Form::Weights;
+  using Epilogue = typename Form::Epilogue;
   using Inputs = Arranged<Weights>;
   using Element = typename Weights::Element;
+  static constexpr bool kInLines = Shape::kInLines;
+  static constexpr int kInFlight = Shape::kInFlight;
   static constexpr int kPairs = kSide / 2, kTiles = parts_of(Epilogue::kPairs, kPairs);
   static constexpr int kRounds = parts_of(Inputs::kSegments, kWaves* kInFlight);
   static constexpr int kRuns = Weights::kChunks / Weights::kRunChunks;
@@ -109,10 +118,13 @@ struct WeightStream {
 };
 
 // One row is arranged by every block for itself; more come from `arrange`.
-template <class Weights, class Input, class Norm, class Epilogue, bool kInLines, int kRows,
-          int kInFlight>
+template <class Form, class Shape>
 KVFUSE_DEVICE void project_batch(const ProjectParams& p) {
-  using Stream = WeightStream<Weights, Epilogue, kInLines, kInFlight>;
+  using Weights = typename Form::Weights;
+  using Norm = typename Form::Norm;
+  using Epilogue = typename Form::Epilogue;
+  using Stream = WeightStream<Form, Shape>;
+  constexpr int kRows = Shape::kRows, kInFlight = Shape::kInFlight;
   constexpr int kWidth = kRows <= kRowLanes ? kRowLanes : kSide, kCount = parts_of(kRows, kWidth);
   constexpr int kPairs = Stream::kPairs;
   static_assert(kRows * kPairs <= kThreads, "each thread finishes at most one row of one pair");
@@ -130,7 +142,7 @@ KVFUSE_DEVICE void project_batch(const ProjectParams& p) {
   if (kRows == 1) Norm::template prefetch_constants<Weights::kIn>(p.in);
   prefetch_weights(p.prefetches.waiting);
   await_inputs();
-  if (!kIsLight<Weights>) prefetch_while_working(p.prefetches);
+  prefetch_while_working<Shape>(p.prefetches);
 
   const int rows = kRows == 1 ? 1 : p.rows, own_row = threadIdx.x / kPairs;
   const auto own_pair = [](int tile) { return tile * kPairs + int(threadIdx.x % kPairs); };
@@ -140,7 +152,7 @@ KVFUSE_DEVICE void project_batch(const ProjectParams& p) {
   Epilogue epilogue;
   if (finishes(own_block().x)) epilogue.prepare(p, own_row, own_pair(own_block().x));
   if constexpr (kRows == 1) {
-    Arranged<Weights>::template write_row<Input, Norm>(own_inputs, p.in, 1, 0);
+    Arranged<Weights>::template write_row<typename Form::Input, Norm>(own_inputs, p.in, 1, 0);
     __syncthreads();
   }
   const auto* inputs = kRows == 1 ? own_inputs : static_cast<const Packed<4>*>(p.arranged);

@@ -136,21 +136,6 @@ struct Quantised {
   }
 };
 
-// A projection of fewer weights takes no longer for reading them than for waiting on its input.
-template <class Weights>
-constexpr bool kIsLight = Index(Weights::kIn) * Weights::kOut < 1 << 22;
-
-// `zero` holds the prefetch back until it is known.
-KVFUSE_DEVICE void prefetch_weights(const Prefetch& range, unsigned zero = 0) {
-  if (!kKernelsOverlap || threadIdx.x || !range.bytes) return;
-  for (unsigned piece = own_block().x; piece < kPrefetchPieces; piece += grid_size().x)
-    prefetch_range(range.first + Index(piece) * range.stride + zero, range.bytes);
-}
-
-KVFUSE_DEVICE void prefetch_while_working(const Prefetches& prefetches) {
-  prefetch_weights(prefetches.working[0]), prefetch_weights(prefetches.working[1]);
-}
-
 // One thread a chunk. Serves the embedding, and unpacks quantised weights for the BLAS.
 template <class Weights, class Sink>
 KVFUSE_DEVICE void embed(const EmbedParams& p) {

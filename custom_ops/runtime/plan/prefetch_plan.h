@@ -1,11 +1,12 @@
 // Memory idles during attention, and as one projection hands over to the next. This plans which
-// later weights each projection brings into L2 meanwhile. The amounts were tuned on an H100.
+// later weights each projection brings into L2 meanwhile.
 #pragma once
 
 #include <deque>
 #include <utility>
 
 #include "hip/matmul/params.h"
+#include "runtime/device/tuning.h"
 #include "shared/tensor.h"
 
 namespace kvfuse::gpu {
@@ -38,25 +39,27 @@ class PrefetchPlan {
   void add_attention() { has_attended_ = true; }
 
   // The result is complete once all stages are added.
-  const Projection& add_projection(const Tensor& weights) {
+  const Projection& add_projection(const Tensor& weights, const Properties& gpu) {
+    const Tuning tuning = tuning_of(gpu);
     int64_t planned = 0;
     const auto take = [&](int64_t bytes) {
       return Range{&weights, std::exchange(planned, planned + bytes), bytes};
     };
     const size_t earlier = projections_.size();
-    if (earlier > 0 && weights.bytes() >= 8 * kMiB) {
+    if (earlier > 0 && !tuning.is_light(weights.bytes(), gpu.multiprocessors)) {
       Projection& previous = projections_.back();
-      if (previous.follows_attention && weights.bytes() >= 32 * kMiB) {
-        if (earlier > 1) projections_[earlier - 2].working[1] = take(4 * kMiB);
-        previous.waiting = take(8 * kMiB);
+      if (previous.follows_attention && tuning.is_prefetched_across_attention(weights.bytes())) {
+        if (earlier > 1)
+          projections_[earlier - 2].working[1] = take(tuning.pre_attention_prefetch_bytes);
+        previous.waiting = take(tuning.attention_prefetch_bytes);
       }
-      previous.working[0] = take(std::min(4 * kMiB, weights.bytes() / 8));
+      previous.working[0] = take(tuning.prefetch_at_hand_over(weights.bytes()));
     }
     return projections_.emplace_back(Projection{std::exchange(has_attended_, false), {}, {}});
   }
 
  private:
-  static constexpr int64_t kMiB = 1 << 20, kLineBytes = 128;
+  static constexpr int64_t kLineBytes = 128;
 
   static int of_piece(int64_t bytes) {
     return static_cast<int>(bytes / kPrefetchPieces / kLineBytes * kLineBytes);

@@ -7,14 +7,23 @@ using In = AppendInputs;
 Slots slots_of(const Operand& query, const Operand& cache, const Operand& spans,
                const Operand& pages, const Operand& offsets) {
   const int batch = static_cast<int>(spans.shape[0]);
-  if (!pages)
-    return {
-        {batch, query.shape[1], batch, cache.shape[2], 1}, spans.as<Span>(), nullptr, nullptr, {}};
-  const PagedSizes sizes = paged_sizes(query, cache, pages);
-  const int64_t slots = sizes.page_count * sizes.page_size;
-  require(slots > 0 && slots <= INT32_MAX, "a paged cache has ", slots, " slots, not 1 to ",
+  Slots slots{};
+  slots.spans = spans.as<Span>();
+  if (!pages) {
+    slots.sizes.batch = slots.sizes.page_count = batch;
+    slots.sizes.tokens = query.shape[1];
+    slots.sizes.page_size = cache.shape[2];
+    slots.sizes.pages_per_row = 1;
+    return slots;
+  }
+  slots.sizes = paged_sizes(query, cache, pages);
+  const int64_t count = slots.sizes.page_count * slots.sizes.page_size;
+  require(count > 0 && count <= INT32_MAX, "a paged cache has ", count, " slots, not 1 to ",
           INT32_MAX);
-  return {sizes, spans.as<Span>(), pages.as<int>(), offsets.as<int>(), Divisor(sizes.page_size)};
+  slots.pages = pages.as<int>();
+  slots.offsets = offsets.as<int>();
+  slots.page_size = Divisor(slots.sizes.page_size);
+  return slots;
 }
 
 CacheStore::CacheStore(Builder& builder, const Node& append)
@@ -61,20 +70,26 @@ CacheParams CacheStore::prepare(const Step& step) const {
         is_in_place && past->home == Operand::Home::kInput ? &input(In::kSpans) : nullptr;
     if (is_in_place) continue;
     require(!step.repeats, "several steps in one run need each past and its present in one buffer");
-    const GrowParams params{past->data, present->data, heads, past->shape[2] * slot_words,
-                            present->shape[2] * slot_words};
+    GrowParams params{};
+    params.past = past->data;
+    params.present = present->data;
+    params.heads = heads;
+    params.past_words = past->shape[2] * slot_words;
+    params.present_words = present->shape[2] * slot_words;
     step.launch(grow_, grid_for(heads * params.present_words), params);
   }
-  return {query_.data,
-          keys_.data,
-          values_.data,
-          slots_of(query_, keys_, input(In::kSpans), input(In::kPages), input(In::kOffsets)),
-          input(In::kCos).as<float>(),
-          input(In::kSin).as<float>(),
-          scale_of(input(In::kKeyScale)),
-          scale_of(input(In::kValueScale)),
-          input(In::kKeyOffset).as<float>(),
-          step.verdict};
+  CacheParams params{};
+  params.query = query_.data;
+  params.keys = keys_.data;
+  params.values = values_.data;
+  params.slots = slots_of(query_, keys_, input(In::kSpans), input(In::kPages), input(In::kOffsets));
+  params.cos = input(In::kCos).as<float>();
+  params.sin = input(In::kSin).as<float>();
+  params.key_scale = scale_of(input(In::kKeyScale));
+  params.value_scale = scale_of(input(In::kValueScale));
+  params.key_offset = input(In::kKeyOffset).as<float>();
+  params.verdict = step.verdict;
+  return params;
 }
 
 // ORT shows a full shared buffer only by refusing a longer present.
@@ -88,7 +103,7 @@ void CacheStore::explain_refusal(Device& device, const Operand& output) const {
 
 namespace {
 
-class Append : public Stage {
+class Append : public RepeatableStage {
  public:
   Append(Builder& builder, const Node& node)
       : store_(builder, node),
@@ -108,11 +123,18 @@ class Append : public Stage {
 
   void launch(const Step& step) const override {
     const Heads& heads = store_.settings.heads;
-    const int64_t rows = query_.shape.elements() / query_.shape.last();
-    step.launch(kernel_, grid_for(rows * (heads.query_width() + 2 * heads.kv_width()) / kChunk),
-                AppendParams{query_.data, key_.data, value_.data, query_norm_.data, key_norm_.data,
-                             store_.settings.q_epsilon, store_.settings.k_epsilon, rows,
-                             store_.prepare(step)});
+    AppendParams params{};
+    params.query = query_.data;
+    params.key = key_.data;
+    params.value = value_.data;
+    params.query_norm = query_norm_.data;
+    params.key_norm = key_norm_.data;
+    params.query_epsilon = store_.settings.q_epsilon;
+    params.key_epsilon = store_.settings.k_epsilon;
+    params.rows = query_.shape.elements() / query_.shape.last();
+    params.cache = store_.prepare(step);
+    const int64_t width = heads.query_width() + 2 * heads.kv_width();
+    step.launch(kernel_, grid_for(params.rows * width / kChunk), params);
   }
 
   void explain_refusal(Device& device, const Operand& output) const override {

@@ -8,12 +8,12 @@ namespace kvfuse::gpu {
 namespace {
 
 constexpr int64_t kMostSharedInputBytes = kMostLargeSharedBytes - (2 << 10);
-constexpr int64_t kMostUnpackedBytes = int64_t{64} << 20;
 
-class Project : public Stage {
+class Project : public RepeatableStage {
  public:
   Project(Builder& builder, const Fusion& fusion)
-      : weights_(builder, *fusion.producer),
+      : tuning_(tuning_of(builder.properties())),
+        weights_(builder, *fusion.producer),
         input_(builder, *fusion.producer, kProjectNormWeight, weights_.in_features),
         bias_(
             read_constant(builder, fusion.producer->input(kProjectBias), {weights_.out_features})),
@@ -21,8 +21,8 @@ class Project : public Stage {
         sum_type_(builder.value(fusion.producer->outputs[0]).tensor.type == weights_.type()
                       ? weights_.type()
                       : DType::kFloat),
-        prefetches_(
-            builder.prefetch_plan.add_projection(builder.shape_of(fusion.producer->input(1)))) {
+        prefetches_(builder.prefetch_plan.add_projection(
+            builder.shape_of(fusion.producer->input(1)), builder.properties())) {
     const std::string epilogue = make_sinks(builder, fusion);
     const DType type = weights_.type();
     if (type == DType::kFloat) {  // matrix units would round it
@@ -59,17 +59,7 @@ class Project : public Stage {
   }
 
   void launch(const Step& step) const override {
-    ProjectParams params{input_.params(),
-                         weights_.params(),
-                         bias_.data,
-                         static_cast<int>(rows()),
-                         step.scratch,
-                         nullptr,
-                         {},
-                         store_ ? store_->prepare(step) : CacheParams{},
-                         prefetches_.params(),
-                         input_.x.offer ? input_.x.offer->launched : Unmerged{}};
-    for (size_t part = 0; part < sinks_.size(); ++part) params.sinks[part] = sinks_[part].params();
+    ProjectParams params = prepare(step);
     if (rows() == 0) return;
     if (const FewRows* few = few_rows()) {
       if (few->arrange) step.launch(few->arrange, {rows()}, params);
@@ -106,19 +96,38 @@ class Project : public Stage {
     int64_t arranged_row_bytes = 0;
   };
 
+  ProjectParams prepare(const Step& step) const {
+    ProjectParams params{};
+    params.in = input_.params();
+    params.weights = weights_.params();
+    params.bias = bias_.data;
+    params.rows = static_cast<int>(rows());
+    params.arranged = step.scratch;
+    for (size_t part = 0; part < sinks_.size(); ++part) params.sinks[part] = sinks_[part].params();
+    if (store_) params.cache = store_->prepare(step);
+    params.prefetches = prefetches_.params();
+    if (input_.x.offer) params.unmerged = input_.x.offer->launched;
+    return params;
+  }
+
+  // The kernels' ProjectForm.
+  std::string form(const std::string& input, const std::string& epilogue) const {
+    return Builder::instance("ProjectForm", weights_.format(), input, input_.form(), epilogue);
+  }
+
   void add_rows_kernel(Builder& builder, const std::string& epilogue, int rows) {
-    RowsShape shape(weights_, rows, builder.properties());
+    RowsShape shape(weights_, rows, builder.properties(), tuning_.rows_bytes_in_flight);
     std::string input = Builder::spell(input_.x.type);
     if (UnmergedOffer* offer = input_.x.offer; offer && shape.is_small && !input_.is_normed()) {
-      const RowsShape merging(weights_, rows, builder.properties(), RowsShape::kMergingLoads);
+      const RowsShape merging(weights_, rows, builder.properties(),
+                              tuning_.merging_bytes_in_flight);
       if (merging.is_small) {
         offer->take(builder), shape = merging;
         input = Builder::instance("Splits", offer->heads, offer->size);
       }
     }
-    Kernel* kernel = builder.bulk_kernel("project_rows", "ProjectParams", weights_.format(), input,
-                                         input_.form(), epilogue, shape.is_small, rows, shape.pairs,
-                                         shape.split, shape.depth);
+    Kernel* kernel =
+        builder.bulk_kernel("project_rows", "ProjectParams", form(input, epilogue), shape.form());
     kernel->is_in_monokernel = rows == 1;
     kernel->resident = shape.resident;
     few_rows_.push_back({rows, {shape.blocks}, kernel});
@@ -126,17 +135,17 @@ class Project : public Stage {
 
   void add_batch_kernel(Builder& builder, const std::string& epilogue, int rows) {
     const BatchShape shape(weights_, rows, builder.properties());
-    if (rows == 1 && shape.arranged_row_bytes > kMostSharedInputBytes) return;
+    if (rows == 1 && shape.arranged_row_bytes() > kMostSharedInputBytes) return;
     Kernel* kernel =
-        builder.bulk_kernel("project_batch", "ProjectParams", weights_.format(), input_.x.type,
-                            input_.form(), epilogue, shape.in_lines, rows, shape.in_flight);
+        builder.bulk_kernel("project_batch", "ProjectParams",
+                            form(Builder::spell(input_.x.type), epilogue), shape.form());
     kernel->is_in_monokernel = rows == 1;
-    kernel->resident = BatchShape::kResidentBlocks;
-    FewRows& few = few_rows_.emplace_back(FewRows{rows, {shape.blocks}, kernel});
+    kernel->resident = shape.resident();
+    FewRows& few = few_rows_.emplace_back(FewRows{rows, {shape.blocks()}, kernel});
     if (rows == 1) return;
     few.arrange = builder.bulk_kernel("arrange", "ProjectParams", weights_.format(), input_.x.type,
                                       input_.form());
-    few.arranged_row_bytes = shape.arranged_row_bytes;
+    few.arranged_row_bytes = shape.arranged_row_bytes();
   }
 
   // Returns the kernels' epilogue.
@@ -176,7 +185,7 @@ class Project : public Stage {
   // The BLAS takes quantised weights a slab at a time, unpacked.
   int64_t unpacked_rows() const {
     const int64_t most =
-        std::max<int64_t>(kMostUnpackedBytes / row_bytes() / kTileSide, 1) * kTileSide;
+        std::max<int64_t>(tuning_.unpacked_bytes / row_bytes() / kTileSide, 1) * kTileSide;
     return unpack_ ? std::min<int64_t>(most, weights_.out_features) : 0;
   }
 
@@ -187,20 +196,37 @@ class Project : public Stage {
     return nullptr;
   }
 
+  void unpack(const Step& step, int first_row, int count, void* to) const {
+    EmbedParams params{};
+    params.weights = weights_.params();
+    params.first_row = first_row;
+    params.rows = count;
+    params.sink.output = to;
+    params.verdict = step.verdict;
+    step.launch(unpack_, grid_for(int64_t{count} * weights_.in_features / kChunk), params);
+  }
+
   void multiply(const Step& step, Blas& blas, const ProjectParams& params) const {
     const int out = weights_.out_features, slab = unpack_ ? static_cast<int>(unpacked_rows()) : out;
     void* unpacked = step.scratch + input_bytes() + sums_bytes();
     for (int first = 0; first < out; first += slab) {
       const int count = std::min(slab, out - first);
-      if (unpack_)
-        step.launch(unpack_, grid_for(int64_t{count} * weights_.in_features / kChunk),
-                    EmbedParams{{}, params.weights, first, count, {unpacked, {}}, step.verdict});
-      blas.multiply({weights_.type(), params.in.x, unpack_ ? unpacked : params.weights.data,
-                     params.rows, count, weights_.in_features, sum_type_,
-                     static_cast<char*>(params.sums) + first * size_of(sum_type_), out});
+      if (unpack_) unpack(step, first, count, unpacked);
+      Product product{};
+      product.type = weights_.type();
+      product.x = params.in.x;
+      product.weights = unpack_ ? unpacked : params.weights.data;
+      product.rows = params.rows;
+      product.columns = count;
+      product.depth = weights_.in_features;
+      product.result_type = sum_type_;
+      product.result = static_cast<char*>(params.sums) + first * size_of(sum_type_);
+      product.result_stride = out;
+      blas.multiply(product);
     }
   }
 
+  Tuning tuning_;
   Weights weights_;
   NormedInput input_;
   const Operand& bias_;

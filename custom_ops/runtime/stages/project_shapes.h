@@ -1,66 +1,115 @@
 // How the kernels for a few rows divide a projection among blocks, waves and registers.
 #pragma once
 
+#include "runtime/device/tuning.h"
 #include "runtime/stages/weights.h"
 
 namespace kvfuse::gpu {
 
-// Of project_rows, which explains the names.
-struct RowsShape {
-  static constexpr int kSmallResidentBlocks = 2;
-  static constexpr int kMergingLoads = 4;  // attention's splits take the other registers
-
-  // Memory is fastest with short blocks that have all of a few adjacent columns in flight at once.
-  RowsShape(const Weights& weights, int rows, const Properties& gpu, int most_loads = 8) {
+// Of project_rows; hip/matmul/team.h explains the names. Memory is fastest with short blocks that
+// have all of a few adjacent columns in flight at once.
+class RowsShape {
+ public:
+  RowsShape(const Weights& weights, int rows, const Properties& gpu, int bytes_in_flight)
+      : rows_(rows) {
+    const Tuning tuning = tuning_of(gpu);
     const int64_t chunks = weights.in_features / kChunk;
-    while (split * gpu.wave_size < std::min<int64_t>(chunks, kThreads)) split *= 2;
-    const int steps = static_cast<int>(ceil_div(chunks, split * gpu.wave_size));
-    const int loads = weights.bits == 32 ? 4 : most_loads;
-    pairs = std::min(loads / 2, gpu.wave_size / rows);
-    while (pairs > 2 && 2 * pairs * steps > loads) pairs /= 2;
-    depth = std::clamp(loads / (2 * pairs), 1, steps);
-    blocks = ceil_div(weights.out_features, 2 * pairs * kThreads / (split * gpu.wave_size));
-    is_small = rows == 1 && steps == 1 && blocks <= kSmallResidentBlocks * gpu.multiprocessors;
-    resident = rows > 1 ? 1 : is_small ? kSmallResidentBlocks : 4;
+    while (team_waves_ * gpu.wave_size < std::min<int64_t>(chunks, kThreads)) team_waves_ *= 2;
+    const int team_lanes = team_waves_ * gpu.wave_size;
+    const int steps = static_cast<int>(ceil_div(chunks, team_lanes));
+    const int load_bytes = kChunk * std::max(weights.bits, 16) / 8;  // codes come with a scale
+    const int loads = std::max(bytes_in_flight / load_bytes, kFewestLoads);
+    pairs_ = std::min(loads / 2, gpu.wave_size / rows);
+    while (2 * pairs_ > kFewestLoads && 2 * pairs_ * steps > loads) pairs_ /= 2;
+    depth_ = std::clamp(loads / (2 * pairs_), 1, steps);
+    is_light_ = tuning.is_light(weights.bytes(), gpu.multiprocessors);
+    blocks = ceil_div(weights.out_features, 2 * pairs_ * kThreads / team_lanes);
+    is_small = rows == 1 && steps == 1 && blocks <= tuning.small_blocks_each * gpu.multiprocessors;
+    if (rows == 1) resident = is_small ? tuning.small_blocks_each : tuning.streaming_blocks_each;
   }
 
-  bool is_small;  // all of its weights fit in registers, as floats
-  int resident;
-  int split = 1, pairs, depth;
+  // The kernels' RowsShape.
+  std::string form() const {
+    return Builder::instance("RowsShape", is_light_, is_small, rows_, pairs_, team_waves_, depth_);
+  }
+
+  bool is_small;
+  int resident = 1;
   int64_t blocks;
+
+ private:
+  static constexpr int kFewestLoads = 4;  // a chunk of each column of two pairs
+
+  bool is_light_;
+  int rows_, team_waves_ = 1, pairs_, depth_;
 };
 
 // Of project_batch.
-struct BatchShape {
-  static constexpr int kResidentBlocks = 2;
-
-  BatchShape(const Weights& weights, int rows, const Properties& gpu) {
-    constexpr int kTileColumns = 16;
-    const int lanes_of_row = gpu.wave_size / (gpu.vendor == Vendor::kNvidia ? 8 : kTileColumns);
+class BatchShape {
+ public:
+  BatchShape(const Weights& weights, int rows, const Properties& gpu)
+      : tuning_(tuning_of(gpu)),
+        is_quantised_(weights.is_quantised()),
+        is_light_(tuning_.is_light(weights.bytes(), gpu.multiprocessors)),
+        rows_(rows),
+        tiles_(ceil_div(weights.out_features, kSide)),
+        all_resident_(resident() * gpu.multiprocessors) {
+    const int lanes_of_row = gpu.wave_size / tuning_.row_lanes;
     const int64_t segment = int64_t{weights.run_chunks} * kChunk * lanes_of_row;
     const int64_t segments = ceil_div(weights.in_features, segment);
-    const int64_t steps = ceil_div(segments, kThreads / gpu.wave_size);
-    const int64_t tiles = ceil_div(weights.out_features, kTileColumns);
-    // A block takes several tiles if they are quantised, and so little work, or only a few.
-    const int64_t resident = kResidentBlocks * gpu.multiprocessors;
-    const bool stays = weights.is_quantised() || rows > 16 || tiles <= 4 * resident;
-    const int64_t most_blocks = stays ? resident : tiles;
-    // Registers allow the deeper stream only if they hold little else.
-    const bool is_deep = weights.is_quantised() ? rows == 1 && tiles <= resident : rows <= 16;
-    const int most_in_flight = !is_deep ? 4 : weights.is_quantised() ? 7 : 8;
-    in_flight = static_cast<int>(ceil_div(steps, ceil_div(steps, most_in_flight)));
-    // Rounds that are all full, and of whole lines, are faster than a deeper stream.
-    for (int even = 4; even <= most_in_flight && !weights.is_quantised(); even += 2) {
-      if (steps % even == 0) in_flight = even;
-    }
-    blocks = ceil_div(tiles, ceil_div(tiles, most_blocks));
-    in_lines = weights.is_quantised() || rows <= 16;  // more dense rows are 2% slower so
-    arranged_row_bytes = segments * segment * 2;
+    wave_segments_ = ceil_div(segments, kThreads / gpu.wave_size);
+    arranged_row_bytes_ = segments * segment * size_of(weights.type());
   }
 
-  bool in_lines;
-  int in_flight;
-  int64_t blocks, arranged_row_bytes;
+  // The kernels' BatchShape.
+  std::string form() const {
+    return Builder::instance("BatchShape", is_light_, reads_whole_lines(), rows_, in_flight());
+  }
+  int resident() const { return tuning_.batch_blocks_each; }
+  int64_t blocks() const {
+    return blocks_take_turns() ? even_share(tiles_, all_resident_) : tiles_;
+  }
+  int64_t arranged_row_bytes() const { return arranged_row_bytes_; }
+
+ private:
+  static constexpr int kSide = 16;  // in rows of the input, and in columns
+
+  // The size of each of the fewest equal shares, none above `most`.
+  static int64_t even_share(int64_t whole, int64_t most) {
+    return ceil_div(whole, ceil_div(whole, most));
+  }
+
+  bool has_one_tile_of_rows() const { return rows_ <= kSide; }
+
+  // With more dense rows, that is 2% slower.
+  bool reads_whole_lines() const { return is_quantised_ || has_one_tile_of_rows(); }
+
+  // A block takes several tiles, unless they are dense, of few rows, and many.
+  bool blocks_take_turns() const {
+    return is_quantised_ || !has_one_tile_of_rows() ||
+           tiles_ <= tuning_.batch_tiles_in_turn * all_resident_;
+  }
+
+  // Registers allow the deeper stream only if they hold little else.
+  int most_in_flight() const {
+    const bool has_room =
+        is_quantised_ ? rows_ == 1 && tiles_ <= all_resident_ : has_one_tile_of_rows();
+    if (!has_room) return tuning_.batch_segments;
+    return tuning_.deep_batch_segments - (is_quantised_ ? tuning_.segments_for_scales : 0);
+  }
+
+  // Dense rounds that are all full, and of whole lines, are faster than a deeper stream.
+  int in_flight() const {
+    for (int count = most_in_flight(); !is_quantised_ && count >= tuning_.batch_segments; --count) {
+      if (count % 2 == 0 && wave_segments_ % count == 0) return count;
+    }
+    return static_cast<int>(even_share(wave_segments_, most_in_flight()));
+  }
+
+  Tuning tuning_;
+  bool is_quantised_, is_light_;
+  int rows_;
+  int64_t tiles_, all_resident_, wave_segments_, arranged_row_bytes_;
 };
 
 }  // namespace kvfuse::gpu

@@ -5,7 +5,7 @@
 namespace kvfuse::gpu {
 namespace {
 
-class Embed : public Stage {
+class Embed : public RepeatableStage {
  public:
   Embed(Builder& builder, const Node& node, const Node* tail)
       : weights_(builder, node),
@@ -19,9 +19,15 @@ class Embed : public Stage {
   void infer() override { sink_.infer(ids_.shape.with(ids_.shape.rank(), weights_.in_features)); }
 
   void launch(const Step& step) const override {
-    step.launch(kernel_, grid_for(sink_.output().shape.elements() / kChunk),
-                EmbedParams{step.feed(ids_), weights_.params(), offset_, ids_.shape.elements(),
-                            sink_.params(), step.verdict, ids_.home == Operand::Home::kInput});
+    EmbedParams params{};
+    params.ids = step.feed(ids_);
+    params.weights = weights_.params();
+    params.first_row = offset_;
+    params.rows = ids_.shape.elements();
+    params.sink = sink_.params();
+    params.verdict = step.verdict;
+    params.ids_are_input = ids_.home == Operand::Home::kInput;
+    step.launch(kernel_, grid_for(sink_.output().shape.elements() / kChunk), params);
   }
 
  private:
@@ -32,7 +38,7 @@ class Embed : public Stage {
   const Kernel* kernel_;
 };
 
-class Norm : public Stage {
+class Norm : public RepeatableStage {
  public:
   Norm(Builder& builder, const Node& node, const Node* tail)
       : width_(static_cast<int>(builder.value(node.input(1)).tensor.shape.last())),
@@ -59,7 +65,7 @@ class Norm : public Stage {
   const Kernel* kernel_;
 };
 
-class Pointwise : public Stage {
+class Pointwise : public RepeatableStage {
  public:
   Pointwise(Builder& builder, const Node& node)
       : first_(builder.shape_of(node.input(0))),
@@ -69,8 +75,11 @@ class Pointwise : public Stage {
   void infer() override { sink_.infer(first_.shape); }
 
   void launch(const Step& step) const override {
-    step.launch(kernel_, grid_for(first_.shape.elements()),
-                PointwiseParams{sink_.params(), first_.shape.elements(), first_.shape.last()});
+    PointwiseParams params{};
+    params.sink = sink_.params();
+    params.elements = first_.shape.elements();
+    params.width = first_.shape.last();
+    step.launch(kernel_, grid_for(params.elements), params);
   }
 
  private:

@@ -53,6 +53,14 @@ Weights::Weights(Builder& builder, const Node& node)
                               text("ZeroPoints::", zeros));
 }
 
+WeightParams Weights::params() const {
+  WeightParams params{};
+  params.data = data_.data;
+  params.scales = scales_.data;
+  params.zero_points = zero_points_.data;
+  return params;
+}
+
 NormedInput::NormedInput(Builder& builder, const Node& node, int weight_index, int width)
     : x(builder.read(node.input(0))),
       weight_(read_constant(builder, node.input(weight_index), {width})),
@@ -65,6 +73,15 @@ NormedInput::NormedInput(Builder& builder, const Node& node, int weight_index, i
           "its norm is not supported");
   for (int index : {0, weight_index, weight_index + 1})
     expect_float(builder.value(node.input(index)));
+}
+
+NormInputs NormedInput::params() const {
+  NormInputs params{};
+  params.x = x.data;
+  params.weight = weight_.data;
+  params.bias = bias_.data;
+  params.epsilon = epsilon_;
+  return params;
 }
 
 void NormedInput::check() const {

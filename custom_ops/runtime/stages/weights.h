@@ -9,7 +9,8 @@ class Weights {
  public:
   Weights(Builder& builder, const Node& node);
 
-  WeightParams params() const { return {data_.data, scales_.data, zero_points_.data}; }
+  WeightParams params() const;
+  int64_t bytes() const { return data_.bytes(); }
   bool is_quantised() const { return bool(scales_); }
   DType type() const { return is_quantised() ? scales_.type : data_.type; }
   // The kernels' Dense or Quantised.
@@ -33,7 +34,7 @@ class NormedInput {
   std::string form() const {
     return Builder::instance("Norm", weight_.type, bias_.type, is_centred_);
   }
-  NormInputs params() const { return {x.data, weight_.data, bias_.data, epsilon_}; }
+  NormInputs params() const;
   bool is_normed() const { return bool(weight_); }
   void check() const;
   int64_t rows() const { return x.shape.elements() / width_; }

@@ -1,0 +1,107 @@
+// Pauses, thresholds and tile choices: a column for each family of chips. No result depends on
+// them beyond rounding. Hopper's were measured on an H100. The others repeat those, with zero for
+// what needs kernels to overlap. The host compiles this file too.
+#pragma once
+
+namespace kvfuse {
+
+enum class Family { kHopperAndLater, kOlderNvidia, kCdna, kRdna };
+
+class Tuning {
+  Family family_;
+
+  constexpr int of(int hopper, int older_nvidia, int cdna, int rdna) const {
+    const int columns[] = {hopper, older_nvidia, cdna, rdna};
+    return columns[static_cast<int>(family_)];
+  }
+
+ public:
+  static constexpr int kKiB = 1 << 10, kMiB = 1 << 20;
+
+  constexpr explicit Tuning(Family family) : family_(family) {}
+
+  // clang-format off
+  //                                    Hopper  NVIDIA  CDNA  RDNA
+  // Rows of an operand that a wave's lanes span. The matrix instructions fix it.
+  int row_lanes                    = of(     8,      8,   16,   16);
+
+  // Cycles for which a new block holds its loads back, so that the stage before gets its input.
+  int attention_pause              = of(  1500,      0,    0,    0);
+  int projection_pause             = of(  1000,      0,    0,    0);
+  int deep_projection_pause        = of(   400,      0,    0,    0);
+
+  // The weights that a multiprocessor reads in the time that it waits for its input anyway.
+  int light_bytes_each             = of(    56,      0,    0,    0) * kKiB;
+  // Later weights that a projection brings into L2: as it hands over to their reader, and then at
+  // most one part in so many; as it hands over to attention; and as it waits for attention.
+  int hand_over_prefetch_bytes     = of(     4,      0,    0,    0) * kMiB;
+  int hand_over_prefetch_parts     = of(     8,      8,    8,    8);
+  int pre_attention_prefetch_bytes = of(     4,      0,    0,    0) * kMiB;
+  int attention_prefetch_bytes     = of(     8,      0,    0,    0) * kMiB;
+
+  // project_rows: a lane's bytes in flight, and its bytes if attention's splits need registers too.
+  int rows_bytes_in_flight         = of(   128,    128,  128,  128);
+  int merging_bytes_in_flight      = of(    64,     64,   64,   64);
+  // Its blocks on a multiprocessor for one row: if they stream weights, and if they hold them all.
+  int streaming_blocks_each        = of(     4,      4,    4,    4);
+  int small_blocks_each            = of(     2,      2,    2,    2);
+
+  // project_batch: its blocks on a multiprocessor, and the most dense tiles that each may take.
+  int batch_blocks_each            = of(     2,      2,    2,    2);
+  int batch_tiles_in_turn          = of(     4,      4,    4,    4);
+  // A wave's segments in flight: usually, and if its registers hold little else.
+  int batch_segments               = of(     4,      4,    4,    4);
+  int deep_batch_segments          = of(     8,      8,    8,    8);
+  // The registers that the scales of a deep stream take, counted in segments.
+  int segments_for_scales          = of(     1,      1,    1,    1);
+  // Quantised weights that are unpacked for the BLAS at once.
+  int unpacked_bytes               = of(    64,     64,   64,   64) * kMiB;
+
+  // decode: the tokens a row that it takes even when it has more jobs than multiprocessors.
+  int decoded_tokens               = of(     8,      8,    8,    8);
+  // The longest key of which a wave prefetches a second tile.
+  int twice_prefetched_key_bytes   = of(   256,    256,    0,    0);
+  // A lane's queries, on a chip with few registers. More go to shared memory.
+  int held_query_bytes             = of(   128,    128,  128,  128);
+
+  // prefill: its tiles in shared memory, and the longest query of which two blocks fit together.
+  int prefill_shared_bytes         = of(    40,     40,   40,   40) * kKiB;
+  int paired_prefill_query_bytes   = of(   128,    128,  128,  128);
+
+  // The monokernel: its blocks on a multiprocessor, so that one loads while another waits, and the
+  // fewest multiprocessors on which it is worth a try.
+  int monokernel_blocks_each       = of(     2,      2,    2,    2);
+  int monokernel_multiprocessors   = of(    16,     16,   16,   16);
+  // The waves that the kernels of sparse attention count on a multiprocessor to hold.
+  int sparse_waves_each            = of(     8,      8,    8,    8);
+  // clang-format on
+
+  // Such a projection hides no prefetch behind its work, and gains nothing from one.
+  constexpr bool is_light(long long weight_bytes, int multiprocessors) const {
+    return weight_bytes < static_cast<long long>(light_bytes_each) * multiprocessors;
+  }
+
+  // Memory must stay busy while the reader finds weights in L2, so at most half of them are there.
+  constexpr bool is_prefetched_across_attention(long long weight_bytes) const {
+    return weight_bytes / 2 >=
+           pre_attention_prefetch_bytes + attention_prefetch_bytes + hand_over_prefetch_bytes;
+  }
+
+  constexpr long long prefetch_at_hand_over(long long weight_bytes) const {
+    const long long part = weight_bytes / hand_over_prefetch_parts;
+    return part < hand_over_prefetch_bytes ? part : hand_over_prefetch_bytes;
+  }
+
+  // A projection whose input takes most of a block's waves ends an MLP. It gets its place last, and
+  // has little time to spare.
+  constexpr int pause_of_projection(int busy_waves, int waves) const {
+    return busy_waves > waves / 2 ? deep_projection_pause : projection_pause;
+  }
+
+  // Then one's softmax overlaps the other's products. Float32 operands leave no room for that.
+  constexpr int prefill_blocks_each(int head_size, int operand_bytes) const {
+    return operand_bytes == 2 && head_size * operand_bytes <= paired_prefill_query_bytes ? 2 : 1;
+  }
+};
+
+}  // namespace kvfuse

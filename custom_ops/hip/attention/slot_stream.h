@@ -1,0 +1,158 @@
+// How a decode wave gets its keys and values: which slots are its own, and when each is loaded.
+//
+// While the kernel before still runs, a row's span may be the last step's, or anything. The stream
+// starts from that guess, which is nearly always right, and starts again if it was wrong.
+#pragma once
+
+#include "hip/attention/attention.h"
+
+namespace kvfuse {
+
+template <class Job>
+struct SpanGuess {
+  int row;
+  unsigned long long bits;
+
+  KVFUSE_DEVICE explicit SpanGuess(const AttentionParams& p)
+      : row(Job::likely_row(p, own_block().x)),
+        bits(load_guess(reinterpret_cast<const unsigned long long*>(p.slots.spans + row))) {}
+
+  KVFUSE_DEVICE Span span() const { return {int(bits), int(bits >> 32)}; }
+
+  // After `await_inputs`.
+  KVFUSE_DEVICE Span actual(const Job& job) const {
+    return kOverlaps || job.run.row != row ? job.p.slots.spans[job.run.row] : span();
+  }
+};
+
+// A block's slots. Splits are whole tiles, at least one for each wave, so a short context uses
+// few of the blocks. A span that is out of bounds has none.
+struct Split : SlotRange {
+  int count;
+
+  template <class Job>
+  KVFUSE_DEVICE Split(const Job& job, Span span) {
+    const bool is_valid = job.run.count && job.check(span).kind == FaultKind::kNone;
+    const SlotRange all = is_valid ? job.seen_by_any(span) : SlotRange{};
+    const int length = most(all.end - all.begin, 1);
+    const int each = most(parts_of(length, int(grid_size().y) * kSide) * kSide, kWaves * kSide);
+    count = is_valid ? parts_of(length, each) : 0;
+    begin = all.begin + int(own_block().y) * each, end = least(begin + each, all.end);
+  }
+};
+
+// A wave takes a tile of slots in each round, and loads the next as it uses this one up.
+template <class Form, int kRows>
+class SlotStream {
+  using Job = kvfuse::Job<Form, kRows>;
+  using Lookup = typename Job::Lookup;
+  using Keys = typename Form::Tiles::template Keys<>;
+  using Values = typename Form::Tiles::template Values<>;
+  static constexpr int kRound = kWaves * kSide;
+
+ public:
+  // It loads into `keys` and `values`.
+  KVFUSE_DEVICE SlotStream(const Job& job, int wave, Span guess, Keys& keys, Values& values)
+      : span(guess),
+        split(job, guess),
+        slot(split.begin + wave * kSide),
+        wave_(wave),
+        job_(job),
+        keys_(keys),
+        values_(values) {}
+
+  // A small model's attention gives way to the projection before it.
+  template <bool kGivesWay>
+  KVFUSE_DEVICE void start() {
+    constexpr int kPause = kTuning.attention_pause;
+    look_up_first_tiles();
+    if (kGivesWay) prefetch_first_tile(), give_way(kPause);
+  }
+
+  // If so, and the past is settled, the tile may be loaded before `await_inputs`.
+  KVFUSE_DEVICE bool is_first_tile_past() const {
+    return kOverlaps && !Form::kMasked && !Form::Where::kPaged &&
+           least(slot + kSide, split.end) <= span.start;
+  }
+
+  KVFUSE_DEVICE void load_first_tile() {
+    places_ = job_.places(first_);
+    if (has_tile())
+      keys_.load(job_.keys, places_), values_.load(job_.values, places_, job_.channels);
+  }
+
+  KVFUSE_DEVICE void prefetch_first_tile() const { prefetch_tile(first_); }
+  KVFUSE_DEVICE void prefetch_second_tile() const {
+    constexpr int kLongest = kTuning.twice_prefetched_key_bytes;
+    if (Form::kSize * Form::Tiles::kBytes <= kLongest) prefetch_tile(next_);
+  }
+
+  // After `await_inputs`, as the stage before may have written it.
+  KVFUSE_DEVICE void read_mask_again() {
+    if (Form::kMasked && kOverlaps) look_up_first_tiles();
+  }
+
+  KVFUSE_DEVICE bool guessed_wrong(Span actual) const {
+    return actual.start != span.start || actual.total != span.total;
+  }
+
+  KVFUSE_DEVICE void restart(Span actual) {
+    span = actual, split = Split(job_, span), slot = split.begin + wave_ * kSide;
+    look_up_first_tiles();
+    load_first_tile();
+  }
+
+  KVFUSE_DEVICE bool has_tile() const { return slot < split.end; }
+  KVFUSE_DEVICE bool has_next_tile() const { return slot + kRound < split.end; }
+  KVFUSE_DEVICE void advance() { slot += kRound; }
+
+  // Until `load_next_keys`.
+  KVFUSE_DEVICE void hide_unoccupied(Sums<kRows>& scores) const {
+#pragma unroll
+    for (int i = 0; Form::kMasked && i < kDepth; ++i) {
+      if (places_[column_of(lane_group(), i)] != kNowhere) continue;
+#pragma unroll
+      for (int j = 0; j < kRows / kRowLanes; ++j) scores.at[j][i] = minus_infinity();
+    }
+  }
+
+  KVFUSE_DEVICE void load_next_keys() {
+    places_ = job_.places(next_);
+    if (!has_next_tile()) return;
+    next_ = job_.look_up(slot + 2 * kRound, split.end), keys_.load(job_.keys, places_);
+  }
+
+  KVFUSE_DEVICE void load_next_values() {
+    if (has_next_tile()) values_.load(job_.values, places_, job_.channels);
+  }
+
+  Span span;
+  Split split;
+  int slot;  // the first of the tile
+
+ private:
+  KVFUSE_DEVICE void look_up_first_tiles() {
+    first_ = job_.look_up(slot, split.end), next_ = job_.look_up(slot + kRound, split.end);
+  }
+
+  // Into L2: half of the lanes its keys, and half its values.
+  KVFUSE_DEVICE void prefetch_tile(const Lookup& tile) const {
+    constexpr int kLine = 128 / sizeof(typename Form::Stored);
+    if (!kOverlaps || tile.first >= tile.end) return;
+    const bool is_key = own_lane() < kSide;
+    const auto* start = (is_key ? job_.keys : job_.values) +
+                        Index(job_.own_place(tile)) * (Form::Where::kStride * Form::kSize);
+#pragma unroll
+    for (int channel = 0; channel < Form::kSize; channel += kLine)
+      if (is_key || channel < job_.channels) prefetch(start + channel);
+  }
+
+  const int wave_;
+  const Job& job_;
+  Keys& keys_;
+  Values& values_;
+  Lookup first_, next_;
+  decltype(job_.places(first_)) places_;
+};
+
+}  // namespace kvfuse

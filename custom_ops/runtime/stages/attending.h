@@ -1,0 +1,104 @@
+// What the stages of Attention and SlotAttention share: the decode kernel's form, grid and
+// argument.
+#pragma once
+
+#include "hip/attention/params.h"
+#include "runtime/device/tuning.h"
+#include "runtime/stages/cache_store.h"
+
+namespace kvfuse::gpu {
+
+// Tensors are in the order of Attention's inputs.
+class Attending : public RepeatableStage {
+ public:
+  int64_t zero_bytes() const override {
+    return starts_bytes() + most_split_blocks() * kTileRows * (kWidestSlice / 2 + 2) * 8;
+  }
+
+ protected:
+  using In = AttentionInputs;
+  static constexpr int kTileRows = 16;
+
+  struct Variant {
+    Kernel* kernel;
+    int rows;
+  };
+
+  Attending(Builder& builder, const Node& node, const AttentionSettings& settings)
+      : settings_(settings),
+        tuning_(tuning_of(builder.properties())),
+        output_(builder.write_activation(node.outputs[0])),
+        multiprocessors_(builder.properties().multiprocessors),
+        waves_(kThreads / builder.properties().wave_size) {
+    builder.prefetch_plan.add_attention();
+  }
+
+  std::string form(DType query, DType cache, DType bias, DType sinks, bool paged, bool masked,
+                   bool shifted) const {
+    const Heads& heads = settings_.heads;
+    return Builder::instance("AttentionForm", query, cache, output_.type, bias, sinks,
+                             heads.queries, heads.kv, heads.size, paged, masked,
+                             settings_.softcap > 0, shifted);
+  }
+
+  // The rows of the smallest tile that holds a token's group of heads.
+  int narrowest_tile() const {
+    return settings_.heads.group() <= tuning_.row_lanes ? tuning_.row_lanes : kTileRows;
+  }
+
+  int64_t jobs(const Slots& slots, const Variant& variant) const {
+    const Heads& heads = settings_.heads;
+    const QueryTile tile(heads.group(), variant.rows);
+    const int64_t batch = slots.sizes.batch, tokens = slots.sizes.tokens;
+    const int64_t runs = slots.pages ? (tokens + batch * (tile.tokens - 1)) / tile.tokens
+                                     : batch * ceil_div(tokens, tile.tokens);
+    return tokens ? runs * heads.kv * tile.head_tiles * ceil_div(heads.size, kWidestSlice) : 0;
+  }
+
+  // A split has a tile of slots for each wave, so a small cache has work for few.
+  Grid split(int64_t jobs, const Slots& slots) const {
+    int64_t splits = multiprocessors_ / std::max<int64_t>(jobs, 1);
+    if (!slots.pages)
+      splits = std::min(splits, ceil_div(slots.sizes.page_size, kTileRows * waves_));
+    return {jobs, std::max<int64_t>(splits, 1)};
+  }
+
+  AttentionParams params(const Step& step, const std::vector<Tensor>& in, const Slots& slots,
+                         Feed bias) const {
+    const Shape& shape = in[In::kBias].shape;
+    AttentionParams params{};
+    params.query = in[In::kQuery].data;
+    params.keys = in[In::kKeys].data;
+    params.values = in[In::kValues].data;
+    params.slots = slots;
+    params.occupied = in[In::kOccupied].as<bool>();
+    params.key_scale = scale_of(in[In::kKeyScale]);
+    params.value_scale = scale_of(in[In::kValueScale]);
+    params.key_offset = in[In::kKeyOffset].as<float>();
+    params.bias = bias;
+    params.bias_row_stride = shape[0] == 1 ? 0 : shape[1] * shape[2];
+    params.bias_head_stride = shape[1] == 1 ? 0 : shape[2];
+    params.sinks = in[In::kSinks].data;
+    params.scale = settings_.scale;
+    params.softcap = settings_.softcap;
+    params.window = settings_.window;
+    params.causal = settings_.causal;
+    params.starts = reinterpret_cast<unsigned*>(step.zeros);
+    params.boxes = reinterpret_cast<unsigned long long*>(step.zeros + starts_bytes());
+    params.output = output_.data;
+    params.verdict = step.verdict;
+    return params;
+  }
+
+  AttentionSettings settings_;
+  Tuning tuning_;
+  std::vector<const Operand*> inputs_;  // in the node's order
+  Operand& output_;
+  int multiprocessors_, waves_;
+
+ private:
+  int64_t most_split_blocks() const { return multiprocessors_; }
+  int64_t starts_bytes() const { return aligned(most_split_blocks() * sizeof(unsigned)); }
+};
+
+}  // namespace kvfuse::gpu
