@@ -6,18 +6,30 @@ import itertools
 import numpy as np
 import onnx_ir as ir
 
-import kvfuse
 from benchmarks import attention_cases, attention_chain, sparse_cases
 from fixtures.op_graphs import OpGraph
 from fixtures.seeded import SHAPES, write_llama
-from kvfuse.format import ops
+from kvfuse.format import files, ops
+from kvfuse.graph_passes.convert.fp8_cache import Fit
+from kvfuse.graph_passes.pipeline import convert_model, rewrite_model
+from tests.support.ops.attention_models import AttentionModel
+from tests.support.ops.layers import Layer
+from tests.support.ops.paged import PagedModel
 
 _VOCABULARY = 1 << 14
 _SHAPES = ("smollm2-135m", "llama-3.2-1b", "llama-3.1-8b")
-_OTHER_FORMS = ({"dtype": "bf16"}, {"bits": 4, "kv_cache": "fp8"})
+_OTHER_FORMS = ({"dtype": "bf16"}, {"bits": 4, "has_fp8_cache": True})
+_HEADS_OF_8B = {"heads": 32, "kv_heads": 8, "size": 128}
+_MASKED = AttentionModel([Layer(**_HEADS_OF_8B)], lengths="width")
+_PAGED = PagedModel(
+    [
+        Layer(**_HEADS_OF_8B, packed=True, rotary=128),
+        Layer(**_HEADS_OF_8B, packed=True, rotary=128, cache="fp8", scales="tensor"),
+    ]
+)
 
 
-def of_benchmarks(folder, in_other_forms):
+def of_benchmarks(folder):
     paths = (folder / str(number) / "model.onnx" for number in itertools.count())
 
     def new_path():
@@ -26,8 +38,7 @@ def of_benchmarks(folder, in_other_forms):
         return path
 
     llamas = [*((shape, {}) for shape in _SHAPES), (_SHAPES[-1], {"bits": 4})]
-    if in_other_forms:
-        llamas += itertools.product(_SHAPES, _OTHER_FORMS)
+    llamas += itertools.product(_SHAPES, _OTHER_FORMS)
     sizes = sparse_cases.Sizes(vocabulary=1024, contexts=(1 << 14,) * 3)
     sparse = {case.name: case for case in sparse_cases.cases(sizes)}
     heads = {case._replace(batch=1, context=0) for case in attention_cases.DECODE}
@@ -38,14 +49,23 @@ def of_benchmarks(folder, in_other_forms):
         *(_chain(new_path(), *form) for form in chains),
         _draft_head(new_path()),
         _int4_product(new_path()),
+        _MASKED.rewritten,
+        _PAGED.rewritten,
     ]
 
 
-def _llama(path, shape, dtype="fp16", bits=0, kv_cache=None):
+def _llama(path, shape, dtype="fp16", bits=0, has_fp8_cache=False):
     """Two layers, as the last has kernels of its own."""
     shape = dataclasses.replace(SHAPES[shape], layers=2, vocabulary=_VOCABULARY, positions=256)
     original = write_llama(path.parent / "original", shape, dtype, bits=bits)
-    kvfuse.rewrite(original, path, kv_cache=kv_cache)
+    model = files.load(original)
+    files.open_external_data(original, model)
+    report = rewrite_model(model)
+    if has_fp8_cache:  # no kernel depends on the scales, and fitting them is slow
+        ones = np.ones((shape.kv_heads, shape.head_size), np.float32)
+        appends = filter(ops.APPEND.matches, model.graph)
+        convert_model(model, report, None, dict.fromkeys(appends, Fit(ones, ones, ones)))
+    files.save(model, path)
     original.with_suffix(".onnx.data").unlink()
     return path
 

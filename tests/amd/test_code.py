@@ -1,7 +1,7 @@
 """The machine code for each AMD chip is what the kernels mean.
 
-It takes the kernels that the tests have launched from the simulator, so `make test-amd` runs it
-after them. `--exhaustive` adds those that were planned but not launched, and more forms of Llama.
+It takes the kernels that the tests have planned from the simulator's cache, so `make test-amd`
+runs it after them.
 """
 
 import itertools
@@ -30,22 +30,18 @@ KERNELS_A_COMPILE = 100
 
 
 @pytest.fixture(scope="module")
-def benchmarked(pytestconfig, exhaustive):
+def benchmarked(pytestconfig):
     if not pytestconfig.getoption("--amd"):
         pytest.skip("it takes minutes, and follows the other tests: make test-amd")
     with tempfile.TemporaryDirectory() as folder:
-        paths = models.of_benchmarks(Path(folder), exhaustive)
+        paths = models.of_benchmarks(Path(folder))
         return planned_kernels(paths, Path(folder, "cache"))
 
 
 @pytest.fixture(scope="module")
-def simulated(benchmarked, exhaustive):
+def simulated(benchmarked):
     """Their headers tell the wave size, and those of older builds are left out."""
     kernels = kernels_in(rocm_path() / "cache")
-    if not exhaustive:
-        launches = Path(os.environ["SIMULATOR_LAUNCHES"]).read_text()
-        bodies = set(re.findall(r"p\) \{ (.*) \}$", launches, re.M))
-        kernels = {k for k in kernels if k.body in bodies or k.function == "monokernel"}
     headers = {chip: {kernel.headers for kernel in benchmarked[chip]} for chip in CHIPS}
     return {chip: {k for k in kernels if k.headers in headers[chip]} for chip in CHIPS}
 

@@ -12,13 +12,14 @@ MODELS = [*DECODERS.values()]
 _AMDGPU, _CUDA = 224, 190  # ELF machines
 
 
-@pytest.mark.parametrize(("architecture", "machine"), [("gfx1100", _AMDGPU), ("sm_90", _CUDA)])
+@pytest.mark.parametrize(
+    ("architecture", "machine"), [("gfx942", _AMDGPU), ("gfx1100", _AMDGPU), ("sm_90", _CUDA)]
+)
 def test_the_kernels_compile(architecture, machine, tmp_path, pytestconfig):
     if pytestconfig.getoption("--gpu"):
         pytest.skip("with --gpu, every other test uses the real compiler")
-    models = MODELS[:1] if machine == _AMDGPU else MODELS  # tests/amd has the others
-    binaries = compile_kernels([model.rewritten for model in models], architecture, tmp_path)
-    assert len(binaries) == len(models) + 1
+    binaries = compile_kernels([model.rewritten for model in MODELS], architecture, tmp_path)
+    assert len(binaries) == len(MODELS) + 1
     for binary in binaries:
         code = binary.read_bytes()
         assert struct.unpack_from("<4s14xH", code) == (b"\x7fELF", machine)
