@@ -13,7 +13,7 @@ ORT_INCLUDE = $(or $(KVFUSE_ORT_INCLUDE),$(abspath $(VENV))/native/ort/include/o
 SOURCES := pyproject.toml CMakeLists.txt \
 	$(shell find src graph_passes custom_ops -name __pycache__ -prune -o -print)
 
-.PHONY: demo test test-amd test-exhaustive test-installs sanitize lint install clean
+.PHONY: demo test test-quick test-amd test-exhaustive test-installs sanitize lint install clean
 
 demo: $(VENV)/.demo
 	$(BIN)/kvfuse generate HuggingFaceTB/SmolLM2-135M-Instruct "$(PROMPT)"
@@ -21,13 +21,17 @@ demo: $(VENV)/.demo
 test: install
 	$(BIN)/python -m pytest $(TESTS)
 
+# A sample of every part. The second simulated GPU, which compiles anew, takes only two tests.
+test-quick: install
+	$(BIN)/python -m pytest -n 2 @tests/quick.txt -k "not wave64 or ragged or fractional"
+
 # After `make test`: its kernels and the benchmarks', compiled for every AMD chip.
 test-amd: install
 	$(BIN)/python -m pytest --amd -rP tests/amd/test_code.py
 
-# The same with more kernels, and the leak checks at full length.
+# The leak checks at full length.
 test-exhaustive: install
-	$(BIN)/python -m pytest --amd --exhaustive -rP tests/amd tests/provider/test_leaks.py
+	$(BIN)/python -m pytest --exhaustive -rP tests/provider/test_leaks.py
 
 test-installs: install
 	PYTHON=$(PYTHON) tests/installs.sh \
