@@ -21,6 +21,9 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "simulator: needs the simulator, so skips with --gpu")
+    if config.getoption("numprocesses", None):
+        # The workers fill the cores, and a pool's idle threads spin. Tests of threads ask for them.
+        os.environ.update(ORT_INTRA_OP_NUM_THREADS="1", OMP_NUM_THREADS="1")
     if folder := config.getoption("--libraries"):
         kvfuse.__path__.insert(0, str(Path(folder).resolve(strict=True)))
     if config.getoption("--gpu"):
