@@ -64,6 +64,8 @@ def _companions(checkpoint: Path, model: Any) -> dict[str, bytes]:
         if any((checkpoint / name).exists() for name in companions.VOCABULARIES):
             transformers.AutoTokenizer.from_pretrained(checkpoint).save_pretrained(scratch)
         saved = {name: file.read_bytes() for name, file in files_under(Path(scratch)).items()}
+    if (file := checkpoint / "chat_template.json").exists():  # a processor's, not the tokenizer's
+        saved[file.name] = file.read_bytes()
     # The model's own copy of the config has lost the checkpoint's dtype.
     config = transformers.AutoConfig.from_pretrained(checkpoint).to_json_string().encode()
     if (file := checkpoint / GENERATION_CONFIG).exists():

@@ -20,6 +20,7 @@ from fixtures.exports import checkpoint, export
 from kvfuse import export as exporter
 from kvfuse import store
 from kvfuse.cli.options import Dtype, source_of
+from kvfuse.engine.text import chat_template
 from kvfuse.session import devices
 from kvfuse.store import entries
 from tests.support.api.mock_hub import REPOSITORY, MockHub
@@ -357,6 +358,14 @@ def test_settings_in_config_json_outlast_the_export(exports_once, versions, tmp_
     exported = exporter.export_dynamo(folder, tmp_path / "out")
     saved = transformers.GenerationConfig.from_pretrained(exported).to_dict()
     assert settings.items() <= saved.items()
+
+
+def test_a_processors_template_outlasts_the_export(exports_once, versions, tmp_path):
+    folder = shutil.copytree(versions[1].folder, tmp_path / "in")
+    config = folder / "tokenizer_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"chat_template": None}))
+    (folder / "chat_template.json").write_text('{"chat_template": "Mine"}')
+    assert chat_template.find(exporter.export_dynamo(folder, tmp_path / "out")) == "Mine"
 
 
 def test_an_export_replaces_only_its_own_files(exports_once, versions, tmp_path):
