@@ -94,6 +94,8 @@ class Output:
         present |= companions.found_in(folder).keys()
         before = Record.of(folder)
         unrecorded = self._unrecorded(before, present)
+        if name in present and _is_placeholder(self._path):
+            unrecorded.add(name)
 
         def is_own(each: str) -> bool:
             is_linked = (folder / each).resolve() != folder.resolve() / each
@@ -226,6 +228,11 @@ def files_under(folder: Path) -> dict[str, Path]:
 
 def is_in(file: Path, folder: Path) -> bool:
     return folder.is_dir() and file.parent.samefile(folder)
+
+
+def _is_placeholder(file: Path) -> bool:
+    """An empty file that only reserves the output's name, as `mktemp` makes."""
+    return file.is_file() and not file.is_symlink() and not file.stat().st_size
 
 
 def _with_data(model: str) -> tuple[str, str]:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -315,3 +316,9 @@ def test_what_is_no_path(first, refused, path):
     refused(problem, path, first)
     with pytest.raises(kvfuse.Error, match=problem):
         kvfuse.session(path)
+
+
+def test_an_empty_file_may_reserve_the_outputs_name(second, out):
+    with tempfile.NamedTemporaryFile(suffix=".onnx", dir=out) as file:
+        kvfuse.rewrite(second / MERGED, file.name)
+        assert kvfuse.inspect(file.name).is_rewritten
