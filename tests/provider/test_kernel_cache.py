@@ -8,6 +8,7 @@ import sys
 import pytest
 
 import kvfuse
+from tests.simulator.building import ROOT, compile_cxx
 from tests.simulator.trace import tracing
 from tests.support.ops.attention_models import AttentionModel
 from tests.support.ops.layers import Layer
@@ -19,6 +20,24 @@ _OPEN_WHEN_TOLD = """
 import sys, kvfuse, onnxruntime
 input("ready\\n")
 kvfuse.session(sys.argv[1], "gpu:0")
+"""
+# The real cache around a compiler whose options are the program's arguments, and whose binary is
+# a process's id.
+_CACHE_WITH_OPTIONS = """
+#include <unistd.h>
+#include <iostream>
+#include "runtime/device/kernel_cache.cpp"
+using namespace kvfuse::gpu;
+using std::string;
+std::vector<string> given;
+Library::Library(Vendor, const std::vector<string>&) {}
+Compiler::Compiler(Vendor vendor) : vendor_(vendor), library_(vendor, {}) {}
+std::vector<string> Compiler::options(const string&) const { return given; }
+string Compiler::compile(const string&, const string&) const { return std::to_string(getpid()); }
+int main(int count, char** arguments) {
+  given.assign(arguments + 1, arguments + count);
+  std::cout << compile_cached(Compiler(Vendor::kAmd), "source", "gfx1100", nullptr);
+}
 """
 
 
@@ -104,6 +123,19 @@ def test_another_release_of_hiprtc_compiles_again(tmp_path):
         subprocess.run(command, input=b"\n", env=environment, check=True)
         counts.append(len(entries(tmp_path)))
     assert counts[1] == 2 * counts[0] > 0
+
+
+def test_other_compiler_options_compile_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("KVFUSE_CACHE", str(tmp_path))
+    source, program = tmp_path / "cache.cpp", tmp_path / "cache"
+    source.write_text(_CACHE_WITH_OPTIONS)
+    compile_cxx(f"-I{ROOT / 'custom_ops'}", source, "-o", program)
+    first, other, more, again = (
+        subprocess.check_output([program, *options.split()])
+        for options in ("-O3", "-O2", "-O3 -g", "-O3")
+    )
+    assert len({first, other, more}) == 3
+    assert again == first
 
 
 def test_a_cache_that_cannot_be_written_is_a_warning(tmp_path, capfd):

@@ -26,9 +26,9 @@ def library():
 class Trace(list):
     """(kind, detail) pairs, in order.
 
-    `launch`, `captured` and `replayed` name a kernel, or `gemm`. `host_to_device`,
-    `device_to_host`, `device_to_device`, `fill` and `allocate` give bytes. `graph_launch`,
-    `synchronise`, `free` and `compile` have no detail.
+    `launch`, `captured` and `replayed` name a kernel, `gemm`, or a queued `copy` or `fill`.
+    `host_to_device`, `device_to_host`, `device_to_device`, `fill` and `allocate` give bytes.
+    `graph_launch`, `synchronise`, `free` and `compile` have no detail.
     """
 
     def kinds(self):

@@ -41,9 +41,10 @@ struct FusedNode : OrtNodeComputeInfo {
     std::vector<Tensor> inputs(input_count);
     for (size_t index = 0; index < input_count; ++index)
       inputs[index] = on_device(get<const OrtValue*>(api->KernelContext_GetInput, context, index));
-    program.run(inputs, [&](size_t index, const Shape& shape) {
+    const auto allocate = [&](size_t index, const Shape& shape) {
       return on_device(output(context, index, shape)).data;
-    });
+    };
+    program.enqueue(stream_of(device), inputs, allocate).finish();
   }
 
   gpu::Device& device;

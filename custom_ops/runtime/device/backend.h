@@ -1,6 +1,7 @@
 // A vendor's runtime. HIP and the CUDA driver differ in their names and in a few calls.
 #pragma once
 
+#include <functional>
 #include <memory>
 
 #include "hip/core/params.h"
@@ -9,6 +10,9 @@
 namespace kvfuse::gpu {
 
 using Handle = void*;  // a stream, graph, module or function
+
+// Device memory, mapped host memory, a module or a graph.
+using Owned = std::unique_ptr<void, std::function<void(void*)>>;
 
 struct Properties {
   Vendor vendor;
@@ -20,6 +24,11 @@ struct Properties {
 
 struct Grid {
   int64_t x, y = 1;
+};
+
+struct BlockSize {
+  int threads = kThreads;
+  int shared_bytes = 0;  // beyond what the kernel declares
 };
 
 class Backend {
@@ -34,7 +43,9 @@ class Backend {
   // Throws if there is no device.
   virtual std::vector<Properties> devices() = 0;
   virtual void make_current(int ordinal) = 0;
-  virtual void launch(int ordinal, Handle kernel, Grid grid, Handle stream, void** arguments) = 0;
+  virtual void launch(int ordinal, Handle kernel, Grid grid, BlockSize block, Handle stream,
+                      void** arguments) = 0;
+  virtual void allow_shared_bytes(Handle /*kernel*/, int /*bytes*/) {}
 
   template <class Callee, class... Arguments>
   void call(const Callee& function, Arguments... arguments) const {
@@ -64,6 +75,14 @@ class Backend {
   const Function<void*, const void*, size_t> download{library_, second("MemcpyDtoH")};
   const Function<void*, const void*, size_t> copy{library_, second("MemcpyDtoD")};
   const Function<void*, unsigned char, size_t> fill{library_, second("MemsetD8")};
+  const Function<void*, const void*, size_t, Handle> queue_upload{library_,
+                                                                  second("MemcpyHtoDAsync")};
+  const Function<void*, const void*, size_t, Handle> queue_download{library_,
+                                                                    second("MemcpyDtoHAsync")};
+  const Function<void*, const void*, size_t, Handle> queue_copy{library_,
+                                                                second("MemcpyDtoDAsync")};
+  const Function<void*, unsigned char, size_t, Handle> queue_fill{library_,
+                                                                  either("MemsetD8Async")};
   const Function<Handle*, unsigned> create_stream{
       library_, is_amd_ ? "hipStreamCreateWithFlags" : "cuStreamCreate"};
   const Function<Handle> synchronise{library_, either("StreamSynchronize")};

@@ -8,6 +8,7 @@ namespace {
 
 enum Attribute { kWarpSize = 10, kMultiprocessors = 16, kMajor = 75, kMinor = 76 };
 constexpr int kFirstMajorWithOverlap = 9;
+constexpr int kSharedLimitAttribute = 8;  // CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 
 // CUlaunchAttribute, set to let a kernel start before the previous one has ended.
 struct OverlapAttribute {
@@ -65,16 +66,23 @@ class Cuda : public Backend {
     call(set_context_, gpu.context);
   }
 
-  void launch(int ordinal, Handle kernel, Grid grid, Handle stream, void** arguments) override {
+  void launch(int ordinal, Handle kernel, Grid grid, BlockSize block, Handle stream,
+              void** arguments) override {
     require(grid.x <= INT32_MAX, "the step is too large; send fewer tokens at once");
     OverlapAttribute overlap;
     const LaunchConfig config{{unsigned(grid.x), unsigned(grid.y), 1},
-                              {kThreads, 1, 1},
-                              0,
+                              {unsigned(block.threads), 1, 1},
+                              unsigned(block.shared_bytes),
                               stream,
                               &overlap,
                               gpus_[ordinal].overlaps};
     call(launch_, &config, kernel, arguments, nullptr);
+  }
+
+  // Without this, a block may have 48 KiB in all.
+  void allow_shared_bytes(Handle kernel, int bytes) override {
+    call(Function<Handle, int, int>(library_, "cuFuncSetAttribute"), kernel, kSharedLimitAttribute,
+         bytes);
   }
 
  private:

@@ -41,11 +41,12 @@ class Hip : public Backend {
 
   void make_current(int ordinal) override { call(set_device_, ordinal); }
 
-  void launch(int, Handle kernel, Grid grid, Handle stream, void** arguments) override {
-    require(grid.x * unsigned{kThreads} <= UINT32_MAX,
+  void launch(int, Handle kernel, Grid grid, BlockSize block, Handle stream,
+              void** arguments) override {
+    require(grid.x * block.threads <= UINT32_MAX,
             "the step is too large; send fewer tokens at once");
-    call(launch_, kernel, unsigned(grid.x), unsigned(grid.y), 1u, unsigned{kThreads}, 1u, 1u, 0u,
-         stream, arguments, nullptr);
+    call(launch_, kernel, unsigned(grid.x), unsigned(grid.y), 1u, unsigned(block.threads), 1u, 1u,
+         unsigned(block.shared_bytes), stream, arguments, nullptr);
   }
 
  private:

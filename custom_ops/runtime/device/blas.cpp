@@ -26,22 +26,23 @@ Library open_blas(Vendor vendor) {
 }
 
 Blas::Blas(Device& device)
-    : device_(device),
-      is_amd_(device.properties().vendor == Vendor::kAmd),
+    : is_amd_(device.properties().vendor == Vendor::kAmd),
       library_(open_blas(device.properties().vendor)),
       gemm_(library_, is_amd_ ? hip_gemm(library_) : "cublasGemmEx") {
   library_.call(is_amd_ ? "hipblasCreate" : "cublasCreate_v2", &handle_);
   if (!is_amd_) workspace_ = device.allocate(kWorkspaceBytes);
 }
 
+void Blas::send_to(const Stream& stream) {
+  if (stream_ == stream.handle()) return;
+  library_.call(is_amd_ ? "hipblasSetStream" : "cublasSetStream_v2", handle_, stream.handle());
+  // Without a workspace of ours, cuBLAS would allocate inside a captured step.
+  if (workspace_)
+    library_.call("cublasSetWorkspace_v2", handle_, workspace_.get(), kWorkspaceBytes);
+  stream_ = stream.handle();
+}
+
 void Blas::multiply(const Product& product) {
-  if (stream_ != device_.stream()) {
-    stream_ = device_.stream();
-    library_.call(is_amd_ ? "hipblasSetStream" : "cublasSetStream_v2", handle_, *stream_);
-    // Without a workspace of ours, cuBLAS would allocate inside a captured step.
-    if (workspace_)
-      library_.call("cublasSetWorkspace_v2", handle_, workspace_.get(), kWorkspaceBytes);
-  }
   const Enumerators& names = is_amd_ ? kHipblas : kCublas;
   const float one = 1, zero = 0;
   const int type = type_code(product.type);

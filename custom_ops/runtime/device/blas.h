@@ -1,6 +1,8 @@
 // hipBLAS or cuBLAS, for products with many rows.
 #pragma once
 
+#include <optional>
+
 #include "runtime/device/device.h"
 
 namespace kvfuse::gpu {
@@ -18,11 +20,13 @@ class Blas {
  public:
   explicit Blas(Device& device);
 
+  // Where the products from now on go.
+  void send_to(const Stream& stream);
+
   // x times the transposed weights, summed in float.
   void multiply(const Product& product);
 
  private:
-  Device& device_;
   const bool is_amd_;
   const Library library_;
   const Library::Function<Handle, int, int, int, int, int, const float*, const void*, int, int,

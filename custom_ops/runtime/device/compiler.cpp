@@ -1,7 +1,6 @@
 #include "runtime/device/compiler.h"
 
 #include <memory>
-#include <vector>
 
 namespace kvfuse::gpu {
 namespace {
@@ -23,12 +22,18 @@ Compiler::Compiler(Vendor vendor)
     library_.preload_sibling(text("libnvrtc-builtins.so.", major_, '.', minor_));
 }
 
+std::vector<std::string> Compiler::options(const std::string& architecture) const {
+  if (vendor_ == Vendor::kNvidia)
+    return {"--gpu-architecture=" + architecture, "-std=c++17", "-default-device"};
+  // Without the last, an array that a stage may leave unset keeps its registers all round the
+  // monokernel's loop.
+  return {"--offload-arch=" + architecture, "-std=c++17", "-O3", "-ftrivial-auto-var-init=zero"};
+}
+
 std::string Compiler::compile(const std::string& source, const std::string& architecture) const {
-  const bool is_amd = vendor_ == Vendor::kAmd;
-  const std::string target = (is_amd ? "--offload-arch=" : "--gpu-architecture=") + architecture;
-  std::vector options{target.c_str(), "-std=c++17", is_amd ? "-O3" : "-default-device"};
-  // Or an array that a stage may leave unset keeps its registers all round the monokernel's loop.
-  if (is_amd) options.push_back("-ftrivial-auto-var-init=zero");
+  const std::vector<std::string> words = options(architecture);
+  std::vector<const char*> arguments;
+  for (const std::string& word : words) arguments.push_back(word.c_str());
   const char* const* no_headers = nullptr;
   void* program = nullptr;
   library_.call(prefix_ + "CreateProgram", &program, source.c_str(), "kvfuse.hip", 0, no_headers,
@@ -44,10 +49,10 @@ std::string Compiler::compile(const std::string& source, const std::string& arch
     return bytes;
   };
   const Library::Function<void*, int, const char**> build(library_, prefix_ + "CompileProgram");
-  if (build(program, static_cast<int>(options.size()), options.data()) != 0)
+  if (build(program, static_cast<int>(arguments.size()), arguments.data()) != 0)
     throw Error(text(version(), " could not compile the kernels for ", architecture, ":\n",
                      fetch("GetProgramLog").c_str()));
-  return fetch(is_amd ? "GetCode" : "GetCUBIN");
+  return fetch(vendor_ == Vendor::kAmd ? "GetCode" : "GetCUBIN");
 }
 
 }  // namespace kvfuse::gpu

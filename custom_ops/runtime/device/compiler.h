@@ -1,6 +1,8 @@
 // hipRTC and NVRTC, which have the same interface.
 #pragma once
 
+#include <vector>
+
 #include "runtime/device/library.h"
 
 namespace kvfuse::gpu {
@@ -11,6 +13,7 @@ class Compiler {
 
   // Machine code for an architecture such as gfx942 or sm_90. It needs no GPU.
   std::string compile(const std::string& source, const std::string& architecture) const;
+  std::vector<std::string> options(const std::string& architecture) const;
 
   const Library& library() const { return library_; }
   std::string version() const { return text(prefix_, ' ', major_, '.', minor_); }

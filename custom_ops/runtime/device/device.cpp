@@ -98,23 +98,9 @@ Owned Device::allocate_mapped(size_t bytes) {
   return own(memory, backend_->free_host);
 }
 
-void Device::upload(void* to, const void* from, size_t bytes) {
-  if (bytes) backend_->call(backend_->upload, to, from, bytes);
-}
-
 void Device::download(void* to, const void* from, size_t bytes) {
-  if (bytes) backend_->call(backend_->download, to, from, bytes);
+  stream(kDefaultStream).download(to, from, bytes);
 }
-
-void Device::copy(void* to, const void* from, size_t bytes) {
-  if (bytes) backend_->call(backend_->copy, to, from, bytes);
-}
-
-void Device::clear(void* memory, size_t bytes) {
-  backend_->call(backend_->fill, memory, '\0', bytes);
-}
-
-void Device::synchronise() { backend_->call(backend_->synchronise, nullptr); }
 
 void* Device::acquire(size_t bytes) {
   if (bytes > kLargestPooledBlock) return allocate(bytes).release();
@@ -149,28 +135,23 @@ Owned Device::load_module(const std::string& binary) {
   return own(module, backend_->unload_module);
 }
 
-Handle Device::find_kernel(const Owned& module, const std::string& name) {
+Handle Device::find_kernel(const Owned& module, const std::string& name, int shared_bytes) {
   Handle kernel = nullptr;
   backend_->call(backend_->find_kernel, &kernel, module.get(), name.c_str());
+  if (shared_bytes) backend_->allow_shared_bytes(kernel, shared_bytes);
   return kernel;
 }
 
-void Device::launch(Handle kernel, Grid grid, void* argument) {
-  if (grid.x > 0) backend_->launch(properties_.ordinal, kernel, grid, stream(), &argument);
-}
-
-Owned Device::capture(const std::function<void()>& work) {
+Owned Device::capture(const std::function<void(const Stream&)>& work) {
   if (!capture_stream_)
     backend_->call(backend_->create_stream, &capture_stream_, kNonBlockingStream);
   backend_->call(backend_->begin_capture, capture_stream_, kRelaxedCapture);
   std::exception_ptr failure;
-  is_capturing_ = true;
   try {
-    work();
+    work(stream(capture_stream_));
   } catch (...) {
     failure = std::current_exception();  // the stream must leave capture in any case
   }
-  is_capturing_ = false;
   Handle graph = nullptr, instance = nullptr;
   backend_->call(backend_->end_capture, capture_stream_, &graph);
   const Owned recorded = own(graph, backend_->destroy_graph);
@@ -179,16 +160,14 @@ Owned Device::capture(const std::function<void()>& work) {
   return own(instance, backend_->destroy_instance);
 }
 
-void Device::replay(const Owned& graph) { backend_->call(backend_->replay, graph.get(), nullptr); }
-
-Blas* Device::blas() {
-  if (blas_ || !blas_problem_.empty()) return blas_.get();
+Blas* Device::blas(const Stream& stream) {
+  std::shared_ptr<Blas>& own = blas_[stream.handle()];
   try {
-    blas_ = std::make_shared<Blas>(*this);
+    if (!own && blas_problem_.empty()) own = std::make_shared<Blas>(*this);
   } catch (const Error& error) {
     blas_problem_ = error.what();
   }
-  return blas_.get();
+  return own.get();
 }
 
 }  // namespace kvfuse::gpu

@@ -1,21 +1,16 @@
-// One GPU. All work goes on the default stream, in order with other libraries' default streams.
+// One GPU: its memory, modules and graphs. Work goes on a Stream.
 #pragma once
 
-#include <functional>
 #include <map>
 #include <mutex>
-#include <optional>
 #include <unordered_map>
 
-#include "runtime/device/backend.h"
 #include "runtime/device/compiler.h"
+#include "runtime/device/stream.h"
 
 namespace kvfuse::gpu {
 
 class Blas;
-
-// Device memory, mapped host memory, a module or a graph.
-using Owned = std::unique_ptr<void, std::function<void(void*)>>;
 
 class Device {
  public:
@@ -24,33 +19,29 @@ class Device {
 
   const Properties& properties() const { return properties_; }
   const Compiler& compiler() const { return *compiler_; }
+  Stream stream(Handle handle) const { return {*backend_, properties_.ordinal, handle}; }
 
   // Makes the device current, and keeps other threads off it. Everything below needs this.
   std::unique_lock<std::mutex> enter();
 
   Owned allocate(size_t bytes);
   Owned allocate_mapped(size_t bytes);
-  void upload(void* to, const void* from, size_t bytes);
+  // Of memory that no stream is still writing.
   void download(void* to, const void* from, size_t bytes);
-  void copy(void* to, const void* from, size_t bytes);
-  void clear(void* memory, size_t bytes);
-  void synchronise();
 
   // For ORT's tensors. Small blocks are kept for reuse, as each step allocates its inputs anew.
   void* acquire(size_t bytes);
   void release(void* memory);
 
   Owned load_module(const std::string& binary);
-  Handle find_kernel(const Owned& module, const std::string& name);
-  void launch(Handle kernel, Grid grid, void* argument);
+  Handle find_kernel(const Owned& module, const std::string& name, int shared_bytes = 0);
 
-  // Records the launches that `work` makes, without running them.
-  Owned capture(const std::function<void()>& work);
-  void replay(const Owned& graph);
-  Handle stream() const { return is_capturing_ ? capture_stream_ : nullptr; }
+  // Records the launches that `work` makes on the stream that it is given, without running them.
+  Owned capture(const std::function<void(const Stream&)>& work);
 
-  // Null if the vendor's BLAS is not installed; `blas_problem` then says why.
-  Blas* blas();
+  // Each stream has its own, as a BLAS's calls share their scratch memory. Null if the vendor's is
+  // not installed; `blas_problem` then says why.
+  Blas* blas(const Stream& stream);
   const std::string& blas_problem() const { return blas_problem_; }
 
  private:
@@ -61,11 +52,10 @@ class Device {
   Properties properties_;
   std::mutex mutex_;
   Handle capture_stream_ = nullptr;
-  bool is_capturing_ = false;
   std::unordered_map<void*, size_t> lent_sizes_;
   std::multimap<size_t, void*> spare_;
   size_t spare_bytes_ = 0;
-  std::shared_ptr<Blas> blas_;
+  std::map<Handle, std::shared_ptr<Blas>> blas_;  // by stream
   std::string blas_problem_;
 };
 

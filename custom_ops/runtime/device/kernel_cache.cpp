@@ -48,7 +48,9 @@ std::string compile_cached(const Compiler& compiler, const std::string& source,
   // Releases of hipRTC report one version, but their files' names differ.
   std::error_code ignored;
   const fs::path library = fs::canonical(compiler.library().path(), ignored).filename();
-  const std::string key = text(compiler.version(), library, '\n', architecture, '\n', source);
+  std::string key = text(compiler.version(), library, '\n');
+  for (const std::string& option : compiler.options(architecture)) key += option + '\n';
+  key += source;
   const std::string stem = folder() / digest(key);
   // An entry is the binary, then a checksum of the key and the binary.
   const std::string entry = text(std::ifstream(stem + ".bin", std::ios::binary).rdbuf());

@@ -1,5 +1,6 @@
 #include "runtime/plan/builder.h"
 
+#include "runtime/device/tuning.h"
 #include "runtime/stages/stages.h"
 
 namespace kvfuse::gpu {
@@ -13,9 +14,15 @@ constexpr const char* kKernelSource =
 using Home = Operand::Home;
 
 std::string definition(const Kernel& kernel, const std::string& statement) {
-  return text("namespace kvfuse {\nextern \"C\" __global__ void __launch_bounds__(", kThreads, ", ",
-              kernel.resident, ") ", kernel.name, '(', kernel.parameter, " p) { ", statement,
+  return text("namespace kvfuse {\nextern \"C\" __global__ void __launch_bounds__(", kernel.threads,
+              ", ", kernel.resident, ") ", kernel.name, '(', kernel.parameter, " p) { ", statement,
               " }\n}\n");
+}
+
+std::string call_of(const Kernel& kernel) {
+  if (!kernel.shared_bytes) return kernel.body + "(p);";
+  return text("alignas(16) extern __shared__ char dynamic_shared[]; ", kernel.body,
+              "(p, dynamic_shared);");
 }
 
 }  // namespace
@@ -123,21 +130,23 @@ std::string Builder::headers() const {
 
 std::string Builder::source() const {
   std::string source = headers();
-  for (const Kernel& kernel : kernels) source += definition(kernel, kernel.body + "(p);");
+  for (const Kernel& kernel : kernels) source += definition(kernel, call_of(kernel));
   return source;
 }
 
 std::string Builder::monokernel_source() const {
   std::string cases;
   for (const Kernel& kernel : kernels) {
-    if (kernel.is_in_monokernel)
+    if (kernel.is_in_monokernel && kernel.has_usual_block())
       cases += text("case ", kernel.number, ": return ", kernel.body, "(*static_cast<const ",
                     kernel.parameter, "*>(argument));\n");
   }
   const std::string body =
       "monokernel(p, [](int kernel, const void* argument) { switch (kernel) {\n" + cases + "}});";
   return "#define KVFUSE_MONOKERNEL\n" + headers() +
-         definition({"monokernel_0", "MonokernelParams", "", 0, kMonokernelBlocksEach}, body);
+         definition({"monokernel_0", "MonokernelParams", "", 0,
+                     tuning_of(properties_).monokernel_blocks_each},
+                    body);
 }
 
 void expect_type(const Value& value, DType type) {

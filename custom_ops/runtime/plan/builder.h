@@ -71,6 +71,7 @@ class Builder {
   std::deque<Kernel> kernels;
   std::vector<std::unique_ptr<Stage>> stages;
   int slot_count = 0;
+  int64_t steps = 1;  // the most that a stage asks for, with the shapes that are bound
   PrefetchPlan prefetch_plan;
 
  private:

@@ -11,13 +11,12 @@ namespace kvfuse::gpu {
 
 class FeedSlots {
  public:
-  FeedSlots() = default;
   FeedSlots(Device& device, int count)
       : host_(2 * count + 1), memory_(device.allocate(host_.size() * sizeof(FeedSlot))) {}
 
   void set(int index, FeedSlot slot) { host_[2 * index + 1] = host_[2 * index + 2] = slot; }
-  void upload(Device& device) const {
-    device.upload(memory_.get(), host_.data(), host_.size() * sizeof(FeedSlot));
+  void upload(const Stream& stream) const {
+    stream.upload(memory_.get(), host_.data(), host_.size() * sizeof(FeedSlot));
   }
 
   FeedSlot* live(int index) const { return first() + 2 * index + 1; }

@@ -7,14 +7,18 @@
 
 namespace kvfuse::gpu {
 
-constexpr int kMonokernelBlocksEach = 2;  // multiprocessor: one loads while the other waits
-
 struct Kernel {
   std::string name, parameter, body;
   int number;
   int resident = 1;  // blocks that should fit a multiprocessor's registers together
+  int threads = kThreads;
+  int shared_bytes = 0;  // If there are any, the body's second argument points at them.
   bool is_in_monokernel = false;
   Handle handle = nullptr;
+
+  BlockSize block() const { return {threads, shared_bytes}; }
+  // The monokernel's blocks have one size.
+  bool has_usual_block() const { return threads == kThreads && !shared_bytes; }
 };
 
 // A launch that has not been made.

@@ -1,17 +1,37 @@
 #include "runtime/plan/monokernel.h"
 
+#include "runtime/device/tuning.h"
+
 namespace kvfuse::gpu {
 namespace {
 
-// With fewer, too few blocks are resident for one to load while another waits.
-constexpr int kFewestMultiprocessors = 16;
 constexpr int64_t kMostTickets = int64_t{1} << 24;
+
+// The host's copy stays, as a stream may read it late.
+template <class Item>
+struct Table {
+  std::vector<Item> host;
+  Owned memory;
+
+  const Item* upload(Device& device, const Stream& stream) {
+    memory = device.allocate(host.size() * sizeof(Item));
+    stream.upload(memory.get(), host.data(), host.size() * sizeof(Item));
+    return static_cast<Item*>(memory.get());
+  }
+};
+
+struct Tables {
+  Table<Launch> launches;
+  Table<int> launch_of_ticket;
+};
 
 }  // namespace
 
 std::string Monokernel::reason_to_skip(const Properties& gpu) {
   if (gpu.overlaps_kernels) return "this GPU overlaps separate kernels, which is faster";
-  return gpu.multiprocessors < kFewestMultiprocessors ? "too few blocks would be resident" : "";
+  return gpu.multiprocessors < tuning_of(gpu).monokernel_multiprocessors
+             ? "too few blocks would be resident"
+             : "";
 }
 
 Monokernel::Monokernel(Device& device, const std::string& binary)
@@ -24,15 +44,18 @@ std::string Monokernel::reason_to_decline(const std::vector<Recorded>& launches)
   for (const Recorded& launch : launches) {
     if (!launch.kernel->is_in_monokernel)
       return "it takes one token of one row, in place, and this step needs " + launch.kernel->name;
+    if (!launch.kernel->has_usual_block())
+      return launch.kernel->name + " has blocks of its own size";
     tickets += launch.grid.x * launch.grid.y;
   }
   return tickets > kMostTickets ? "the step has too many blocks" : "";
 }
 
-Owned Monokernel::capture(const std::vector<Recorded>& recorded, const Verdict& verdict,
-                          Progress* progress) {
-  std::vector<Launch> launches;
-  std::vector<int> launch_of_ticket;
+Owned Monokernel::capture(const Stream& stream, const std::vector<Recorded>& recorded,
+                          const Verdict& verdict, Progress* progress) {
+  const auto tables = std::make_shared<Tables>();
+  std::vector<Launch>& launches = tables->launches.host;
+  std::vector<int>& launch_of_ticket = tables->launch_of_ticket.host;
   for (const Recorded& one : recorded) {
     Launch launch{one.kernel->number,
                   unsigned(launch_of_ticket.size()),
@@ -42,19 +65,16 @@ Owned Monokernel::capture(const std::vector<Recorded>& recorded, const Verdict& 
     launch_of_ticket.insert(launch_of_ticket.end(), one.grid.x * one.grid.y, int(launches.size()));
     launches.push_back(launch);
   }
-  const auto uploaded = [&](const auto& table) {
-    std::shared_ptr<void> memory = device_.allocate(table.size() * sizeof table[0]);
-    device_.upload(memory.get(), table.data(), table.size() * sizeof table[0]);
-    return memory;
-  };
-  const auto launch_table = uploaded(launches), ticket_table = uploaded(launch_of_ticket);
-  MonokernelParams params{static_cast<Launch*>(launch_table.get()),
-                          static_cast<int*>(ticket_table.get()), unsigned(launch_of_ticket.size()),
-                          progress, verdict};
-  const Grid grid{kMonokernelBlocksEach * device_.properties().multiprocessors};
-  const std::shared_ptr<void> graph =
-      device_.capture([&] { device_.launch(kernel_, grid, &params); });
-  return {graph.get(), [graph, launch_table, ticket_table](void*) {}};
+  MonokernelParams params{.launches = tables->launches.upload(device_, stream),
+                          .launch_of_ticket = tables->launch_of_ticket.upload(device_, stream),
+                          .tickets = unsigned(launch_of_ticket.size()),
+                          .progress = progress,
+                          .verdict = verdict};
+  const Properties& gpu = device_.properties();
+  const Grid grid{tuning_of(gpu).monokernel_blocks_each * gpu.multiprocessors};
+  const std::shared_ptr<void> graph = device_.capture(
+      [&](const Stream& capturing) { capturing.launch(kernel_, grid, {}, &params); });
+  return {graph.get(), [graph, tables](void*) {}};
 }
 
 }  // namespace kvfuse::gpu

@@ -18,8 +18,9 @@ class Monokernel {
   // Why it cannot run these launches; empty if it can.
   static std::string reason_to_decline(const std::vector<Recorded>& launches);
 
-  // A graph of the one launch. It owns the table that the launch reads.
-  Owned capture(const std::vector<Recorded>& launches, const Verdict& verdict, Progress* progress);
+  // A graph of the one launch, for `stream`. It owns the tables that the launch reads.
+  Owned capture(const Stream& stream, const std::vector<Recorded>& launches, const Verdict& verdict,
+                Progress* progress);
 
  private:
   Device& device_;

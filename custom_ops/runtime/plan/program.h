@@ -1,8 +1,10 @@
-// A claimed subgraph, compiled: it runs a step, and replays one that it has seen before.
+// A claimed subgraph, compiled: it enqueues a step on a stream, and finishes it.
 #pragma once
 
-#include <list>
+#include <atomic>
+#include <thread>
 
+#include "runtime/plan/binding.h"
 #include "runtime/plan/monokernel.h"
 
 namespace kvfuse::gpu {
@@ -15,21 +17,41 @@ struct ProgramOptions {
 
 class Program {
  public:
-  // Allocates an output, or throws OutputRefused if the caller bound it with another shape.
-  using Allocate = std::function<void*(size_t index, const Shape& shape)>;
+  // A step on its way. Until it ends, which it must on the thread that enqueued it, the program
+  // takes no other step. The device is free meanwhile.
+  class [[nodiscard]] Enqueued {
+   public:
+    Enqueued(const Enqueued&) = delete;
+    ~Enqueued();  // Waits for a step that was not finished, and drops its error.
+
+    // Waits for the step, and throws what its checks have found.
+    void finish();
+
+   private:
+    friend Program;
+    Enqueued(Program& program, Stream stream, std::unique_lock<std::mutex> turn);
+
+    Program& program_;
+    Stream stream_;
+    std::unique_lock<std::mutex> turn_;
+  };
 
   // Compiles every kernel that any step can need, and uploads the constants.
   Program(Device& device, Subgraph graph, ProgramOptions options);
   ~Program();
 
-  // Returns when the step has ended. Tensors are on the device, in the subgraph's order.
-  void run(const std::vector<Tensor>& inputs, const Allocate& allocate);
+  // Tensors are on the device, in the subgraph's order, and must stay until the step has ended. If
+  // it throws, nothing is left on the stream. It waits for the stream only to read a bare
+  // total_sequence_length, or to time the monokernel.
+  Enqueued enqueue(const Stream& stream, const std::vector<Tensor>& inputs,
+                   const Allocate& allocate);
 
  private:
   struct State;
 
   Device& device_;
-  std::mutex running_;
+  std::mutex one_at_a_time_;
+  std::atomic<std::thread::id> enqueuer_{};  // of the step that has not ended
   std::unique_ptr<State> state_;
 };
 

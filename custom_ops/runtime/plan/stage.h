@@ -12,7 +12,7 @@ struct Step {
   template <class Params>
   void launch(const Kernel* kernel, Grid grid, Params params) const {
     static_assert(sizeof params <= sizeof Launch::argument);
-    if (!recorded) return device.launch(kernel->handle, grid, &params);
+    if (!recorded) return stream.launch(kernel->handle, grid, kernel->block(), &params);
     recorded->push_back({kernel, grid, {reinterpret_cast<const char*>(&params), sizeof params}});
   }
 
@@ -23,7 +23,7 @@ struct Step {
     return {operand.data, operand.needs_host_value ? operand.host_value : operand.shape.last()};
   }
 
-  Device& device;
+  Stream stream;
   std::function<Blas*()> blas;      // opens it on first use; null means our own tiles
   std::vector<Recorded>* recorded;  // if not null, launches only go there
   const FeedSlots& slots;
@@ -44,7 +44,7 @@ class Stage {
   // How often the whole step runs. A stage that asks for more keeps its scratch throughout.
   virtual int64_t steps() const { return 1; }
   virtual void launch(const Step& step) const = 0;
-  virtual bool is_repeatable() const { return true; }
+  virtual bool is_repeatable() const { return false; }
 
   // Throws a better message for an output that ORT refused, if there is one. Earlier stages have
   // run.

@@ -1,6 +1,7 @@
 // What the stages that choose tokens share.
 #pragma once
 
+#include "runtime/device/tuning.h"
 #include "runtime/stages/stages.h"
 #include "shared/sparse_contracts.h"
 
@@ -9,9 +10,10 @@ namespace kvfuse::gpu {
 constexpr int kKeysARound = 128;        // that a block's waves take at once, at most
 constexpr int kMostHeldChannels = 512;  // of 16 vectors each, in a wave's registers
 
-// The blocks that give each multiprocessor 8 waves: as many as hold their vectors in registers.
+// The blocks that give each multiprocessor as many waves as hold their vectors in registers.
 inline int resident_blocks(const Builder& builder) {
-  return builder.properties().multiprocessors * 8 * builder.properties().wave_size / kThreads;
+  const Properties& gpu = builder.properties();
+  return gpu.multiprocessors * tuning_of(gpu).sparse_waves_each * gpu.wave_size / kThreads;
 }
 
 // A row's share of some blocks, if it has work for that many.

@@ -116,7 +116,7 @@ Machine machine{{}, {}, {}, {}, 0, barrier, share};
 void run_block(const Entry& entry, const void* argument, unsigned wave_size, Random& random) {
   create_fibres();
   kernel = &entry, kernel_argument = argument;
-  for (Fibre& fibre : fibres) fibre.running = false;
+  for (unsigned thread = 0; thread < machine.threads.x; ++thread) fibres[thread].running = false;
   const unsigned waves = machine.threads.x / wave_size;
   unsigned order[kMostThreads];
   std::iota(order, order + waves, 0);

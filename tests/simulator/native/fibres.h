@@ -7,7 +7,7 @@
 
 namespace simulator {
 
-constexpr unsigned kMostThreads = 256;
+constexpr unsigned kMostThreads = 1024;
 
 using Random = std::minstd_rand;
 

@@ -3,6 +3,7 @@
 #include <link.h>
 
 #include <algorithm>
+#include <cstdio>
 #include <cstring>
 #include <fstream>
 #include <list>
@@ -19,6 +20,7 @@ namespace simulator {
 namespace {
 
 constexpr unsigned kMostBlocksAcross = 0x7fffffff, kMostBlocksDown = 65535;
+constexpr unsigned kMostSharedBytes = 64 << 10;
 
 struct Module;
 
@@ -61,8 +63,37 @@ SharedMemory attach(const Module& module) {
   return shared;
 }
 
-void run_grid(const Function& function, Dim blocks, Dim threads, const void* argument) {
+// What a launch asks for beyond the kernel's own variables, and then a guard zone.
+class DynamicShared {
+ public:
+  DynamicShared(const Module& module, size_t bytes)
+      : give_(reinterpret_cast<void (*)(void*)>(dlsym(module.library, "simulator_give_shared"))),
+        bytes_(bytes),
+        memory_(bytes ? bytes + kMostSharedBytes : 0, kGuard) {}
+
+  void start_block() {
+    std::fill_n(memory_.begin(), bytes_, 0xFF);
+    give_(memory_.data());
+  }
+
+  void check_guard() const {
+    require(std::all_of(memory_.begin() + bytes_, memory_.end(),
+                        [](int byte) { return byte == kGuard; }),
+            "a write past the launch's shared memory");
+  }
+
+ private:
+  static constexpr unsigned char kGuard = 0xFE;
+
+  void (*give_)(void*);
+  size_t bytes_;
+  std::vector<unsigned char> memory_;
+};
+
+void run_grid(const Function& function, Dim blocks, Dim threads, size_t dynamic_bytes,
+              const void* argument) {
   const SharedMemory shared = attach(*function.module);
+  DynamicShared dynamic(*function.module, dynamic_bytes);
   machine.blocks = blocks, machine.threads = threads;
   std::vector<size_t> order(size_t(blocks.x) * blocks.y);
   // Seeded by the launch alone, so that a failure does not depend on the tests before it.
@@ -72,8 +103,16 @@ void run_grid(const Function& function, Dim blocks, Dim threads, const void* arg
   for (const size_t block : order) {
     machine.block = {unsigned(block % blocks.x), unsigned(block / blocks.x), 0};
     std::memset(shared.data, 0xFF, shared.bytes);
+    dynamic.start_block();
     run_block(*function.entry, argument, function.module->device->wave_size, random);
   }
+  dynamic.check_guard();
+}
+
+unsigned most_threads(const Function& function) {
+  unsigned bound = kMostThreads;
+  std::sscanf(function.entry->source_line, "%*[^(](%u", &bound);  // the launch bounds come first
+  return std::min(bound, kMostThreads);
 }
 
 // For tests/amd, which compiles what the tests have launched.
@@ -128,15 +167,17 @@ EXPORT int hipModuleLaunchKernel(Function* function, unsigned blocks_x, unsigned
     require(function->module->device == &current_device(), "a launch on the wrong device");
     require(blocks_x && blocks_x <= kMostBlocksAcross && blocks_y && blocks_y <= kMostBlocksDown,
             "a grid that is empty or too large");
-    require(threads_x && threads_x <= kMostThreads && threads_x % current_device().wave_size == 0 &&
-                blocks_z == 1 && threads_y == 1 && threads_z == 1 && !dynamic_shared_bytes &&
-                arguments && !extra,
+    require(threads_x && threads_x % current_device().wave_size == 0 && blocks_z == 1 &&
+                threads_y == 1 && threads_z == 1 && arguments && !extra,
             "a kind of launch that is not simulated");
+    require(threads_x <= most_threads(*function), "more threads than the launch bounds allow");
+    require(dynamic_shared_bytes <= kMostSharedBytes, "more shared memory than a block can have");
     list_launch(*function);
     const char* given = static_cast<const char*>(arguments[0]);
     const std::vector<char> argument(given, given + function->entry->argument_size);
     const auto run = [=] {
-      run_grid(*function, {blocks_x, blocks_y, 1}, {threads_x, 1, 1}, argument.data());
+      run_grid(*function, {blocks_x, blocks_y, 1}, {threads_x, 1, 1}, dynamic_shared_bytes,
+               argument.data());
     };
     submit(stream, {function->name, run});
   });

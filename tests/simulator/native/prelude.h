@@ -38,12 +38,19 @@ SIMULATOR_EXPORT void simulator_attach(simulator::Machine* machine) {
   simulator::shared_anchor = 0;
 }
 
+// `extern __shared__ char dynamic_shared[]` becomes a pointer to what the launch has asked for.
+namespace kvfuse {
+alignas(16) SIMULATOR_COMMON thread_local char (*launched_shared)[];
+}
+#define dynamic_shared (*launched_shared)
+SIMULATOR_EXPORT void simulator_give_shared(char (*memory)[]) { kvfuse::launched_shared = memory; }
+
 #define __global__
 #define __device__
 #define __host__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
-#define __shared__ static thread_local
+#define __shared__ thread_local
 #define threadIdx (simulator::machine->thread)
 #define blockIdx (simulator::machine->block)
 #define blockDim (simulator::machine->threads)

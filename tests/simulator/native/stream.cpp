@@ -1,5 +1,7 @@
 #include "stream.h"
 
+#include <cstring>
+#include <map>
 #include <utility>
 #include <vector>
 
@@ -16,9 +18,28 @@ struct Stream {
 
 namespace {
 
-Graph& queue = immortal<Graph>();
+auto& queues = immortal<std::map<Stream*, Graph>>();
 thread_local Stream* capturing;
 bool skips_work = false;
+
+void run_queue(Stream* stream) {
+  for (const Work& work : std::exchange(queues[stream], {})) {
+    try {
+      if (!skips_work) work.run();
+    } catch (const std::exception& error) {
+      throw std::runtime_error(work.name + ": " + error.what());
+    }
+  }
+}
+
+// It reads its source only when the stream is waited for.
+int queue_copy(void* to, const void* from, size_t bytes, Stream* stream,
+               std::initializer_list<const void*> on_device) {
+  return guarded([&] {
+    for (const void* address : on_device) check_range(address, bytes);
+    submit(stream, {"copy", [=] { std::memmove(to, from, bytes); }});
+  });
+}
 
 }  // namespace
 
@@ -34,17 +55,11 @@ void submit(Stream* stream, Work work) {
   }
   forbid_in_capture("work on another stream");
   trace("launch " + work.name);
-  queue.push_back(std::move(work));
+  queues[stream].push_back(std::move(work));
 }
 
 void drain() {
-  for (const Work& work : std::exchange(queue, {})) {
-    try {
-      if (!skips_work) work.run();
-    } catch (const std::exception& error) {
-      throw std::runtime_error(work.name + ": " + error.what());
-    }
-  }
+  for (const auto& [stream, queue] : queues) run_queue(stream);
 }
 
 EXPORT void simulator_skip_kernels(int on) { skips_work = on; }
@@ -54,15 +69,34 @@ EXPORT int hipStreamCreateWithFlags(Stream** stream, unsigned) {
 }
 
 EXPORT int hipStreamDestroy(Stream* stream) {
-  return guarded([&] { delete stream; });
+  return guarded([&] { run_queue(stream), queues.erase(stream), delete stream; });
 }
 
-EXPORT int hipStreamSynchronize(Stream*) {
-  return guarded([] {
+EXPORT int hipStreamSynchronize(Stream* stream) {
+  return guarded([&] {
     forbid_in_capture("a synchronisation");
     trace("synchronise");
-    drain();
+    run_queue(stream);
     if (!skips_work) check_guard_zones();
+  });
+}
+
+EXPORT int hipMemcpyHtoDAsync(void* to, const void* from, size_t bytes, Stream* stream) {
+  return queue_copy(to, from, bytes, stream, {to});
+}
+
+EXPORT int hipMemcpyDtoHAsync(void* to, const void* from, size_t bytes, Stream* stream) {
+  return queue_copy(to, from, bytes, stream, {from});
+}
+
+EXPORT int hipMemcpyDtoDAsync(void* to, const void* from, size_t bytes, Stream* stream) {
+  return queue_copy(to, from, bytes, stream, {to, from});
+}
+
+EXPORT int hipMemsetD8Async(void* to, unsigned char value, size_t bytes, Stream* stream) {
+  return guarded([&] {
+    check_range(to, bytes);
+    submit(stream, {"fill", [=] { std::memset(to, value, bytes); }});
   });
 }
 
@@ -87,13 +121,13 @@ EXPORT int hipGraphInstantiateWithFlags(Graph** executable, Graph* graph, unsign
   return guarded([&] { *executable = new Graph(*graph), ++usage.graphs; });
 }
 
-EXPORT int hipGraphLaunch(Graph* executable, Stream*) {
+EXPORT int hipGraphLaunch(Graph* executable, Stream* stream) {
   return guarded([&] {
     forbid_in_capture("a graph launch");
     trace("graph_launch");
     for (const Work& work : *executable) {
       trace("replayed " + work.name);
-      queue.push_back(work);
+      queues[stream].push_back(work);
     }
   });
 }

@@ -13,10 +13,10 @@ struct Work {
   std::function<void()> run;
 };
 
-// Queues work on the null stream, or records it if `stream` is capturing.
+// Queues work, or records it if the stream is capturing. No stream waits for another.
 void submit(Stream* stream, Work work);
 
-// Runs all queued work.
+// Runs every stream's queued work.
 void drain();
 
 // For calls that a graph cannot record.

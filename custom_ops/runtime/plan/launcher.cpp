@@ -1,0 +1,101 @@
+#include "runtime/plan/launcher.h"
+
+#include <utility>
+
+#include "runtime/device/blas.h"
+
+namespace kvfuse::gpu {
+namespace {
+
+// What comes first in the memory that is zero between steps. The stages share the rest.
+struct Flags {
+  int failed;
+  Progress progress;
+};
+constexpr int64_t kFlagBytes = aligned(sizeof(Flags));
+
+}  // namespace
+
+Launcher::Launcher(Device& device, Builder& plan, const std::string& binary, bool use_blas,
+                   Warn warn)
+    : device_(device),
+      plan_(plan),
+      use_blas_(use_blas),
+      warn_(std::move(warn)),
+      module_(device.load_module(binary)),
+      fault_(device.allocate_mapped(sizeof(Fault))),
+      slots_(device, plan.slot_count) {
+  for (Kernel& kernel : plan.kernels)
+    kernel.handle = device.find_kernel(module_, kernel.name, kernel.shared_bytes);
+  for (const auto& stage : plan.stages)
+    zero_bytes_ = std::max(zero_bytes_, kFlagBytes + stage->zero_bytes());
+  zeros_ = device.allocate(zero_bytes_);
+  device.stream(kDefaultStream).clear(zeros_.get(), zero_bytes_);
+  *verdict().fault = {};
+}
+
+Verdict Launcher::verdict() const {
+  return {&static_cast<Flags*>(zeros_.get())->failed, static_cast<Fault*>(fault_.get())};
+}
+
+Progress* Launcher::progress() const { return &static_cast<Flags*>(zeros_.get())->progress; }
+
+void Launcher::place(const std::function<void()>& before_moving) {
+  workspace_.place(device_, plan_, before_moving);
+}
+
+// The BLAS of the stream that will run the step, sending its work to `target`.
+Blas* Launcher::blas(const Stream& stream, const Stream& target) {
+  if (!use_blas_) return nullptr;
+  Blas* const found = device_.blas(stream);
+  if (found) {
+    found->send_to(target);
+  } else {
+    use_blas_ = false;
+    warn_(text(device_.blas_problem(), ", so prompts run on slower kernels"));
+  }
+  return found;
+}
+
+void Launcher::launch(const Stream& target, size_t stage_count, std::function<Blas*()> blas,
+                      std::vector<Recorded>* recorded) {
+  Step step{.stream = target,
+            .blas = std::move(blas),
+            .recorded = recorded,
+            .slots = slots_,
+            .repeats = plan_.steps > 1,
+            .verdict = verdict(),
+            .zeros = static_cast<char*>(zeros_.get()) + kFlagBytes,
+            .scratch = nullptr};
+  for (size_t stage = 0; stage < stage_count; ++stage) {
+    step.scratch = workspace_.scratch(stage);
+    plan_.stages[stage]->launch(step);
+  }
+}
+
+void Launcher::launch(const Stream& stream, size_t stage_count) {
+  launch(stream, stage_count, [&] { return blas(stream, stream); }, nullptr);
+}
+
+Owned Launcher::capture(const Stream& stream) {
+  return device_.capture([&](const Stream& capturing) {
+    launch(capturing, plan_.stages.size(), [&] { return blas(stream, capturing); }, nullptr);
+  });
+}
+
+std::vector<Recorded> Launcher::record() {
+  std::vector<Recorded> launches;
+  launch(device_.stream(kDefaultStream), plan_.stages.size(), [] { return nullptr; }, &launches);
+  return launches;
+}
+
+void Launcher::wait(const Stream& stream) {
+  stream.synchronise();
+  const Fault fault = std::exchange(*verdict().fault, {});
+  if (fault.kind == FaultKind::kNone) return;
+  stream.clear(zeros_.get(), zero_bytes_);
+  stream.synchronise();  // the next step may come on another stream
+  raise_if(fault);
+}
+
+}  // namespace kvfuse::gpu

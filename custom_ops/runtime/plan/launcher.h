@@ -1,0 +1,44 @@
+// A plan's kernels, and the memory that its steps work in. Every call needs the device entered.
+#pragma once
+
+#include "runtime/device/kernel_cache.h"
+#include "runtime/plan/workspace.h"
+
+namespace kvfuse::gpu {
+
+class Launcher {
+ public:
+  // Its memory is ready once the default stream has been waited for.
+  Launcher(Device& device, Builder& plan, const std::string& binary, bool use_blas, Warn warn);
+
+  FeedSlots& slots() { return slots_; }
+  Verdict verdict() const;
+  Progress* progress() const;
+
+  // Comes before each of the three below. `before_moving` is as in Workspace.
+  void place(const std::function<void()>& before_moving);
+  // Launches the first stages of one step.
+  void launch(const Stream& stream, size_t stage_count);
+  // One step as a graph, to be replayed on `stream`.
+  Owned capture(const Stream& stream);
+  std::vector<Recorded> record();
+
+  // Waits for the stream, and throws what the steps' checks have found.
+  void wait(const Stream& stream);
+
+ private:
+  Blas* blas(const Stream& stream, const Stream& target);
+  void launch(const Stream& target, size_t stage_count, std::function<Blas*()> blas,
+              std::vector<Recorded>* recorded);
+
+  Device& device_;
+  Builder& plan_;
+  bool use_blas_;
+  Warn warn_;
+  int64_t zero_bytes_ = 0;
+  Owned module_, zeros_, fault_;
+  FeedSlots slots_;
+  Workspace workspace_;
+};
+
+}  // namespace kvfuse::gpu

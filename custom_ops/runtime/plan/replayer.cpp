@@ -1,0 +1,98 @@
+#include "runtime/plan/replayer.h"
+
+#include <chrono>
+
+namespace kvfuse::gpu {
+namespace {
+
+constexpr size_t kMostRememberedSteps = 32;
+constexpr int kTimedReplays = 3;
+
+}  // namespace
+
+void Replayer::offer(Monokernel monokernel, bool is_timed, Warn log) {
+  monokernel_.emplace(std::move(monokernel));
+  is_timed_ = is_timed;
+  log_ = std::move(log);
+}
+
+// A step is captured the second time that it is seen: most prompts' shapes never come again.
+void Replayer::enqueue(const Stream& stream) {
+  launcher_.slots().upload(stream);
+  describe_step(stream);
+  int64_t done = 0;
+  auto known = std::find_if(remembered_.begin(), remembered_.end(),
+                            [&](const Remembered& step) { return step.key == key_; });
+  if (known == remembered_.end()) {
+    place();
+    launcher_.launch(stream, plan_.stages.size());
+    known = remembered_.insert(remembered_.begin(), {key_, nullptr});
+    if (remembered_.size() > kMostRememberedSteps) remembered_.pop_back();
+    if (++done == plan_.steps) return;
+  }
+  remembered_.splice(remembered_.begin(), remembered_, known);
+  if (done && is_timed_) {  // Timing starts from the first step's inputs, and ends with them.
+    launcher_.wait(stream);
+    launcher_.slots().upload(stream);
+    done = 0;
+  }
+  if (!known->graph) known->graph = capture(stream);
+  for (; done < plan_.steps; ++done) stream.replay(known->graph);
+}
+
+void Replayer::enqueue_part(const Stream& stream, size_t stage_count) {
+  launcher_.slots().upload(stream);
+  place();
+  launcher_.launch(stream, stage_count);
+}
+
+// Everything that a captured step has baked in. The workspace's addresses follow from the shapes,
+// and the BLAS's from the stream.
+void Replayer::describe_step(const Stream& stream) {
+  using Home = Operand::Home;
+  key_ = {plan_.steps > 1, reinterpret_cast<intptr_t>(stream.handle())};
+  for (const Operand& operand : plan_.operands) {
+    if (operand.home == Home::kConstant) continue;
+    const bool is_only_fed = operand.slot >= 0 && !operand.is_addressed && operand.shape.rank();
+    key_.push_back(operand.shape.rank());
+    key_.insert(key_.end(), operand.shape.begin(), operand.shape.end() - is_only_fed);
+    if (operand.is_addressed && operand.home != Home::kWorkspace)
+      key_.push_back(reinterpret_cast<intptr_t>(operand.data));
+  }
+}
+
+void Replayer::place() {
+  launcher_.place([&] {
+    for (Remembered& step : remembered_) step.graph.reset();
+  });
+}
+
+Owned Replayer::capture(const Stream& stream) {
+  place();
+  Owned separate = launcher_.capture(stream);
+  if (!monokernel_) return separate;
+  const std::vector<Recorded> launches = launcher_.record();
+  std::string reason = Monokernel::reason_to_decline(launches);
+  if (reason.empty()) {
+    Owned single =
+        monokernel_->capture(stream, launches, launcher_.verdict(), launcher_.progress());
+    if (!is_timed_ || seconds_of(single, stream) < seconds_of(separate, stream)) return single;
+    reason = "the separate kernels are faster";
+  }
+  log_("the monokernel declines a step: " + reason);
+  return separate;
+}
+
+double Replayer::seconds_of(const Owned& graph, const Stream& stream) {
+  std::chrono::duration<double> shortest = std::chrono::hours(1);
+  for (int replay = 0; replay < kTimedReplays; ++replay) {
+    const auto start = std::chrono::steady_clock::now();
+    stream.replay(graph);
+    launcher_.wait(stream);
+    shortest = std::min<decltype(shortest)>(shortest, std::chrono::steady_clock::now() - start);
+    launcher_.slots().upload(stream);
+  }
+  return shortest.count();
+}
+
+}  // namespace kvfuse::gpu
