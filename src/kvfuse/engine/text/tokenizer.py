@@ -34,11 +34,11 @@ class Tokenizer:
         self._tokenizer.encode_special_tokens = bool(config.get("split_special_tokens"))
         self._template = chat_template.find(folder)
         end = self._special_tokens.get("eos_token", "")
-        own = {self._tokenizer.token_to_id(end)} - {None}
-        self.end_tokens: set[int] = end_tokens(folder) or own
+        own = set() if (index := self._tokenizer.token_to_id(end)) is None else {index}
+        self.end_tokens = end_tokens(folder) or own
         # Many a chat model has kept its base model's configs, which lack this token.
         closes_turns = any(name in (self._template or "") for name in (end, "eos_token"))
-        self.turn_ends: set[int] = own if closes_turns else set()
+        self.turn_ends = own if closes_turns else set()
 
     @property
     def has_chat_template(self) -> bool:
