@@ -47,13 +47,13 @@ def activate():
     """Makes the provider find the simulator, in this process and its children."""
     folder = rocm_path()
     variables = {"ROCM_PATH": str(folder), "KVFUSE_CACHE": str(folder / "cache")}
-    variables["SIMULATOR_LAUNCHES"] = str(folder / "launches")
     os.environ.update(variables)
     return variables
 
 
 def simulates(device):
-    return device.startswith("gpu") and "SIMULATOR_LAUNCHES" in os.environ
+    is_active = Path(os.environ.get("ROCM_PATH", "")).parent == BUILD / "simulator"
+    return is_active and device.startswith("gpu")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from ctypes import byref, c_char_p, c_float, c_size_t, c_void_p
 import numpy as np
 import pytest
 
-from .trace import library, take_errors, tracing
+from .trace import launching, library, take_errors, tracing
 
 pytestmark = pytest.mark.simulator
 
@@ -122,6 +122,15 @@ def test_a_faulty_kernel_fails_the_synchronisation(launch, kernel, message):
     launch(kernel, upload(np.zeros(THREADS, np.float32)))
     with pytest.raises(RuntimeError, match=message):
         call("hipStreamSynchronize", None)
+
+
+def test_a_kernel_that_was_meant_to_run_is_missed(launch, gpu):
+    data = upload(np.zeros(THREADS, np.float32))
+    with launching(gpu, increment=1, sum=0):
+        launch("increment", data)
+    with pytest.raises(AssertionError), launching(gpu, sum=1):
+        launch("increment", data)
+    assert (download(data, THREADS) == 2).all()
 
 
 def test_new_memory_is_aligned_poisoned_and_bounded():
