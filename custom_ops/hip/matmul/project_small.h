@@ -12,9 +12,9 @@ KVFUSE_DEVICE void project_small(const ProjectParams& p) {
   using Team = kvfuse::Team<Form, Shape>;
   static_assert(Shape::kRows == 1 && Team::kSteps == 1, "a lane holds one chunk of each column");
   start_next_kernel();
-  const Team team{p};
+  const Team team{};
   typename Team::Held held[1] = {};
-  team.start(held);
+  team.start(p, held);
   const SmallInput<typename Form::Input> input(p,
                                                least(team.chunk_at(0), Form::Weights::kChunks - 1));
 
@@ -32,7 +32,7 @@ KVFUSE_DEVICE void project_small(const ProjectParams& p) {
     // Zero, but only once these weights have come: sooner, more loads would hold attention up.
     prefetch_weights(p.prefetches.waiting, later & (p.rows - 1));
   }
-  const Finisher own = team.finisher();
+  const Finisher own = team.finisher(p);
   input.get_ready();
 
   await_inputs();
@@ -55,7 +55,7 @@ KVFUSE_DEVICE void project_small(const ProjectParams& p) {
 
   team.share(sums, squares);
   prefetch_while_working<Shape>(p.prefetches);
-  team.finish(own, epilogue);
+  team.finish(p, own, epilogue);
 }
 
 }  // namespace kvfuse

@@ -14,11 +14,11 @@ KVFUSE_DEVICE void project_streamed(const ProjectParams& p) {
   using Norm = typename Form::Norm;
   constexpr int kRows = Shape::kRows, kDepth = Shape::kDepth;
   start_next_kernel();
-  const Team team{p};
+  const Team team{};
   typename Team::Held held[kDepth] = {};
-  team.start(held);
+  team.start(p, held);
   prefetch_weights(p.prefetches.waiting);
-  const Finisher own = team.finisher();
+  const Finisher own = team.finisher(p);
 
   await_inputs();
   prefetch_while_working<Shape>(p.prefetches);
@@ -60,12 +60,12 @@ KVFUSE_DEVICE void project_streamed(const ProjectParams& p) {
           for (int c = 0; c < Shape::kColumns; ++c) sums[r][c] += x * held[d][c][i];
         }
       }
-      if constexpr (Team::kSteps > kDepth) team.fetch(base + d + kDepth, held[d]);
+      if constexpr (Team::kSteps > kDepth) team.fetch(p, base + d + kDepth, held[d]);
     }
   }
 
   team.share(sums, squares);
-  team.finish(own, epilogue);
+  team.finish(p, own, epilogue);
 }
 
 }  // namespace kvfuse

@@ -32,7 +32,6 @@ struct Team {
   static constexpr int kBusyWaves = least(kTeamWaves, parts_of(Weights::kChunks, kWave));
   using Held = typename Weights::Held[kColumns];  // a lane's weights of one step
 
-  const ProjectParams& p;
   int lane = own_lane(), wave = own_wave(), member = wave % kTeamWaves;
   int first_pair = (own_block().x * (kWaves / kTeamWaves) + wave / kTeamWaves) * Shape::kPairs;
 
@@ -41,7 +40,7 @@ struct Team {
     return step < kSteps && (Weights::kChunks % kStride == 0 || chunk_at(step) < Weights::kChunks);
   }
 
-  KVFUSE_DEVICE void fetch(int step, Held& to) const {
+  KVFUSE_DEVICE void fetch(const ProjectParams& p, int step, Held& to) const {
     if (!has_chunk(step)) return;
 #pragma unroll
     for (int c = 0; c < kColumns; ++c) {
@@ -51,16 +50,16 @@ struct Team {
   }
 
   // The loads that need no input.
-  KVFUSE_DEVICE void start(Held (&held)[Shape::kDepth]) const {
+  KVFUSE_DEVICE void start(const ProjectParams& p, Held (&held)[Shape::kDepth]) const {
     constexpr int kPause = kTuning.pause_of_projection(kBusyWaves, kWaves);
     if (Shape::kIsSmall && Shape::kIsLight) give_way(kPause);
 #pragma unroll
-    for (int step = 0; step < Shape::kDepth; ++step) fetch(step, held[step]);
+    for (int step = 0; step < Shape::kDepth; ++step) fetch(p, step, held[step]);
     Form::Norm::template prefetch_constants<Weights::kIn>(p.in);
   }
 
   // In the last wave, which has the fewest chunks, and often none.
-  KVFUSE_DEVICE Finisher finisher() const {
+  KVFUSE_DEVICE Finisher finisher(const ProjectParams& p) const {
     const int row = lane % kRows, pair = first_pair + lane / kRows;
     return {row, pair,
             member == kTeamWaves - 1 && lane < kRows * Shape::kPairs &&
@@ -78,7 +77,7 @@ struct Team {
   }
 
   // Adds up the waves, and runs the epilogue. All threads call it.
-  KVFUSE_DEVICE void finish(const Finisher& own, Epilogue& epilogue) const {
+  KVFUSE_DEVICE void finish(const ProjectParams& p, const Finisher& own, Epilogue& epilogue) const {
     if (own.exists) epilogue.aim(p, own.row, own.pair);
     __syncthreads();
     if (!own.exists) return;
