@@ -119,7 +119,7 @@ class Interface:
 class Step:
     """`mask` [B,columns] is the padding; `slots` and `positions` [B,S] are the new tokens'."""
 
-    def __init__(self, interface: Interface, sizes: Sizes, in_order: bool) -> None:
+    def __init__(self, interface: Interface, sizes: Sizes, in_order: bool, lead: int = 0) -> None:
         self._interface = interface
         self.sizes = batch, tokens, past = sizes
         self.columns = past + tokens
@@ -133,9 +133,9 @@ class Step:
         if interface.mask is not None and not in_order:
             _pad(self.mask, random)
         self.slots = starts[:, None] + np.arange(tokens)
-        # Positions never exceed the slots: some exports cut their tables to the length.
+        # Only a `lead` puts positions past the slots: some exports cut their tables to the length.
         lag = 0 if in_order else random.integers(1, 5, self.slots.shape)
-        self.positions = np.maximum(self.slots - lag, 0)
+        self.positions = np.maximum(self.slots - lag, 0) + lead
         if (given := interface.named(POSITIONS, 2)) is not None and _declared(given, 0) == 1:
             self.positions = self.positions[:1]
         self._symbols: dict[str, int] = {}

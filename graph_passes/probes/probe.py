@@ -24,9 +24,9 @@ _PAST_A_CONSTANT = 6  # far enough for the positions, which lag behind the slots
 class Probe:
     """One step. Masks, positions and shape arithmetic have values; activations only shapes."""
 
-    def __init__(self, probes: "Probes", sizes: Sizes, in_order: bool) -> None:
+    def __init__(self, probes: "Probes", sizes: Sizes, in_order: bool, lead: int = 0) -> None:
         self.probes = probes
-        self.step = step = Step(probes.interface, sizes, in_order)
+        self.step = step = Step(probes.interface, sizes, in_order, lead)
         self.sizes = step.sizes
         self._facts = step.inputs()
         if (starts := probes.interface.write_indices) is not None:
@@ -145,6 +145,10 @@ class Probes:
         """The smallest step, then enough others to fix anything that is linear in the sizes."""
         smallest = (self.at(sizes, in_order=True) for sizes in _SMALLEST_STEPS)
         return list(dict.fromkeys([*smallest, *self._past_evictions()]))
+
+    def ahead(self) -> Probe:
+        """The smallest step with a later position, as after a caller has dropped tokens."""
+        return self.once("ahead", lambda: Probe(self, self.at_position(0).sizes, True, lead=1))
 
     def agree_on(self, value: ir.Value) -> bool:
         """Whether a value is the same on all the spanning probes that it is known on."""

@@ -47,7 +47,9 @@ def _comparison(probes: Probes, node: ir.Node) -> Dependence:
     is_exact = probes.short[0][operand(node, 0)].dtype in INTEGERS
     if is_exact and not any(probes.dependence[v].turns for v in node.inputs if v is not None):
         key = "settled", probes.node_spelling(node)
-        if probes.once(key, lambda: decisions.is_settled(node, probes.spanning())):
+        if probes.once(
+            key, lambda: decisions.is_settled(node, [*probes.spanning(), probes.ahead()])
+        ):
             return Dependence(Form.REPEATED)
     return Dependence(Form.FLAGS, turns=frozenset([node]))
 

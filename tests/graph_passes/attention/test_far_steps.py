@@ -309,6 +309,13 @@ def _slow_wave(d):
     return d.op("Sub", d.op("Cos", d.op("Mul", _float(d, d.queries), 8e-6)), 1.0)
 
 
+def _is_ahead(d, lead):
+    """[B,1,S,1]: a caller that has dropped tokens from the cache gives such positions."""
+    return d.op("Greater", _by_token(d, d.positions), d.op("Add", d.queries, lead))
+
+
+_AHEAD = after(5, 2, position_ids=[[700, 701]])
+
 # Each with a step on which it shows, and perhaps the decoder that it resembles.
 OTHERS = {
     "dynamic NTK": (Decoder.but(angles=_dynamic_ntk), after(9000, 3)),
@@ -331,6 +338,11 @@ OTHERS = {
     "a gain that creeps": (
         _on_queries(lambda d: d.op("Mul", _float(d, _by_token(d, d.positions)), 1e-7)),
         after(5, 2, position_ids=[[3000000, 3000001]]),
+    ),
+    "a gain where positions are ahead": (_on_queries(lambda d: _float(d, _is_ahead(d, 0))), _AHEAD),
+    "a mask where positions are far ahead": (
+        unless(lambda d: d.op("And", _is_ahead(d, 500), d.op("Greater", d.distance, 1))),
+        _AHEAD,
     ),
     "a gain that is a slow cosine": (_on_queries(_slow_wave), after(60000, 2)),
     "a gain from the tail of the mask": (
