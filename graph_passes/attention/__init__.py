@@ -14,8 +14,8 @@ from .forms.softmax import softmax_core
 from .forms.spelled_softmax import gather_softmaxes
 from .head_sizes import stated_head_sizes
 from .layer import Layer
-from .positions.angles import widen_angles
 from .positions.learned import find_learned_positions
+from .widening import widen_angles
 
 
 def fuse_attention(editor: Editor, is_branch: bool = False) -> None:

@@ -138,6 +138,8 @@ class Step:
         self.positions = np.maximum(self.slots - lag, 0) + lead
         if (given := interface.named(POSITIONS, 2)) is not None and _declared(given, 0) == 1:
             self.positions = self.positions[:1]
+        # A LoRA's rank. It differs between probes, so that nothing takes it for fixed.
+        self._free = _LEAST_FREE_SIZE + sum(sizes) % 7
         self._symbols: dict[str, int] = {}
         if (ids := interface.tokens) is not None and ids.shape is not None:
             for size, count in zip(ids.shape, (batch, tokens), strict=False):
@@ -160,6 +162,23 @@ class Step:
         known = tuple(size for size in dims if size is not None)
         return Fact(value.dtype, known if len(known) == len(dims) else None)
 
+    def fitted(self, node: ir.Node, inputs: list[Fact | None]) -> list[Fact | None]:
+        """A free size that meets another in a product or a sum can only be that one."""
+        if not is_op(node, "MatMul", "Add"):
+            return inputs
+        axes = (-1, -2 if node.op_type == "MatMul" else -1)
+        shapes = [list(fact.shape or ()) if fact else [] for fact in inputs]
+        if len(shapes) != len(axes) or min(map(len, shapes)) < 2:
+            return inputs
+        sizes = [shape[axis] for shape, axis in zip(shapes, axes, strict=True)]
+        if sizes.count(self._free) != 1 or 1 in sizes:
+            return inputs
+        side, fitted = sizes.index(self._free), list(inputs)
+        shapes[side][axes[side]] = sizes[1 - side]
+        if (fact := inputs[side]) and not fact.is_known:
+            fitted[side] = Fact(fact.dtype, tuple(shapes[side]))
+        return fitted
+
     def _input(self, value: ir.Value, shift: int) -> Fact:
         batch, tokens, past = self.sizes
         interface = self._interface
@@ -174,10 +193,8 @@ class Step:
         if array is not None and value.dtype is not None:
             return Fact.of(array.astype(value.dtype.numpy()))
         if interface.tokens not in (None, value) and _is_weight(value):
-            # A LoRA's rank. It differs between probes, so that nothing takes it for fixed.
-            free = _LEAST_FREE_SIZE + sum(self.sizes) % 7
             symbols = (_symbol(value, axis) for axis in range(_rank(value)))
-            return self.declared(value, tuple(self._symbols.get(s, free) for s in symbols))
+            return self.declared(value, tuple(self._symbols.get(s, self._free) for s in symbols))
         if value not in interface.pasts:
             sizes = (batch, None, tokens, self.columns) if _rank(value) == 4 else (batch, tokens)
             return self.declared(value, sizes)

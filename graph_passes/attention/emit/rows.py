@@ -8,6 +8,7 @@ import onnx_ir as ir
 from ....format.graph import Array
 from ...editor import Editor
 from ..layer import Heads, Layer, Mapped, Operand, Term
+from ..widening import widened_bias
 
 INT64 = ir.DataType.INT64
 
@@ -65,7 +66,7 @@ def _added(editor: Editor, layer: Layer, term: Term) -> ir.Value:
         return editor.initializer("constant", np.array(number, np.float32))
 
     if term.kind == "adds":
-        value = editor.cast(term.value, dtype)
+        value = widened_bias(editor, term.value)
         if term.factor != 1:
             value = editor.standard("Mul", dtype, value, constant(term.factor))
     else:

@@ -193,6 +193,21 @@ def test_rounded_angles_are_right_far_out(tmp_path):
     assert_close(found, expected, FP16)
 
 
+def test_a_rounded_alibi_bias_is_right_far_out(tmp_path):
+    """In fp16, a slope times position 8000 is a multiple of 1."""
+    model = Fused(_converted("optimum", tmp_path, "bloom"))
+    exact = open_session(export("optimum", "bloom") / "model.onnx", "bodies")
+    feeds = {"input_ids": np.arange(4)[None], "attention_mask": np.ones((1, 8004), np.int64)}
+    feeds["position_ids"] = 8000 + feeds["input_ids"]
+    for past in (value for value in exact.get_inputs() if value.name not in feeds):
+        shape = 1, past.shape[1], 8000, past.shape[3]
+        feeds[past.name] = np.random.default_rng(len(feeds)).standard_normal(shape, "f")
+    (found,), (expected,) = (
+        s.run(["logits"], feeds) for s in (open_session(model.path, "cpu"), exact)
+    )
+    assert_close(found, expected, FP16)
+
+
 def test_rounding_that_a_float32_model_asks_for_stays(tmp_path):
     def angles(d):
         return d.cast(d.cast(Decoder.angles.func(d), "BFLOAT16"), "FLOAT")

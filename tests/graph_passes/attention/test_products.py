@@ -133,15 +133,23 @@ def test_products_of_integers(name, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("exporter", "default_rank"), [("optimum", None), ("dynamo18", 2), ("genai-fp32", 0)]
+    ("exporter", "default_rank", "states_widths"),
+    [
+        ("optimum", None, True),
+        ("dynamo18", 2, True),
+        ("genai-fp32", 0, True),
+        ("optimum", None, False),
+        ("genai-fp32", 0, False),
+    ],
 )
-def test_lora_adapters_stay_inputs(exporter, default_rank, tmp_path):
+def test_lora_adapters_stay_inputs(exporter, default_rank, states_widths, tmp_path):
     random, adapters = np.random.default_rng(0), {}
 
     def spell(op, x, weight, graph):
         y = x
         for shape in ((len(weight), "r"), ("r", weight.shape[1])):
-            graph.inputs.append(value := ir.val(f"lora.{len(adapters)}", ir.DataType.FLOAT, shape))
+            axes = shape if states_widths else [f"size_{size}" for size in shape]
+            graph.inputs.append(value := ir.val(f"lora.{len(adapters)}", ir.DataType.FLOAT, axes))
             given, default = (
                 random.normal(0, 0.1, [rank if n == "r" else n for n in shape]).astype(np.float32)
                 for rank in (4, default_rank or 0)
