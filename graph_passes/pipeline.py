@@ -24,6 +24,18 @@ from .merged import drop_choice, open_merged, restore_choice
 from .report import Report
 from .sparse import fuse_sparse
 
+# Everything between the attention layers. Each pass works on what those before it leave.
+_DENSE_PASSES = (
+    simplify_the_rest,
+    fuse_norms,
+    fuse_projections,
+    fold_biases,
+    fuse_pointwise,
+    fold_selections,
+    pack_siblings,
+    fold_norms,
+)
+
 
 def rewrite_model(model: ir.Model, positions: int | None = None) -> Report:
     """Rewrites a loaded model in place, and rounds nothing. `positions` is its config's limit."""
@@ -31,28 +43,30 @@ def rewrite_model(model: ir.Model, positions: int | None = None) -> Report:
     inline_functions(model)
     casts = lift_cache_casts(model.graph)
     merged = open_merged(model)
+
     editor = Editor(model, report)
     simplify(editor)
     fuse_attention(editor, is_branch=merged is not None)
     record_findings(editor)
-    keeps_choice = merged is not None and not drop_choice(editor, merged)
-    if not keeps_choice:
-        restore_cache_casts(model.graph, casts, report)
-    if merged and keeps_choice:
+
+    if merged and not drop_choice(editor, merged):
         # The dense passes would store the weights a second time, for this branch alone.
-        if report.fused_layers:
-            _finished(editor, positions, is_in_branch=True)
+        _finish(editor, positions, is_in_branch=True)
         restore_choice(model.graph, merged)
         restore_cache_casts(model.graph, casts, report)
-    elif report.fused_layers:
+    else:
+        restore_cache_casts(model.graph, casts, report)
         report.sparse_ops = fuse_sparse(editor)
-        fuse_dense(editor)
-        _finished(editor, positions)
-    elif made := fuse_sparse(editor):
-        report.sparse_ops = made
-        attach_functions(model)
+        if report.fused_layers:
+            fuse_dense(editor)
+        _finish(editor, positions)
     report.nodes_after = _count_nodes(model)
     return report
+
+
+def fuse_dense(editor: Editor) -> None:
+    for dense_pass in _DENSE_PASSES:
+        dense_pass(editor)
 
 
 def check_conversion(
@@ -78,7 +92,7 @@ def convert_model(
         convert_precision(editor, dtype)
     if fits:
         convert_caches(editor, fits)
-    _finished(editor, Layout.from_json(model.metadata_props[METADATA_KEY]).positions)
+    _finish(editor, Layout.from_json(model.metadata_props[METADATA_KEY]).positions)
     report.nodes_after = _count_nodes(model)
 
 
@@ -86,22 +100,14 @@ def _count_nodes(model: ir.Model) -> int:
     return sum(1 for _ in model.graph.all_nodes())
 
 
-def _finished(editor: Editor, positions: int | None, is_in_branch: bool = False) -> None:
+def _finish(editor: Editor, positions: int | None, is_in_branch: bool = False) -> None:
+    """Gives the fused ops their bodies, and a decoder its layout."""
     model, report = editor.model, editor.report
-    raise_opset(model)
-    attach_functions(model)
-    layout = Layout.of(model, report.layers - report.fused_layers, positions)
-    layout = replace(layout, in_place=False) if is_in_branch else layout
-    model.metadata_props[METADATA_KEY] = layout.to_json()
-
-
-def fuse_dense(editor: Editor) -> None:
-    """Everything between the attention layers. Each pass works on what those before it leave."""
-    simplify_the_rest(editor)
-    fuse_norms(editor)
-    fuse_projections(editor)
-    fold_biases(editor)
-    fuse_pointwise(editor)
-    fold_selections(editor)
-    pack_siblings(editor)
-    fold_norms(editor)
+    if report.fused_layers:
+        raise_opset(model)
+        attach_functions(model)
+        layout = Layout.of(model, report.layers - report.fused_layers, positions)
+        layout = replace(layout, in_place=False) if is_in_branch else layout
+        model.metadata_props[METADATA_KEY] = layout.to_json()
+    elif report.sparse_ops:
+        attach_functions(model)
