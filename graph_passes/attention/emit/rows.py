@@ -33,7 +33,8 @@ def emit_operands(editor: Editor, layer: Layer) -> list[ir.Value]:
         width = np.prod(probe[first.source.value].shape or 0) // np.prod(probe.sizes[:2])
         if np.array_equal(np.concatenate(columns), np.arange(width)):
             return [_token_rows(editor, first.source)]
-    return [_operand(editor, part) for part in parts]
+    rows = [_operand(editor, part) for part in parts]
+    return [editor.cast(x, layer.dtype) for x in rows] if layer.dtype else rows
 
 
 def emit_output(editor: Editor, layer: Layer, rows: ir.Value) -> ir.Value:

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ....format.errors import Declined
-from ....format.graph import Array, attribute, is_op, operand, producer, upstream
+from ....format.graph import FLOAT_TYPES, Array, attribute, is_op, operand, producer, upstream
 from ...editor import Editor
 from ...probes.evaluate import operation
 from ...probes.probe import Probe, Probes
@@ -109,6 +109,8 @@ def _match(
             if found := probes.once(key, explain) if nodes else (Operand(end), None):
                 part = replace(found[0], source=start)
                 return _through_pointwise(probes, part, size, dtype), found[1]
+    if dtype == ir.DataType.FLOAT and probes.short[0][end.value].dtype in FLOAT_TYPES:
+        return Operand(end), None  # ORT widens only the ops that it has no 16-bit kernel for
     raise Declined(end.value.producer(), f"its output is not {dtype}, as the cache is")
 
 

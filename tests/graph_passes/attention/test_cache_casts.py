@@ -180,6 +180,33 @@ def test_another_reader_of_a_fused_cache_gets_it_in_the_layers_type(tmp_path):
     _assert_runs_as_before(source, tmp_path / "fused.onnx")
 
 
+def test_keys_that_alone_are_rotated_in_16_bits(tmp_path):
+    """As ORT saves genai's fp16 export for the CPU, where it has widened the other ops."""
+
+    class Mixed(Decoder):
+        def cache_input(self, name):
+            return self.input(name, "fp16", [self.batch, self.kv_heads, "past", self.size])
+
+        def output(self, value, name, dtype, shape):
+            super().output(value, name, dtype if name == "logits" else "fp16", shape)
+
+        def rotate_key(self, x):
+            tables = (self.cast(table, "FLOAT16") for table in self.tables())
+            x = self.cast(x, "FLOAT16")
+            return self.op("com.microsoft:RotaryEmbedding", x, self.positions, *tables)
+
+        def rotate(self, x):
+            return self.op("com.microsoft:RotaryEmbedding", x, self.positions, *self.tables())
+
+        def append(self, past, new):
+            return super().append(past, self.cast(new, "FLOAT16"))
+
+        def repeat(self, x):
+            return self.cast(super().repeat(x), "FLOAT")
+
+    Fused(Mixed().save(tmp_path / "model.onnx")).check(tolerance=FP16)
+
+
 def test_rounded_angles_are_right_far_out(tmp_path):
     """In fp16, position 3001 is 3000, and its angles are off by a radian."""
     model = Fused(_converted("optimum", tmp_path))
@@ -198,7 +225,6 @@ def test_a_rounded_alibi_bias_is_right_far_out(tmp_path):
     model = Fused(_converted("optimum", tmp_path, "bloom"))
     exact = open_session(export("optimum", "bloom") / "model.onnx", "bodies")
     feeds = {"input_ids": np.arange(4)[None], "attention_mask": np.ones((1, 8004), np.int64)}
-    feeds["position_ids"] = 8000 + feeds["input_ids"]
     for past in (value for value in exact.get_inputs() if value.name not in feeds):
         shape = 1, past.shape[1], 8000, past.shape[3]
         feeds[past.name] = np.random.default_rng(len(feeds)).standard_normal(shape, "f")
