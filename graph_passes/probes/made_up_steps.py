@@ -100,15 +100,15 @@ class Interface:
 
     @property
     def declared_past(self) -> int | None:
-        return next(filter(None, (_declared(past, 2) for past in self.pasts)), None)
+        return next(filter(None, (fixed_size(past, 2) for past in self.pasts)), None)
 
     def fit(self, sizes: Sizes) -> Sizes:
         """Keeps to a batch, a token count or a cache length that the export has fixed."""
         others = (v for v in self.inputs if _rank(v) in (3, 4) and v not in self.pasts)
         batch, tokens, past = sizes
         if (first := self.tokens or next(others, None)) is not None:
-            batch = _declared(first, 0) or batch
-            tokens = _declared(first, 2 if _rank(first) == 4 else 1) or tokens
+            batch = fixed_size(first, 0) or batch
+            tokens = fixed_size(first, 2 if _rank(first) == 4 else 1) or tokens
         if (length := self.declared_past) is None:
             return Sizes(batch, tokens, past)
         if self.write_indices is None:
@@ -136,7 +136,7 @@ class Step:
         # Only a `lead` puts positions past the slots: some exports cut their tables to the length.
         lag = 0 if in_order else random.integers(1, 5, self.slots.shape)
         self.positions = np.maximum(self.slots - lag, 0) + lead
-        if (given := interface.named(POSITIONS, 2)) is not None and _declared(given, 0) == 1:
+        if (given := interface.named(POSITIONS, 2)) is not None and fixed_size(given, 0) == 1:
             self.positions = self.positions[:1]
         # A LoRA's rank. It differs between probes, so that nothing takes it for fixed.
         self._free = _LEAST_FREE_SIZE + sum(sizes) % 7
@@ -154,7 +154,7 @@ class Step:
         if value.shape is None:
             return Fact(value.dtype)
         dims = [
-            _declared(value, axis) or (self._symbols.get(str(size)) if guess is None else guess)
+            fixed_size(value, axis) or (self._symbols.get(str(size)) if guess is None else guess)
             for (axis, size), guess in zip(
                 enumerate(value.shape), chain(guesses, repeat(None)), strict=False
             )
@@ -192,7 +192,7 @@ class Step:
             array = starts if _is_per_row(value, batch) else starts[:1].reshape([1] * _rank(value))
         if array is not None and value.dtype is not None:
             return Fact.of(array.astype(value.dtype.numpy()))
-        if interface.tokens not in (None, value) and _is_weight(value):
+        if interface.tokens not in (None, value) and is_weight(value):
             symbols = (_symbol(value, axis) for axis in range(_rank(value)))
             return self.declared(value, tuple(self._symbols.get(s, self._free) for s in symbols))
         if value not in interface.pasts:
@@ -206,7 +206,7 @@ def _rank(value: ir.Value) -> int:
     return -1 if value.shape is None else len(value.shape)
 
 
-def _declared(value: ir.Value, axis: int) -> int | None:
+def fixed_size(value: ir.Value, axis: int) -> int | None:
     """An axis's fixed size. Some exporters write it as a symbol that is all digits."""
     size = str(value.shape[axis]) if value.shape else ""
     return int(size) if size.isdecimal() else None
@@ -218,7 +218,7 @@ def _symbol(value: ir.Value, axis: int) -> str:
     return "" if isinstance(size, int) or str(size).isdecimal() else size.value or ""
 
 
-def _is_weight(value: ir.Value) -> bool:
+def is_weight(value: ir.Value) -> bool:
     """Whether an input is a matrix of floats, or is what some product multiplies by."""
     is_factor = any(index and "MatMul" in node.op_type for node, index in value.uses())
     return (is_factor and _rank(value) < 4) or (_rank(value) == 2 and value.dtype in FLOAT_TYPES)
@@ -226,7 +226,7 @@ def _is_weight(value: ir.Value) -> bool:
 
 def _is_per_row(value: ir.Value, batch: int) -> bool:
     is_vector = _rank(value) == 1 and role(value) != CACHE_POSITION
-    return is_vector and _declared(value, 0) in (None, batch)
+    return is_vector and fixed_size(value, 0) in (None, batch)
 
 
 def _pad(mask: Array, random: np.random.Generator) -> None:

@@ -218,6 +218,15 @@ def test_a_bad_limit_is_refused(tmp_path, limit):
         kvfuse.rewrite(export("genai-fp32"), tmp_path, kv_cache="fp8", max_kl=limit)
 
 
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [({"dtype": ["fp16"]}, "dtype must be"), ({"calibrate": 3}, "named by a str or a Path")],
+)
+def test_an_argument_of_another_type_is_refused(tmp_path, given, message):
+    with pytest.raises(kvfuse.Error, match=message):
+        kvfuse.rewrite(export("genai-fp32"), tmp_path, kv_cache="fp8", **given)
+
+
 def test_a_limit_needs_a_lossy_rewrite(tmp_path):
     with pytest.raises(kvfuse.Error, match="--kv-cache fp8"):
         kvfuse.rewrite(export("genai-fp32"), tmp_path, max_kl=1)
@@ -257,6 +266,18 @@ def _with_head(narrow):
 def _kept_by_input(d, x):
     start = d.op("Neg", d.op("Unsqueeze", d.input("num_logits_to_keep", "int64", []), [0]))
     return d.op("Slice", x, start, [END], [1])
+
+
+def _kept_by_indices(d, x):
+    return d.op("Gather", x, d.input("logits_to_keep", "int64", ["kept"]), axis=1)
+
+
+def _with_an_adapter(d, q, k, *others):
+    """It has no default, so the model as it stands is the one without it."""
+    width, change = d.kv_heads * d.size, k
+    for name, shape in (("down", [width, "rank"]), ("up", ["rank", width])):
+        change = d.op("MatMul", change, d.input(name, "fp32", shape))
+    return SHIFTED.attention(d, q, d.op("Add", k, change), *others)
 
 
 def _with_a_leftover(d, *arguments):
@@ -311,6 +332,8 @@ KINDS = {
     ),
     "a sliced head": SHIFTED.but(build=_with_head(lambda d, x: d.op("Slice", x, [-1], [END], [1]))),
     "num_logits_to_keep": SHIFTED.but(build=_with_head(_kept_by_input)),
+    "the indices of the logits to keep": SHIFTED.but(build=_with_head(_kept_by_indices)),
+    "an adapter": SHIFTED.but(attention=_with_an_adapter),
 }
 
 

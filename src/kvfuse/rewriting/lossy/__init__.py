@@ -37,7 +37,7 @@ class Conversion:
         calibrate: files.StrPath | None,
         max_kl: float | None,
     ) -> None:
-        if dtype is not None and dtype not in DTYPES:
+        if dtype not in (None, *DTYPES):
             raise Error(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
         if kv_cache not in (None, "fp8"):
             raise Error(f"kv_cache must be fp8, not {kv_cache!r}")

@@ -36,7 +36,7 @@ class SampleText:
 
     def __init__(self, model: Path, file: files.StrPath | None) -> None:
         self._file, folder = file, companions_folder(model)
-        text = None if file is None else _read_start(Path(file))
+        text = None if file is None else _read_start(files.as_path(file))
         self._lead: list[int] = []  # what the tokenizer puts before every text
         self._built_in: list[int] = []
         self._given: list[int] = []

@@ -10,9 +10,10 @@ from ...format import ops
 from ...format.graph import Array, attribute, is_constant, is_op, operand, optional, scalar
 from ...format.layout import read_layout
 from ...format.names import role
+from ...graph_passes.probes.made_up_steps import fixed_size
 from .key_rotation import assumed_positions, has_constant_turns, turned_outside
 from .piecewise import Piecewise
-from .trial_feeds import Feeds, Step, fixed_size, origin
+from .trial_feeds import Feeds, Step, origin
 
 _PASS_TOKENS = 512  # bounds the memory that activations and logits take
 _MOST_STEPS = 32  # for a model that fixes its number of tokens

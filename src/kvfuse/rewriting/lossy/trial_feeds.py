@@ -11,6 +11,7 @@ from ...format.graph import Array, attribute, operand, producer, upstream
 from ...format.names import CACHE_POSITION, MASK, POSITIONS, TOKENS, role
 from ...format.ops import APPEND, LOCATE, LOCATE_PAGES, PROJECT
 from ...graph_passes.convert.fp8_cache import caches_of
+from ...graph_passes.probes.made_up_steps import fixed_size, is_weight
 from .piecewise import Piecewise
 
 _IDS, _EMBEDDINGS = TOKENS
@@ -103,8 +104,8 @@ class Feeds:
                 return slots
             case "use_cache_branch":
                 return step.past > 0
-            case "num_logits_to_keep" | "logits_to_keep":
-                return count
+            case "num_logits_to_keep" | "logits_to_keep":  # a vector holds the tokens' indices
+                return np.arange(count) if value.shape and not fixed_size(value, 0) else count
             case "total_sequence_length":
                 return step.total
             case "seqlens_k":
@@ -132,14 +133,16 @@ class Feeds:
     def _made_up(self, value: ir.Value, step: Step) -> Array:
         assert value.dtype is not None
         known = dict(zip(map(str, self.tokens.shape or ()), step.ids.shape, strict=False))
+        first = _OPEN_SIZE if is_weight(value) else len(step.ids)
         shape = [
-            fixed_size(value, axis) or known.get(str(size), _OPEN_SIZE if axis else len(step.ids))
+            fixed_size(value, axis) or known.get(str(size), _OPEN_SIZE if axis else first)
             for axis, size in enumerate(value.shape or ())
         ]
         name = value.name or ""
         if name.endswith("mask"):
             return np.ones(shape)
-        if "past" in name or not value.dtype.is_floating_point():
+        # A random adapter would make it another model.
+        if "past" in name or is_weight(value) or not value.dtype.is_floating_point():
             return np.zeros(shape)
         return np.random.default_rng(list(name.encode())).standard_normal(shape)
 
@@ -192,12 +195,6 @@ def origin(value: ir.Value) -> ir.Value:
     while node := producer(value, "Cast", "Reshape", "Squeeze", "Unsqueeze", "Identity"):
         value = operand(node, 0)
     return value
-
-
-def fixed_size(value: ir.Value, axis: int) -> int | None:
-    """An axis's fixed size. Some exporters write it as a symbol that is all digits."""
-    size = str(value.shape[axis]) if value.shape else ""
-    return int(size) if size.isdecimal() else None
 
 
 def _embeddings(ids: Array, width: int) -> Array:
