@@ -118,6 +118,8 @@ def test_wrong_arguments(rewritten):
         ((original, original), "has not been rewritten"),
         ((original, rewritten("genai-fp32")), "only one has the input position_ids"),
         ((original, rewritten(), "cpu", float("nan")), "tolerance must be a positive number"),
+        ((original, rewritten(), "cpu", "1"), "tolerance must be a positive number"),
+        ((original, rewritten(), "cpu", None, None), "prompt_tokens must be positive"),
         ((export("genai-fp32"), rewritten("genai-fp32"), "cpu", None, 600), "cannot run the orig"),
     ]:
         with pytest.raises(kvfuse.Error, match=message):

@@ -303,3 +303,19 @@ def test_an_original_whose_cache_evicts(tmp_path):
     kvfuse.rewrite(original, tmp_path / "out")
     result = kvfuse.verify(original, tmp_path / "out", "cpu")
     assert (result.passed, result.skipped) == (True, {}), str(result)
+
+
+def test_an_original_that_declares_wrong_shapes(tmp_path):
+    """As genai's MultiHeadAttention export does. ORT would give two such values one buffer."""
+
+    def keys(d):
+        counts = d.op("Range", d.op("Add", d.past, 1), d.op("Add", d.total, 1), 1)
+        slots = d.op("Range", 0, d.op("ReduceMax", counts, keepdims=0), 1)
+        for value in (counts, slots):
+            value.dtype, value.shape = ir.DataType.INT64, ir.Shape(["length"])
+        return slots
+
+    source = Decoder.but(keys=keys)().save(tmp_path / "model.onnx")
+    kvfuse.rewrite(source, tmp_path / "fused.onnx")
+    result = kvfuse.verify(source, tmp_path / "fused.onnx", "cpu")
+    assert (result.passed, result.skipped) == (True, {}), str(result)

@@ -3,8 +3,10 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from numbers import Real
 from typing import TYPE_CHECKING
 
+import numpy as np
 import onnx_ir as ir
 
 from ...cache.copying import padding_of
@@ -43,10 +45,10 @@ def verify(
     `tolerance` is the relative error allowed: by default 1e-4, or a few times what rounding alone
     does to the original.
     """
-    if tolerance is not None and not 0 < tolerance < math.inf:
-        raise Error(f"tolerance must be a positive number, not {tolerance}")
-    if prompt_tokens < 1:
-        raise Error(f"prompt_tokens must be positive, not {prompt_tokens}")
+    if tolerance is not None and not (isinstance(tolerance, Real) and 0 < tolerance < math.inf):
+        raise Error(f"tolerance must be a positive number, not {tolerance!r}")
+    if not isinstance(prompt_tokens, int | np.integer) or prompt_tokens < 1:
+        raise Error(f"prompt_tokens must be positive and whole, not {prompt_tokens!r}")
     chosen = devices.choose(device).id
     source, result = files.find_model(original), files.find_model(rewritten)
     before, after = files.load(source), files.load(result)

@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from ...format import files
 from ...format.errors import Error
-from ...session import opening
+from ...session import opening, runtime
 from . import quantisers, rounding
 from .conversations import Conversations, Logits, require_finite
 from .far import FAR, FarSteps
@@ -89,7 +89,9 @@ class Reference:
         near, far = self._scripts
         try:
             with edited(self._source, [*self._needed, *edits]) as path:
-                session = opening.stock_session(path)
+                options = runtime.onnxruntime().SessionOptions()
+                options.enable_mem_reuse = False  # it trusts declared shapes, which may be wrong
+                session = opening.stock_session(path, options)
                 copying = near.keep_what_runs(session) if is_first else near.copying(session, True)
                 in_place = near.rows_alone(session) if self._runs_alone else copying
                 for logits in (*copying.values(), *in_place.values()):
