@@ -198,6 +198,16 @@ def test_longrope_outside_the_fused_ops(length, tmp_path, monkeypatch):
     server.step([3, 2])
 
 
+def test_a_second_rewrite_finds_what_an_older_file_does_not_record(tmp_path):
+    kvfuse.rewrite(_longrope(_longest)().save(tmp_path / "model.onnx"), tmp_path / "fused.onnx")
+    older = ir.load(tmp_path / "fused.onnx")
+    older.metadata_props.clear()
+    ir.save(older, tmp_path / "older.onnx")
+    kvfuse.rewrite(tmp_path / "older.onnx", tmp_path / "again.onnx")
+    cache = kvfuse.KVCache(kvfuse.session(tmp_path / "again.onnx", "cpu"))
+    assert cache.layout.rotary_switch == SWITCH
+
+
 def test_longrope_as_an_offset_into_one_table(tmp_path, monkeypatch):
     """As onnxruntime-genai writes it for providers that have no If."""
 
