@@ -64,7 +64,9 @@ class Probe:
         if node is None:
             self._facts[value] = self.probes.initializer(value)
             return
-        inputs = self.step.fitted(node, [v and self._facts[v] for v in node.inputs])
+        inputs = self.step.fitted(
+            node, [None if v is None else self._facts[v] for v in node.inputs]
+        )
         if is_op(node, "If") and (condition := self[operand(node, 0)].array) is not None:
             branch = branches(node)[0 if condition.all() else 1]
             facts = [self[output] for output in branch.outputs]

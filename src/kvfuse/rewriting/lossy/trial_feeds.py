@@ -117,7 +117,7 @@ class Feeds:
             case "write_indices" | "past_lengths":
                 return np.full(fixed_size(value, 0) or batch, step.past)
             case "offsets":
-                return np.arange(batch + 1) * count
+                return np.arange(0, batch * count + 1, count)
             case "pages":
                 return np.arange(batch * self._pages(step)).reshape(batch, -1)
         return self._made_up(value, step)
