@@ -39,16 +39,21 @@ def host_bytes():
 
 
 def growth(action, count):
-    """Of the host's memory, in bytes a call. The device's must not change."""
+    """Of the host's memory, in bytes a call. The device's must not change.
+
+    A leak shows in both halves of the calls, and a table that doubles once in only one.
+    """
     with faults.skipped_kernels():
         for _ in range(3):
             action()
-        host, device = host_bytes(), usage()
-        for _ in range(count):
-            action()
-        grown = host_bytes() - host
+        device, half, grown = usage(), count // 2, []
+        for _ in range(2):
+            before = host_bytes()
+            for _ in range(half):
+                action()
+            grown.append(host_bytes() - before)
         assert usage() == device
-    return grown / count
+    return min(grown) / half
 
 
 def test_decode_steps_leak_nothing(exhaustive):
