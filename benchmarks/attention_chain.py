@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 import kvfuse
 from kvfuse.format import ops
+from kvfuse.format.nodes import make_node
 
 from .attention_cases import PAGE_SIZE, Case
 
@@ -35,10 +36,9 @@ def chain_model(case: Case, cache: str, paged: bool, layers: int) -> ir.Model:
     query, spans = given("query", _QUERY_TYPE, 3), given("spans", ir.DataType.INT32, 2)
     scale = given("scale", ir.DataType.FLOAT, 1) if cache == "fp8" else None
     paging = [("pages", 2), ("offsets", 1)] if paged else []
-    table = [given(name, ir.DataType.INT32, rank) for name, rank in paging]
-    settings = {
-        **ops.ATTENTION.attributes,
-        "version": ops.VERSION,
+    table = {name: given(name, ir.DataType.INT32, rank) for name, rank in paging}
+    shared = {"spans": spans, "k_scale": scale, "v_scale": scale, **table}
+    settings: dict[str, ops.Setting] = {
         "num_heads": case.heads,
         "kv_num_heads": case.kv_heads,
         "head_size": case.head_size,
@@ -46,10 +46,10 @@ def chain_model(case: Case, cache: str, paged: bool, layers: int) -> ir.Model:
     }
     nodes = []
     for layer in range(layers):
-        caches = [given(f"{kind}{layer}", CACHE_TYPES[cache], 4) for kind in "kv"]
-        operands = [query, *caches, spans, None, None, None, scale, scale, *table]
+        keys, values = (given(f"{kind}{layer}", CACHE_TYPES[cache], 4) for kind in "kv")
+        operands = {"query": query, "key_cache": keys, "value_cache": values, **shared}
         query = ir.val(f"output{layer}", _QUERY_TYPE)
-        nodes.append(ir.node("Attention", operands, settings, domain=ops.DOMAIN, outputs=[query]))
+        nodes.append(make_node(ops.ATTENTION, operands, [query], **settings))
     outputs = [node.outputs[0] for node in nodes]
     model = ir.Model(ir.Graph(inputs, outputs, nodes=nodes, opset_imports={"": 21}), ir_version=10)
     ops.attach_functions(model)

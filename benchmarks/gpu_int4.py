@@ -2,7 +2,6 @@
 
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -10,6 +9,7 @@ import torch
 
 import kvfuse
 from kvfuse.format import ops
+from kvfuse.format.nodes import make_node
 
 from . import torch_peer, trace
 
@@ -22,18 +22,16 @@ def time_ours() -> float:
     x = ir.val("x", ir.DataType.FLOAT16, [1, 1, _IN])
     graph = ir.Graph([x], [], nodes=[], opset_imports={"": 21})
     sizes = {"in_features": _IN, "out_features": _OUT, "bits": 4, "block_size": _BLOCK}
-    settings: dict[str, Any] = {**ops.PROJECT.attributes, **sizes}
-    settings |= {"widths": [_OUT], "version": ops.VERSION}
     for index in range(_MATRICES):
         codes = random.integers(256, size=(_OUT, _IN // _BLOCK, _BLOCK // 2), dtype=np.uint8)
         scales = random.uniform(0.001, 0.004, codes.shape[:2]).astype(np.float16)
-        inputs = [x]
-        for name, array in (("codes", codes), ("scales", scales)):
+        inputs = {"x": x}
+        for name, array in (("weight", codes), ("scales", scales)):
             tensor = ir.tensor(array)
-            inputs.append(ir.val(f"{name}{index}", tensor.dtype, array.shape, const_value=tensor))
-            graph.register_initializer(inputs[-1])
+            inputs[name] = ir.val(f"{name}{index}", tensor.dtype, array.shape, const_value=tensor)
+            graph.register_initializer(inputs[name])
         graph.outputs.append(y := ir.val(f"y{index}", ir.DataType.FLOAT16))
-        graph.append(ir.node("Project", inputs, settings, domain=ops.DOMAIN, outputs=[y]))
+        graph.append(make_node(ops.PROJECT, inputs, [y], widths=(_OUT,), **sizes))
     model = ir.Model(graph, ir_version=10)
     ops.attach_functions(model)
     with tempfile.TemporaryDirectory() as folder:

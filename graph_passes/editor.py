@@ -9,7 +9,8 @@ from onnx_ir.passes import common
 
 from ..format.errors import Declined
 from ..format.graph import Array
-from ..format.ops import DOMAIN, VERSION, Op, Setting
+from ..format.nodes import Inputs, listed, make_node
+from ..format.ops import Op, Setting
 from .probes.probe import Probes
 from .report import Refusal, Report
 
@@ -27,9 +28,6 @@ class Editor:
 
     def nodes(self, op: Op) -> Iterator[ir.Node]:
         return (node for node in list(self.graph) if op.matches(node))
-
-    def graph_input(self, name: str) -> ir.Value | None:
-        return next((value for value in self.graph.inputs if value.name == name), None)
 
     def dtype(self, value: ir.Value) -> ir.DataType | None:
         return value.dtype or self.probes.short[0][value].dtype
@@ -66,19 +64,14 @@ class Editor:
         return self.standard("Cast", dtype, value, to=dtype)
 
     def fused(
-        self,
-        op: Op,
-        inputs: Sequence[ir.Value | None],
-        types: Sequence[ir.DataType | None],
-        **settings: Setting,
+        self, op: Op, inputs: Inputs, types: Sequence[ir.DataType | None], **settings: Setting
     ) -> Sequence[ir.Value]:
         """Adds a kvfuse node, whose outputs have the given types."""
-        for value in inputs:
-            if value is not None and (dtype := self.dtype(value)) is not None:
-                value.dtype = dtype
-        # A custom op kernel cannot see the model's op sets, so each node carries the version.
-        attributes = {**op.attributes, **settings, "version": VERSION}
-        node = ir.node(op.name, inputs, attributes, domain=DOMAIN, num_outputs=len(types))
+        for given in inputs.values():
+            for value in listed(given):
+                if value is not None and (dtype := self.dtype(value)) is not None:
+                    value.dtype = dtype
+        node = make_node(op, inputs, [ir.val(None, dtype) for dtype in types], **settings)
         return self._add(node, op.outputs[: len(types)], types)
 
     def replace(self, old: ir.Value, new: ir.Value) -> None:

@@ -15,11 +15,10 @@ from ..format.graph import (
     scalar,
 )
 from ..format.ops import INDEXER_LOGITS, OLDEST_ONNX_OPSET, SELECT_TOP
+from ..format.ops.limits import LARGEST_GPU_K, LARGEST_HEAD_SIZE, MOST_AXES, MOST_HEADS
 from .editor import Editor
 
 _FLOAT, _LONG = ir.DataType.FLOAT, ir.DataType.INT64
-_MOST_AXES, _LARGEST_HEAD, _MOST_HEADS = 6, 512, 4096  # that the kernels take
-_LARGEST_K = 4096  # that a GPU takes; and a cap's worth of results is made for every row
 
 # Below these, ORT's own kernels can be faster.
 _NARROWEST_ROW = 1024
@@ -54,19 +53,19 @@ def _fuse_top_k(editor: Editor, node: ir.Node) -> bool:
     k = scalar(count) or _cap(count)
     if k is None or k < 1:
         raise Declined(node, "its k is not a positive constant, nor capped by one")
-    if k > _LARGEST_K:
-        raise Declined(node, f"its k may be above {_LARGEST_K}")
+    if k > LARGEST_GPU_K:  # and a cap's worth of results is made for every row
+        raise Declined(node, f"its k may be above {LARGEST_GPU_K}")
     if not isinstance(width, int) and k < _FEWEST_OF_ANY_ROW:
         raise Declined(node, f"ORT selects {k:.0f} faster if the rows turn out narrow")
     if not attribute(node, "largest", 1):
         raise Declined(node, "it selects the smallest")
     if not attribute(node, "sorted", 1):
         raise Declined(node, "with sorted=0, its readers see an order that is ORT's own")
-    if len(shape) > _MOST_AXES or dtype not in (_FLOAT, ir.DataType.FLOAT16):
-        raise Declined(node, f"it is not float32 or float16 with up to {_MOST_AXES} axes")
+    if len(shape) > MOST_AXES or dtype not in (_FLOAT, ir.DataType.FLOAT16):
+        raise Declined(node, f"it is not float32 or float16 with up to {MOST_AXES} axes")
 
     ends = None if scalar(count) else _ends(editor, scores, count)
-    results = editor.fused(SELECT_TOP, [scores, ends], [dtype, _LONG], k=int(k))
+    results = editor.fused(SELECT_TOP, {"scores": scores, "ends": ends}, [dtype, _LONG], k=int(k))
     for old, new in zip(node.outputs, results, strict=True):
         editor.replace(old, new if ends is None else _slice(editor, new, _ints(editor, 0), count))
     return True
@@ -110,18 +109,17 @@ def _fuse_indexer(editor: Editor, relu: ir.Node) -> bool:
         return False
     if keys.shape[0] != batch or not (isinstance(heads, int) and isinstance(size, int)):
         return False
-    if size > _LARGEST_HEAD or heads > _MOST_HEADS:
-        raise Declined(relu, f"an indexer may have up to {_MOST_HEADS} heads of {_LARGEST_HEAD}")
+    if size > LARGEST_HEAD_SIZE or heads > MOST_HEADS:
+        raise Declined(relu, f"an indexer may have up to {MOST_HEADS} heads of {LARGEST_HEAD_SIZE}")
     if heads % _HEADS_A_VECTOR or heads * size < _FEWEST_CHANNELS:
         raise Declined(relu, f"ORT can be faster on an indexer with {heads} heads of {size}")
 
-    inputs = [
-        editor.standard("Reshape", _FLOAT, query, _ints(editor, 0, 0, heads * size)),
-        editor.standard("Squeeze", _FLOAT, weights, _ints(editor, 2)),
-        editor.standard("Unsqueeze", _FLOAT, keys, _ints(editor, 1)),
-        None,
-        editor.initializer("key_scale", np.array([scale], np.float32)),
-    ]
+    inputs = {
+        "query": editor.standard("Reshape", _FLOAT, query, _ints(editor, 0, 0, heads * size)),
+        "weights": editor.standard("Squeeze", _FLOAT, weights, _ints(editor, 2)),
+        "keys": editor.standard("Unsqueeze", _FLOAT, keys, _ints(editor, 1)),
+        "key_scale": editor.initializer("key_scale", np.array([scale], np.float32)),
+    }
     (logits,) = editor.fused(INDEXER_LOGITS, inputs, [_FLOAT], num_heads=heads, head_size=size)
     editor.replace(total.outputs[0], editor.standard("Unsqueeze", _FLOAT, logits, _ints(editor, 2)))
     return True

@@ -11,10 +11,9 @@ import onnx_ir as ir
 
 from ...format.errors import Declined
 from ...format.graph import FLOAT_TYPES, Array
-
-HEAD_SIZE_STEP = 8
-LARGEST_HEAD_SIZE = 512
-QUANTISED_TYPES = (ir.DataType.FLOAT8E4M3FN, ir.DataType.INT8)
+from ...format.ops import ATTENTION
+from ...format.ops.limits import HEAD_SIZE_STEP, LARGEST_HEAD_SIZE
+from ...format.ops.signature import QUANTISED_TYPES
 
 
 @dataclass(frozen=True)
@@ -191,3 +190,6 @@ class Layer:
             )
         if not self.scale > 0:
             raise Declined(None, f"the scores are scaled by {self.scale}")
+        settings = {name: getattr(self, name) for name in ("num_heads", "kv_num_heads", "softcap")}
+        for fault in ATTENTION.attribute_faults({**settings, "window": self.visibility.window}):
+            raise Declined(None, fault)

@@ -37,7 +37,7 @@ def end_with_sample(model: ir.Model) -> None:
     editor = Editor(model, Report())
     logits, seeds = _logits_to_draw_from(editor)
     settings = ir.val(SETTINGS, ir.DataType.FLOAT, [3])
-    inputs = [logits, seeds, settings, *_moving_inputs(model.graph)]
+    inputs = {"logits": logits, "seeds": seeds, "settings": settings, **_moving_inputs(model.graph)}
     (tokens,) = editor.fused(ops.SAMPLE, inputs, [ir.DataType.INT64])
     tokens.name, tokens.shape = TOKENS, seeds.shape
     model.graph.inputs.append(settings)
@@ -175,7 +175,7 @@ def _of_last_token(editor: Editor, logits: ir.Value, seeds: ir.Value) -> ir.Valu
         if _is_dequantised(value):
             # ORT would requantise after LastToken's Slice, and for int8 in a way that it refuses.
             value = editor.standard("Sum", editor.dtype(value), value)
-        return editor.fused(ops.LAST_TOKEN, [value, seeds], [value.dtype])[0]
+        return editor.fused(ops.LAST_TOKEN, {"x": value, "seeds": seeds}, [value.dtype])[0]
 
     for node in narrowed:
         for index, value in enumerate(node.inputs):
@@ -198,9 +198,9 @@ def _is_token_wise(node: ir.Node) -> bool:
     return (ops.PROJECT.matches(node) or ops.NORM.matches(node)) and has_constant_weights
 
 
-def _moving_inputs(graph: ir.Graph) -> list[ir.Value | None]:
+def _moving_inputs(graph: ir.Graph) -> dict[str, ir.Value | None]:
     """What Sample needs to run further steps, if the model has it in the usual types."""
     by_role = {role(value): value for value in graph.inputs if value.dtype == ir.DataType.INT64}
     append = next(filter(ops.APPEND.matches, graph), None)
     past = ops.APPEND.input(append, "past_key") if append else None
-    return [*map(by_role.get, ("input_ids", MASK, POSITIONS)), past]
+    return {name: by_role.get(name) for name in ("input_ids", MASK, POSITIONS)} | {"cache": past}

@@ -63,8 +63,9 @@ def _emit(editor: Editor, result: ir.Value, norm: _Norm) -> None:
     if dtype not in FLOAT_TYPES or editor.dtype(x) != dtype or not width:
         return
     weight = norm.weight or editor.initializer("weight", np.ones(width, np.float32))
-    vectors = [value and reshaped(editor, value, [width]) for value in (weight, norm.bias)]
-    (y,) = editor.fused(NORM, [x, *vectors], [dtype], norm=norm.kind, epsilon=norm.epsilon)
+    gain, bias = (value and reshaped(editor, value, [width]) for value in (weight, norm.bias))
+    inputs = {"x": x, "weight": gain, "bias": bias}
+    (y,) = editor.fused(NORM, inputs, [dtype], norm=norm.kind, epsilon=norm.epsilon)
     editor.replace(result, y)
 
 

@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from ...format.graph import FLOAT_TYPES, is_constant, scalar
 from ...format.ops import POINTWISE
-from ...format.ops.pointwise import MOST_POINTWISE_INPUTS
+from ...format.ops.limits import MOST_POINTWISE_INPUTS
 from ..editor import Editor
 from .formulas import Step, formula, spell
 from .weights import reshaped, shape_of
@@ -94,5 +94,7 @@ def _emit(editor: Editor, steps: dict[ir.Value, Step], inputs: list[ir.Value]) -
     dtype = editor.dtype(result)
     assert dtype is not None
     rows = [reshaped(editor, v, shape_of(v)[-1:]) if is_constant(v) else v for v in inputs]
-    (y,) = editor.fused(POINTWISE, rows, [dtype], formula=formula(result, definition), to=dtype)
+    (y,) = editor.fused(
+        POINTWISE, {"x": rows}, [dtype], formula=formula(result, definition), to=dtype
+    )
     editor.replace(result, y)

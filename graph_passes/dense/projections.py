@@ -21,6 +21,7 @@ from ...format.graph import (
     producer,
     scalar,
 )
+from ...format.nodes import by_name
 from ...format.ops import CONTRIB, EMBED, LOCATE, PROJECT, Setting
 from ..editor import Editor
 from .block_quantised import from_float_zero_points, repack
@@ -67,7 +68,7 @@ def changed_project(
     }
     return editor.fused(
         PROJECT,
-        [inputs.get(name) or PROJECT.input(node, name) for name in PROJECT.inputs],
+        {name: inputs.get(name) or PROJECT.input(node, name) for name in PROJECT.inputs},
         [node.outputs[0].dtype] * len(settings["widths"]),
         **settings,
     )
@@ -82,7 +83,7 @@ def _embedding(editor: Editor, matrices: Matrices, node: ir.Node) -> None:
     if dtype in FLOAT_TYPES and (table := matrices.embedding(operand(node, 0))):
         rows, width = shape_of(table)
         settings = {"in_features": width, "out_features": rows, "offset": offset, "to": int(dtype)}
-        inputs = [editor.cast(ids, ir.DataType.INT64), table]
+        inputs = {"ids": editor.cast(ids, ir.DataType.INT64), "weight": table}
         editor.replace(node.outputs[0], *editor.fused(EMBED, inputs, [dtype], **settings))
 
 
@@ -120,7 +121,7 @@ def _product(
     elif dtype in FLOAT_TYPES and (weight := matrices.projection(matrix)):
         rows, width = shape_of(weight)
         sizes = {"in_features": width, "out_features": rows}
-        y = editor.fused(PROJECT, [x, weight], [dtype], **sizes, widths=(rows,))
+        y = editor.fused(PROJECT, {"x": x, "weight": weight}, [dtype], **sizes, widths=(rows,))
         editor.replace(node.outputs[0], *y)
 
 
@@ -146,7 +147,7 @@ def _dequantised_product(
     weights = repack(editor, source, parts, block_size, is_transposed)
     y = editor.fused(
         PROJECT,
-        [x, *weights.inputs],
+        by_name(PROJECT, x, *weights.inputs),
         [editor.dtype(x)],
         **weights.settings,
         accuracy_level=_INT8_ACTIVATIONS if is_transposed and block_size else 0,
@@ -176,7 +177,7 @@ def _quantised_product(editor: Editor, node: ir.Node) -> None:
         raise Declined(node, "its input's type is not known, or its bias is not constant")
     settings["accuracy_level"] = attribute(node, "accuracy_level", 0)
     settings["widths"] = (settings["out_features"],)
-    y = editor.fused(PROJECT, [x, *weights, bias], [editor.dtype(x)], **settings)
+    y = editor.fused(PROJECT, by_name(PROJECT, x, *weights, bias), [editor.dtype(x)], **settings)
     editor.replace(node.outputs[0], *y)
 
 
@@ -206,7 +207,7 @@ def _quantised_embedding(editor: Editor, node: ir.Node) -> None:
         parts = table, operand(node, 2), optional(node, 3)
         weights, settings = repack(editor, node, parts, block_size, is_transposed=False)
     ids = editor.cast(operand(node, 1), ir.DataType.INT64)
-    y = editor.fused(EMBED, [ids, *weights], [dtype], **settings, to=int(dtype))
+    y = editor.fused(EMBED, by_name(EMBED, ids, *weights), [dtype], **settings, to=int(dtype))
     editor.replace(result, *y)
 
 

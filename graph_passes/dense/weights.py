@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import onnx_ir as ir
 
 from ...format.graph import FLOAT_TYPES, Array, attribute, constant, is_constant, operand, producer
@@ -50,10 +49,6 @@ def stacked(editor: Editor, values: Sequence[ir.Value]) -> ir.Value:
 
 def taken(editor: Editor, value: ir.Value, rows: Array) -> ir.Value:
     return editor.initializer("weight", streamed.taken(tensor_of(value), rows))
-
-
-def row_range(editor: Editor, value: ir.Value, start: int, stop: int) -> ir.Value:
-    return taken(editor, value, np.arange(start, stop))
 
 
 class Matrices:

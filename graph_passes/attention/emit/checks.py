@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import onnx_ir as ir
 
 from ....format.graph import is_constant, upstream
+from ....format.nodes import by_name
 from ....format.ops import CHECK_OPERANDS
 from ...editor import Editor
 from ..layer import Layer
@@ -36,7 +37,7 @@ def emit_checks(
         if bias or any(vectors):
             (tokens,) = editor.fused(
                 CHECK_OPERANDS,
-                [tokens, bias, bias and located_bias, *vectors],
+                by_name(CHECK_OPERANDS, tokens, bias, bias and located_bias, *vectors),
                 [ir.DataType.FLOAT],
                 **dict(zip(CHECK_OPERANDS.attributes, sizes, strict=True)),
             )

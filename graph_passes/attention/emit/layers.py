@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ....format.graph import Array, constant
+from ....format.nodes import Inputs
 from ....format.ops import (
     APPEND,
     ATTENTION,
@@ -14,7 +15,6 @@ from ....format.ops import (
     LOCATE_PAGES,
     ROTARY_ANGLES,
     ROTARY_LOOKUP,
-    Op,
     Setting,
 )
 from ...dense.weights import shape_of
@@ -123,21 +123,6 @@ def _token_input(editor: Editor, layer: Layer) -> ir.Value | None:
     return editor.probes.interface.tokens if _token_axes(editor, layer) == steps else None
 
 
-def _fused(
-    editor: Editor,
-    op: Op,
-    inputs: dict[str, ir.Value | None],
-    types: Sequence[ir.DataType | None],
-    caches: Sequence[ir.Value] = (),
-    **settings: Setting,
-) -> Sequence[ir.Value]:
-    assert inputs.keys() <= set(op.inputs)
-    values = [*(inputs.get(name) for name in op.inputs if name != "caches"), *caches]
-    while values[-1] is None:
-        values.pop()
-    return editor.fused(op, values, types, **settings)
-
-
 def _emit_locate(
     editor: Editor,
     layers: Sequence[Layer],
@@ -152,15 +137,14 @@ def _emit_locate(
     types = [ir.DataType.INT32, INT64, ir.DataType.BOOL]
     if lengths.pages is not None:
         inputs |= {name: getattr(lengths, name) for name in ("offsets", "past_lengths", "pages")}
-        return _Located(
-            tokens, *_fused(editor, LOCATE_PAGES, inputs, types[:2], caches, token_axis=0)
-        )
+        paged = editor.fused(LOCATE_PAGES, {**inputs, "caches": caches}, types[:2], token_axis=0)
+        return _Located(tokens, *paged)
     inputs |= {name: getattr(lengths, name) for name in LOCATE.inputs if hasattr(lengths, name)}
     inputs["attention_mask"] = lengths.attention_mask and editor.cast(lengths.attention_mask, INT64)
     inputs["position_ids"] = positions and _position_ids(editor, positions)
     inputs["bias"] = bias
     flags = {name: int(getattr(lengths, name)) for name in LOCATE.attributes}
-    spans, located, occupied = _fused(editor, LOCATE, inputs, types, caches, **flags)
+    spans, located, occupied = editor.fused(LOCATE, {**inputs, "caches": caches}, types, **flags)
     passed_on = positions if _passes_positions_on(lengths) else None
     return _Located(tokens, spans, located, occupied, passed_on)
 
@@ -234,7 +218,7 @@ def _emit_waves(editor: Editor, waves: Waves, located: _Located) -> Sequence[ir.
     op = ROTARY_ANGLES if isinstance(waves.source, Angles) else ROTARY_LOOKUP
     if op is ROTARY_ANGLES:
         inputs["positions"] = _positions(editor, waves.positions, located)
-    return _fused(editor, op, inputs, [ir.DataType.FLOAT] * 2, (), **settings)
+    return editor.fused(op, inputs, [ir.DataType.FLOAT] * 2, **settings)
 
 
 def _table(editor: Editor, table: Table) -> ir.Value:
@@ -263,8 +247,7 @@ def _emit_layer(
     shared = dict(zip(("k_scale", "v_scale"), layer.cache_scales, strict=True))
     shared |= {"spans": located.spans, "pages": lengths.pages, "offsets": lengths.offsets}
     norms: dict[str, HeadNorm] = {k: n for k, n in zip("qk", layer.norms, strict=True) if n}
-    query, keys, values = _fused(
-        editor,
+    query, keys, values = editor.fused(
         APPEND,
         {
             **dict(zip(("query", "key", "value"), operands, strict=False)),
@@ -278,7 +261,6 @@ def _emit_layer(
             "occupied": located.occupied,
         },
         [layer.dtype, *(past.dtype for past in layer.pasts)],
-        (),
         **heads,
         **{f"{k}_epsilon": float(np.float32(norm.epsilon)) for k, norm in norms.items()},
         rotary_size=rotary.size if rotary else 0,
@@ -286,8 +268,7 @@ def _emit_layer(
     )
     if layer.visible_lengths is not None:
         shared["spans"] = _spans_ending_at(editor, layer, layer.visible_lengths, located.tokens)
-    (output,) = _fused(
-        editor,
+    (output,) = editor.fused(
         ATTENTION,
         {
             "query": query,
@@ -299,7 +280,6 @@ def _emit_layer(
             **shared,
         },
         [layer.dtype],
-        (),
         **heads,
         scale=float(np.float32(layer.scale)),
         window=visibility.window,
@@ -326,6 +306,6 @@ def _value(editor: Editor, given: ir.Value | Array) -> ir.Value:
 
 def _spans_ending_at(editor: Editor, layer: Layer, ends: ir.Value, tokens: ir.Value) -> ir.Value:
     starts = editor.standard("Sub", INT64, ends, axis_size(editor, tokens, 1))
-    inputs: dict[str, ir.Value | None] = {"tokens": tokens, "write_indices": starts}
+    inputs: Inputs = {"tokens": tokens, "write_indices": starts, "caches": layer.pasts}
     types = [ir.DataType.INT32, INT64, ir.DataType.BOOL]
-    return _fused(editor, LOCATE, inputs, types, layer.pasts)[0]
+    return editor.fused(LOCATE, inputs, types)[0]

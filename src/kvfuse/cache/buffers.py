@@ -12,13 +12,14 @@ from numpy.typing import DTypeLike, NDArray
 
 from ..format.errors import Error
 from ..format.layout import CacheTensor
+from ..format.ops.limits import LONGEST_CACHE
 from ..session import devices, runtime
 from .slots import Integers
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession
 
-_MOST_ROWS, _MOST_SLOTS = 2**16, 2**24
+_MOST_ROWS = 2**16
 _BLOCK = 2048  # slots that are copied at a time on the host
 
 
@@ -53,10 +54,10 @@ class Buffers:
     """One [batch, heads, capacity, head size] tensor of each kind."""
 
     def __init__(self, kinds: list[Kind], batch: int, capacity: int) -> None:
-        if batch > _MOST_ROWS or capacity > _MOST_SLOTS:
+        if batch > _MOST_ROWS or capacity > LONGEST_CACHE:
             raise Error(
                 f"cannot allocate a cache with batch {batch} and capacity {capacity}; "
-                f"the limits are {_MOST_ROWS} and {_MOST_SLOTS}"
+                f"the limits are {_MOST_ROWS} and {LONGEST_CACHE}"
             )
         self.kinds, self.batch, self.capacity = kinds, batch, capacity
         allocate = runtime.onnxruntime().OrtValue.ortvalue_from_shape_and_type

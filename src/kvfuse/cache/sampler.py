@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..format.errors import Error
+from ..format.ops.limits import LARGEST_VOCABULARY
 from .slots import Integers
 
-_MOST_TOP_K = 2**24
 _LOWEST_TEMPERATURE, _HIGHEST_TEMPERATURE = 1e-30, 1e30  # both, and their inverses, are float32s
 
 
@@ -38,7 +38,8 @@ class Sampler:
         self._key: NDArray[Any] | None = None if seed is None else _key_of(int(seed))
         temperature = temperature if temperature > _LOWEST_TEMPERATURE else 0
         self.settings: NDArray[np.float32] = np.array(
-            [min(temperature, _HIGHEST_TEMPERATURE), min(top_k, _MOST_TOP_K), top_p], np.float32
+            [min(temperature, _HIGHEST_TEMPERATURE), min(top_k, LARGEST_VOCABULARY), top_p],
+            np.float32,
         )
         self._rows: Integers | None = None
 

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from ..format import files
 from ..format.errors import Error
 from ..format.layout import read_layout
-from ..format.ops import variants
+from ..format.ops import CPU_OPS, variants
 from ..graph_passes.convert.sampling import end_with_last_logits, end_with_sample
 from . import devices, runtime
 from .libraries import library_path
@@ -17,11 +17,6 @@ from .libraries import library_path
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession, SessionOptions
 
-_CPU_OPS = (
-    *("CheckOperands", "Locate", "LocatePages", "Append", "Attention"),
-    *("SlotAttention", "IndexerLogits", "SelectTop"),
-    *("CandidateBlocks", "CandidateLogits", "PackSlots", "WindowSlots", "MarkovSample"),
-)
 _CPU_PROVIDER = "CPUExecutionProvider"
 _RECORDS_NODES = "session.record_ep_graph_assignment_info"
 
@@ -48,7 +43,7 @@ def session(
     loaded = files.load(model)  # names a damaged or too new file more clearly than ORT does
     if options is None:
         options = ort.SessionOptions()
-    library, variant_count = library_path(), variants.most(loaded, _CPU_OPS)
+    library, variant_count = library_path(), variants.most(loaded, CPU_OPS)
     source = _sampling_form(loaded, model, options, samples == "host") if samples else model
     del loaded
     try:

@@ -13,6 +13,7 @@ import transformers
 import kvfuse
 from fixtures.op_graphs import OpGraph
 from kvfuse.format import ops
+from kvfuse.format.nodes import make_node
 from tests.support.graphs import open_session
 
 SETTINGS = [(1, 0, 1), (0.6, 0, 1), (1.5, 5, 1), (1, 0, 0.7), (2, 12, 0.8), (1, 99, 0.999)]
@@ -26,7 +27,7 @@ def opened(device):
         ir.val("settings", ir.DataType.FLOAT, [3]),
     ]
     tokens = ir.val("tokens", ir.DataType.INT64)
-    node = ir.node("Sample", inputs, {"version": ops.VERSION}, domain=ops.DOMAIN, outputs=[tokens])
+    node = make_node(ops.SAMPLE, {value.name: value for value in inputs}, [tokens])
     model = ir.Model(
         ir.Graph(inputs, [tokens], nodes=[node], opset_imports={"": 13}), ir_version=10
     )

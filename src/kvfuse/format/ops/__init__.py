@@ -8,81 +8,39 @@ import onnx_ir as ir
 from onnx_ir.serde import serialize_attribute
 from onnxscript import build_function
 
-from .append import APPEND
-from .attention import ATTENTION
-from .definition import CONTRIB, DOMAIN, OLDEST_ONNX_OPSET, VERSION, Op, Setting
-from .indexer import CANDIDATE_LOGITS, INDEXER_LOGITS
-from .locate import LOCATE
-from .markov import MARKOV_SAMPLE
-from .operands import CHECK_OPERANDS
-from .pages import LOCATE_PAGES
-from .pointwise import POINTWISE
-from .project import EMBED, NORM, PROJECT
-from .rotary import ROTARY_ANGLES, ROTARY_LOOKUP
-from .sample import LAST_TOKEN, SAMPLE
-from .select import CANDIDATE_BLOCKS, SELECT_TOP
-from .slot_attention import SLOT_ATTENTION
-from .slot_lists import PACK_SLOTS, WINDOW_SLOTS
+from .append import APPEND as APPEND
+from .attention import ATTENTION as ATTENTION
+from .definition import CONTRIB as CONTRIB
+from .definition import DOMAIN as DOMAIN
+from .definition import OLDEST_ONNX_OPSET as OLDEST_ONNX_OPSET
+from .definition import VERSION as VERSION
+from .definition import Kernels as Kernels
+from .definition import Op as Op
+from .indexer import CANDIDATE_LOGITS as CANDIDATE_LOGITS
+from .indexer import INDEXER_LOGITS as INDEXER_LOGITS
+from .locate import LOCATE as LOCATE
+from .markov import MARKOV_SAMPLE as MARKOV_SAMPLE
+from .operands import CHECK_OPERANDS as CHECK_OPERANDS
+from .pages import LOCATE_PAGES as LOCATE_PAGES
+from .pointwise import POINTWISE as POINTWISE
+from .project import EMBED as EMBED
+from .project import NORM as NORM
+from .project import PROJECT as PROJECT
+from .rotary import ROTARY_ANGLES as ROTARY_ANGLES
+from .rotary import ROTARY_LOOKUP as ROTARY_LOOKUP
+from .sample import LAST_TOKEN as LAST_TOKEN
+from .sample import SAMPLE as SAMPLE
+from .select import CANDIDATE_BLOCKS as CANDIDATE_BLOCKS
+from .select import SELECT_TOP as SELECT_TOP
+from .signature import Setting as Setting
+from .slot_attention import SLOT_ATTENTION as SLOT_ATTENTION
+from .slot_lists import PACK_SLOTS as PACK_SLOTS
+from .slot_lists import WINDOW_SLOTS as WINDOW_SLOTS
 
-__all__ = [
-    "APPEND",
-    "ATTENTION",
-    "CANDIDATE_BLOCKS",
-    "CANDIDATE_LOGITS",
-    "CHECK_OPERANDS",
-    "CONTRIB",
-    "DOMAIN",
-    "EMBED",
-    "INDEXER_LOGITS",
-    "LAST_TOKEN",
-    "LOCATE",
-    "LOCATE_PAGES",
-    "MARKOV_SAMPLE",
-    "NORM",
-    "OLDEST_ONNX_OPSET",
-    "OPS",
-    "PACK_SLOTS",
-    "POINTWISE",
-    "PROJECT",
-    "ROTARY_ANGLES",
-    "ROTARY_LOOKUP",
-    "SAMPLE",
-    "SELECT_TOP",
-    "SLOT_ATTENTION",
-    "VERSION",
-    "WINDOW_SLOTS",
-    "Op",
-    "Setting",
-    "attach_functions",
-    "detach_functions",
-]
+# Importing an op above registers it.
+OPS = {op.name: op for _, op in sorted(globals().items()) if isinstance(op, Op)}
+CPU_OPS = tuple(name for name, op in OPS.items() if Kernels.CPU in op.kernels)
 
-OPS = {
-    op.name: op
-    for op in (
-        CHECK_OPERANDS,
-        LOCATE,
-        LOCATE_PAGES,
-        ROTARY_ANGLES,
-        ROTARY_LOOKUP,
-        APPEND,
-        ATTENTION,
-        EMBED,
-        NORM,
-        PROJECT,
-        POINTWISE,
-        LAST_TOKEN,
-        SAMPLE,
-        INDEXER_LOGITS,
-        SELECT_TOP,
-        CANDIDATE_BLOCKS,
-        CANDIDATE_LOGITS,
-        PACK_SLOTS,
-        WINDOW_SLOTS,
-        SLOT_ATTENTION,
-        MARKOV_SAMPLE,
-    )
-}
 _IR_VERSION_WITH_OVERLOADS = 10
 _OPSET_IF_NONE = 21
 

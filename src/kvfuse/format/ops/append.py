@@ -5,8 +5,10 @@ from typing import Any
 import onnx_ir as ir
 from onnxscript import OpBuilder
 
-from .definition import Op, arange, cast, dim, reduce, to_float, to_long
+from .definition import Kernels, Op, arange, cast, dim, reduce, to_float, to_long
+from .limits import LARGEST_HEAD_SIZE
 from .pages import pages_of, token_places
+from .signature import BOOL, CACHE, FLOAT32, FLOATS, HEADS, INT32, Bounded, like, optional
 
 
 def _rotate(
@@ -139,33 +141,36 @@ def _body(
 
 APPEND = Op(
     "Append",
-    inputs=(
-        "query",
-        "key",
-        "value",
-        "past_key",
-        "past_value",
-        "spans",
-        "occupied",
-        "cos",
-        "sin",
-        "q_norm_weight",
-        "k_norm_weight",
-        "k_scale",
-        "v_scale",
-        "pages",
-        "offsets",
-        "k_offset",
-    ),
-    outputs=("rotated_query", "present_key", "present_value"),
+    inputs={
+        "query": FLOATS,
+        "key": optional(like("query")),
+        "value": optional(like("query")),
+        "past_key": CACHE,
+        "past_value": like("past_key"),
+        "spans": INT32,
+        "occupied": optional(BOOL),
+        "cos": optional(FLOAT32),
+        "sin": optional(FLOAT32),
+        "q_norm_weight": optional(FLOATS),
+        "k_norm_weight": optional(FLOATS),
+        "k_scale": optional(FLOAT32),
+        "v_scale": optional(FLOAT32),
+        "pages": optional(INT32),
+        "offsets": optional(INT32),
+        "k_offset": optional(FLOAT32),
+    },
+    outputs={
+        "rotated_query": like("query"),
+        "present_key": like("past_key"),
+        "present_value": like("past_key"),
+    },
     attributes={
-        "num_heads": 0,
-        "kv_num_heads": 0,
-        "head_size": 0,
-        "rotary_size": 0,
+        **HEADS,
+        "rotary_size": Bounded(0, 0, LARGEST_HEAD_SIZE, step=2),
         "interleaved": 0,
-        "q_epsilon": 1e-6,
-        "k_epsilon": 1e-6,
+        "q_epsilon": Bounded(1e-6, lowest=0),
+        "k_epsilon": Bounded(1e-6, lowest=0),
     },
     body=_body,
+    kernels=Kernels.CPU | Kernels.GPU,
 )

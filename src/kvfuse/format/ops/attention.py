@@ -6,8 +6,20 @@ import numpy as np
 import onnx_ir as ir
 from onnxscript import OpBuilder
 
-from .definition import Op, arange, cast, dim, reduce, to_float, to_long
+from .definition import Kernels, Op, arange, cast, dim, reduce, to_float, to_long
 from .pages import row_bounds, token_places
+from .signature import (
+    BOOL,
+    CACHE,
+    FLOAT32,
+    FLOATS,
+    HEADS,
+    INT32,
+    UNLIMITED,
+    Bounded,
+    like,
+    optional,
+)
 
 
 def _softmax(op: OpBuilder, scores: ir.Value, sinks: ir.Value | None) -> Any:
@@ -121,29 +133,28 @@ def _body(
 
 ATTENTION = Op(
     "Attention",
-    inputs=(
-        "query",
-        "key_cache",
-        "value_cache",
-        "spans",
-        "occupied",
-        "bias",
-        "sinks",
-        "k_scale",
-        "v_scale",
-        "pages",
-        "offsets",
-        "k_offset",
-    ),
-    outputs=("output",),
+    inputs={
+        "query": FLOATS,
+        "key_cache": CACHE,
+        "value_cache": like("key_cache"),
+        "spans": INT32,
+        "occupied": optional(BOOL),
+        "bias": optional(FLOATS),
+        "sinks": optional(FLOATS),
+        "k_scale": optional(FLOAT32),
+        "v_scale": optional(FLOAT32),
+        "pages": optional(INT32),
+        "offsets": optional(INT32),
+        "k_offset": optional(FLOAT32),
+    },
+    outputs={"output": like("query")},
     attributes={
-        "num_heads": 0,
-        "kv_num_heads": 0,
-        "head_size": 0,
-        "scale": 1.0,
-        "window": 0,
-        "softcap": 0.0,
+        **HEADS,
+        "scale": Bounded(1.0),
+        "window": Bounded(0, 0, UNLIMITED),
+        "softcap": Bounded(0.0, lowest=0),
         "causal": 1,
     },
     body=_body,
+    kernels=Kernels.CPU | Kernels.GPU,
 )

@@ -1,33 +1,60 @@
 """What an op definition holds, and helpers for writing bodies that are valid from opset 13 on."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from enum import Flag, auto
 from typing import Any
 
 import onnx_ir as ir
 from onnxscript import OpBuilder
+
+from .signature import Bounded, Operand, Setting
 
 DOMAIN = "ai.kvfuse"
 VERSION = 2
 OLDEST_ONNX_OPSET = 13
 CONTRIB = "com.microsoft"
 
-Setting = int | float | str | tuple[int, ...]
+
+class Kernels(Flag):
+    """What runs an op in place of its body. Each names a C++ function, such as make_select_top."""
+
+    NONE = 0
+    CPU = auto()
+    GPU = auto()
+    FOLDING_GPU = auto()  # a stage that takes in the nodes after it
 
 
-@dataclass(frozen=True)
 class Op:
-    """An op's signature and its specification.
+    """An op's signature and its specification. custom_ops/generate.py writes the C++ side from it.
 
     `body(op, *inputs, **attributes)` is traced once for each combination of input types and
     attribute values, so it may branch in Python on them. An omitted input is None.
     """
 
-    name: str
-    inputs: tuple[str, ...]
-    outputs: tuple[str, ...]
-    attributes: Mapping[str, Setting]  # with their defaults
-    body: Callable[..., Any]
+    def __init__(
+        self,
+        name: str,
+        inputs: Mapping[str, Operand],
+        outputs: Mapping[str, Operand],
+        attributes: Mapping[str, Setting | Bounded],
+        body: Callable[..., Any],
+        kernels: Kernels = Kernels.NONE,
+    ) -> None:
+        self.name, self.body, self.kernels = name, body, kernels
+        self.takes, self.gives = inputs, outputs
+        self.bounds = {key: each for key, each in attributes.items() if isinstance(each, Bounded)}
+        # The names in order, and the defaults.
+        self.inputs = tuple(inputs)
+        self.outputs = tuple(key for key, each in outputs.items() for _ in range(each.most))
+        self.attributes: Mapping[str, Setting] = {
+            key: each.default if isinstance(each, Bounded) else each
+            for key, each in attributes.items()
+        }
+
+    def attribute_faults(self, settings: Mapping[str, Any]) -> Iterator[str]:
+        for name, value in settings.items():
+            if name in self.bounds and not self.bounds[name].allows(value):
+                yield f"{name} is {value}, not {self.bounds[name]}"
 
     def matches(self, node: ir.Node | None) -> bool:
         return node is not None and node.domain == DOMAIN and node.op_type == self.name

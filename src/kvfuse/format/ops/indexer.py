@@ -6,8 +6,10 @@ import onnx_ir as ir
 from onnxscript import OpBuilder
 
 from .checks import after, failure
-from .definition import Op, arange, dim, to_float, to_long
+from .definition import Kernels, Op, arange, dim, to_float, to_long
+from .limits import LARGEST_HEAD_SIZE, LONGEST_CACHE, MOST_HEADS
 from .rows import INFINITY, PageTable, checked_ends, per_row, with_last
+from .signature import FLOAT32, FLOATS, INT32, Bounded, one_of, optional
 
 
 def _table(op: OpBuilder, keys: ir.Value, block_table: ir.Value | None) -> PageTable:
@@ -117,15 +119,28 @@ def _candidate_logits(
 
 INDEXER_LOGITS = Op(
     "IndexerLogits",
-    inputs=("query", "weights", "keys", "ends", "key_scale", "block_table", "requests"),
-    outputs=("logits",),
-    attributes={"num_heads": 1, "head_size": 1},
+    inputs={
+        "query": FLOATS,
+        "weights": FLOATS,
+        "keys": one_of(*FLOATS.types, ir.DataType.FLOAT8E4M3FN),
+        "ends": optional(INT32),
+        "key_scale": optional(FLOAT32),
+        "block_table": optional(INT32),
+        "requests": optional(INT32),
+    },
+    outputs={"logits": FLOAT32},
+    attributes={
+        "num_heads": Bounded(1, 1, MOST_HEADS),
+        "head_size": Bounded(1, 1, LARGEST_HEAD_SIZE),
+    },
     body=_indexer_logits,
+    kernels=Kernels.CPU | Kernels.GPU,
 )
 CANDIDATE_LOGITS = Op(
     "CandidateLogits",
-    inputs=(*INDEXER_LOGITS.inputs, "candidates"),
-    outputs=("logits", "tokens"),
-    attributes={**INDEXER_LOGITS.attributes, "block_size": 1},
+    inputs={**INDEXER_LOGITS.takes, "candidates": INT32},
+    outputs={"logits": FLOAT32, "tokens": INT32},
+    attributes={**INDEXER_LOGITS.bounds, "block_size": Bounded(1, 1, LONGEST_CACHE)},
     body=_candidate_logits,
+    kernels=Kernels.CPU | Kernels.GPU,
 )

@@ -6,9 +6,9 @@ import onnx_ir as ir
 from onnxscript import OpBuilder
 
 from .checks import after, caches_differ, either, failure, mismatch, outside, position_failure
-from .definition import Op, arange, dim, reduce, to_long
-
-LONGEST_CACHE = 2**24  # slots
+from .definition import Kernels, Op, arange, dim, reduce, to_long
+from .limits import LONGEST_CACHE
+from .signature import ANY, BOOL, INT32, INT64, optional, repeated
 
 
 def _body(
@@ -137,20 +137,21 @@ def _body(
 
 LOCATE = Op(
     "Locate",
-    inputs=(
-        "tokens",
-        "attention_mask",
-        "seqlens_k",
-        "total_sequence_length",
-        "position_ids",
-        "position_limit",
-        "query_seqlens",
-        "write_indices",
-        "nonpad_kv_seqlen",
-        "bias",
-        "caches",
-    ),
-    outputs=("spans", "positions", "occupied"),
+    inputs={
+        "tokens": ANY,
+        "attention_mask": optional(INT64),
+        "seqlens_k": optional(INT32),
+        "total_sequence_length": optional(INT32),
+        "position_ids": optional(INT64),
+        "position_limit": optional(INT64),
+        "query_seqlens": optional(INT32),
+        "write_indices": optional(INT64),
+        "nonpad_kv_seqlen": optional(INT64),
+        "bias": optional(ANY),
+        "caches": repeated(ANY),
+    },
+    outputs={"spans": INT32, "positions": INT64, "occupied": BOOL},
     attributes={"mask_counts": 0, "prompt_from_first": 0},
     body=_body,
+    kernels=Kernels.CPU | Kernels.GPU,
 )

@@ -6,9 +6,11 @@ import onnx_ir as ir
 from onnxscript import OpBuilder
 
 from .checks import after, failure, mismatch, outside
-from .definition import Op, arange, dim, to_float
+from .definition import Kernels, Op, arange, dim, to_float
+from .limits import MOST_DRAFT_STEPS
 from .rows import nan_highest, per_row
 from .sample import _PRIME, _gumbel_noise
+from .signature import FLOAT32, FLOATS, INT64, Bounded, like
 
 _SALT = 0x2545F491
 
@@ -75,8 +77,17 @@ def _markov_sample(
 
 MARKOV_SAMPLE = Op(
     "MarkovSample",
-    inputs=("base", "anchors", "embedding", "projection", "temperatures", "seeds", "positions"),
-    outputs=("tokens", "logits"),
-    attributes={"steps": 1},
+    inputs={
+        "base": FLOATS,
+        "anchors": INT64,
+        "embedding": FLOATS,
+        "projection": like("embedding"),
+        "temperatures": FLOAT32,
+        "seeds": INT64,
+        "positions": INT64,
+    },
+    outputs={"tokens": INT64, "logits": like("base")},
+    attributes={"steps": Bounded(1, 1, MOST_DRAFT_STEPS)},
     body=_markov_sample,
+    kernels=Kernels.CPU | Kernels.GPU,
 )

@@ -6,7 +6,8 @@ import onnx_ir as ir
 from onnxscript import OpBuilder
 
 from .checks import after, failure, mismatch
-from .definition import Op, dim
+from .definition import Kernels, Op, dim
+from .signature import ANY, FLOAT32, FLOATS, HEADS, optional
 
 
 def _body(
@@ -61,17 +62,18 @@ def _body(
 
 CHECK_OPERANDS = Op(
     "CheckOperands",
-    inputs=(
-        "tokens",
-        "bias",
-        "located_bias",
-        "sinks",
-        "q_norm_weight",
-        "k_norm_weight",
-        "k_scale",
-        "v_scale",
-    ),
-    outputs=("checked_tokens",),
-    attributes={"num_heads": 0, "kv_num_heads": 0, "head_size": 0},
+    inputs={
+        "tokens": ANY,
+        "bias": optional(ANY),
+        "located_bias": optional(ANY),
+        "sinks": optional(FLOATS),
+        "q_norm_weight": optional(FLOATS),
+        "k_norm_weight": optional(FLOATS),
+        "k_scale": optional(FLOAT32),
+        "v_scale": optional(FLOAT32),
+    },
+    outputs={"checked_tokens": FLOAT32},
+    attributes=HEADS,
     body=_body,
+    kernels=Kernels.CPU | Kernels.GPU,
 )

@@ -6,7 +6,8 @@ import onnx_ir as ir
 from onnxscript import OpBuilder
 
 from .checks import after, caches_differ, either, failure, mismatch, outside, position_failure
-from .definition import Op, arange, dim, to_long
+from .definition import Kernels, Op, arange, dim, to_long
+from .signature import ANY, INT32, INT64, Bounded, optional, repeated
 
 _END = 2**62
 
@@ -97,8 +98,16 @@ def _body(
 
 LOCATE_PAGES = Op(
     "LocatePages",
-    inputs=("tokens", "offsets", "past_lengths", "pages", "position_limit", "caches"),
-    outputs=("spans", "positions"),
-    attributes={"token_axis": 1},
+    inputs={
+        "tokens": ANY,
+        "offsets": INT32,
+        "past_lengths": INT32,
+        "pages": INT32,
+        "position_limit": optional(INT64),
+        "caches": repeated(ANY),
+    },
+    outputs={"spans": INT32, "positions": INT64},
+    attributes={"token_axis": Bounded(1, 0, 1)},
     body=_body,
+    kernels=Kernels.CPU | Kernels.GPU,
 )

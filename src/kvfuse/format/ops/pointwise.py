@@ -6,9 +6,10 @@ import onnx_ir as ir
 from onnxscript import OpBuilder
 
 from ..errors import Error
-from .definition import Op, to_float
+from .definition import Kernels, Op, to_float
+from .limits import MOST_POINTWISE_INPUTS
+from .signature import FLOATS, repeated
 
-MOST_POINTWISE_INPUTS = 8
 BINARY_STEPS = ("Add", "Sub", "Mul", "Div", "Min", "Max", "Pow")
 UNARY_STEPS = (
     *("Identity", "Neg", "Abs", "Relu", "Sigmoid", "Tanh"),
@@ -40,4 +41,11 @@ def _number(op: OpBuilder, text: str) -> Any:
         raise Error(f"Pointwise has no argument {text!r}") from error
 
 
-POINTWISE = Op("Pointwise", ("x",), ("y",), {"formula": "", "to": int(ir.DataType.FLOAT)}, _body)
+POINTWISE = Op(
+    "Pointwise",
+    inputs={"x": repeated(FLOATS, MOST_POINTWISE_INPUTS)},
+    outputs={"y": FLOATS},
+    attributes={"formula": "", "to": int(ir.DataType.FLOAT)},
+    body=_body,
+    kernels=Kernels.GPU,
+)

@@ -6,7 +6,9 @@ from typing import Any
 import onnx_ir as ir
 from onnxscript import OpBuilder
 
-from .definition import CONTRIB, Op, arange, cast, reduce, to_float
+from .definition import CONTRIB, Kernels, Op, arange, cast, reduce, to_float
+from .limits import MOST_PROJECT_OUTPUTS
+from .signature import FLOATS, INT64, like, one_of, optional, repeated
 
 # A weight is [out_features, in_features], or MatMulNBits' blocks when `bits` is not 0.
 _WEIGHT_ATTRIBUTES = {"in_features": 0, "out_features": 0, "bits": 0, "block_size": 0}
@@ -143,11 +145,30 @@ def _embed(
     return op.Cast(op.Slice(rows, [0], [in_features], [-1]), to=to)
 
 
-NORM = Op("Norm", ("x", "weight", "bias"), ("y",), {"norm": "rms", "epsilon": 0.0}, _norm)
+_WEIGHT = {
+    "weight": one_of(*FLOATS.types, ir.DataType.UINT8),
+    "scales": optional(FLOATS),
+    "zero_points": optional(one_of(ir.DataType.UINT8, ir.DataType.FLOAT)),
+}
+
+NORM = Op(
+    "Norm",
+    inputs={"x": FLOATS, "weight": FLOATS, "bias": optional(FLOATS)},
+    outputs={"y": like("x")},
+    attributes={"norm": "rms", "epsilon": 0.0},
+    body=_norm,
+    kernels=Kernels.FOLDING_GPU,
+)
 PROJECT = Op(
     "Project",
-    inputs=("x", "weight", "scales", "zero_points", "bias", "norm_weight", "norm_bias"),
-    outputs=("y", "y", "y"),
+    inputs={
+        "x": FLOATS,
+        **_WEIGHT,
+        "bias": optional(FLOATS),
+        "norm_weight": optional(FLOATS),
+        "norm_bias": optional(FLOATS),
+    },
+    outputs={"y": repeated(like("x"), MOST_PROJECT_OUTPUTS)},
     attributes={
         **_WEIGHT_ATTRIBUTES,
         "accuracy_level": 0,
@@ -156,11 +177,13 @@ PROJECT = Op(
         "widths": (),
     },
     body=_project,
+    kernels=Kernels.FOLDING_GPU,
 )
 EMBED = Op(
     "Embed",
-    inputs=("ids", "weight", "scales", "zero_points"),
-    outputs=("y",),
+    inputs={"ids": INT64, **_WEIGHT},
+    outputs={"y": FLOATS},
     attributes={**_WEIGHT_ATTRIBUTES, "offset": 0, "to": int(ir.DataType.FLOAT)},
     body=_embed,
+    kernels=Kernels.FOLDING_GPU,
 )

@@ -6,7 +6,8 @@ import onnx_ir as ir
 from onnxscript import OpBuilder
 
 from .checks import after, position_failure
-from .definition import Op, dim, to_float, to_long
+from .definition import Kernels, Op, dim, to_float, to_long
+from .signature import ANY, FLOAT32, INT32, INT64, REALS, like, optional
 
 
 def _is_long(
@@ -79,19 +80,33 @@ def _lookup(
     ]
 
 
-_LENGTHS = ("attention_mask", "total_sequence_length")
+_LENGTHS = {"attention_mask": optional(ANY), "total_sequence_length": optional(INT32)}
 
 ROTARY_ANGLES = Op(
     "RotaryAngles",
-    inputs=("positions", "frequencies", "long_frequencies", *_LENGTHS),
-    outputs=("cos", "sin"),
+    inputs={
+        "positions": INT64,
+        "frequencies": FLOAT32,
+        "long_frequencies": optional(FLOAT32),
+        **_LENGTHS,
+    },
+    outputs={"cos": FLOAT32, "sin": FLOAT32},
     attributes={"amplitude": 1.0, "long_amplitude": 1.0, "switch_above": 0},
     body=_angles,
+    kernels=Kernels.GPU,
 )
 ROTARY_LOOKUP = Op(
     "RotaryLookup",
-    inputs=("positions", "cos_table", "sin_table", "long_cos_table", "long_sin_table", *_LENGTHS),
-    outputs=("cos", "sin"),
+    inputs={
+        "positions": INT64,
+        "cos_table": REALS,
+        "sin_table": like("cos_table"),
+        "long_cos_table": optional(like("cos_table")),
+        "long_sin_table": optional(like("cos_table")),
+        **_LENGTHS,
+    },
+    outputs={"cos": FLOAT32, "sin": FLOAT32},
     attributes={"switch_above": 0},
     body=_lookup,
+    kernels=Kernels.GPU,
 )

@@ -6,7 +6,8 @@ import onnx_ir as ir
 from onnxscript import OpBuilder
 
 from .checks import after, mismatch
-from .definition import Op, dim, reduce, to_float
+from .definition import Kernels, Op, dim, reduce, to_float
+from .signature import ANY, FLOAT32, INT64, REALS, like, optional
 
 _PRIME = 2**31 - 1
 _FLOAT, _LONG = ir.DataType.FLOAT, ir.DataType.INT64
@@ -69,11 +70,27 @@ def _gumbel_noise(op: OpBuilder, seeds: ir.Value, tokens: ir.Value) -> Any:
     return op.Neg(op.Log(op.Neg(op.Log(uniform))))
 
 
-LAST_TOKEN = Op("LastToken", ("x", "seeds"), ("y",), {}, _last_token)
+LAST_TOKEN = Op(
+    "LastToken",
+    inputs={"x": ANY, "seeds": INT64},
+    outputs={"y": like("x")},
+    attributes={},
+    body=_last_token,
+    kernels=Kernels.GPU,
+)
 SAMPLE = Op(
     "Sample",
-    inputs=("logits", "seeds", "settings", "input_ids", "attention_mask", "position_ids", "cache"),
-    outputs=("tokens",),
+    inputs={
+        "logits": REALS,
+        "seeds": INT64,
+        "settings": FLOAT32,
+        "input_ids": optional(INT64),
+        "attention_mask": optional(INT64),
+        "position_ids": optional(INT64),
+        "cache": optional(ANY),
+    },
+    outputs={"tokens": INT64},
     attributes={},
     body=_sample,
+    kernels=Kernels.GPU,
 )

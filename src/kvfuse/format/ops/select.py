@@ -5,8 +5,10 @@ from typing import Any
 import onnx_ir as ir
 from onnxscript import OpBuilder
 
-from .definition import Op, arange, dim, reduce, to_float, to_long
+from .definition import Kernels, Op, arange, dim, reduce, to_float, to_long
+from .limits import LONGEST_CACHE, WIDEST_SPARSE_ROW
 from .rows import INFINITY, checked_ends, extended, nan_highest, with_last
+from .signature import FLOAT32, FLOATS, INT32, INT64, Bounded, like, optional
 
 
 def _ascending(op: OpBuilder, x: ir.Value, count: int) -> Any:
@@ -70,15 +72,20 @@ def _candidate_blocks(
 
 SELECT_TOP = Op(
     "SelectTop",
-    inputs=("scores", "ends", "labels"),
-    outputs=("values", "indices"),
-    attributes={"k": 1, "sorted": 1},
+    inputs={"scores": FLOATS, "ends": optional(INT32), "labels": optional(INT32)},
+    outputs={"values": like("scores"), "indices": INT64},
+    attributes={"k": Bounded(1, 1, WIDEST_SPARSE_ROW), "sorted": 1},
     body=_select_top,
+    kernels=Kernels.CPU | Kernels.GPU,
 )
 CANDIDATE_BLOCKS = Op(
     "CandidateBlocks",
-    inputs=("logits", "ends"),
-    outputs=("candidates",),
-    attributes={"block_size": 1, "count": 1},
+    inputs={"logits": FLOAT32, "ends": INT32},
+    outputs={"candidates": INT32},
+    attributes={
+        "block_size": Bounded(1, 1, LONGEST_CACHE),
+        "count": Bounded(1, 1, WIDEST_SPARSE_ROW),
+    },
     body=_candidate_blocks,
+    kernels=Kernels.CPU | Kernels.GPU,
 )

@@ -7,9 +7,10 @@ from onnxscript import OpBuilder
 
 from .attention import ATTENTION
 from .checks import after, either, failure, mismatch, outside
-from .definition import Op, arange, dim, to_float, to_long
+from .definition import Kernels, Op, arange, dim, to_float, to_long
 from .pages import row_bounds
 from .rows import with_last
+from .signature import CACHE, FLOAT32, FLOATS, HEADS, INT32, like, optional
 
 
 def _dense(
@@ -85,11 +86,24 @@ def _body(
 
 SLOT_ATTENTION = Op(
     "SlotAttention",
-    inputs=(
-        *("query", "key_cache", "value_cache", "slots", "offsets"),
-        *("window_slots", "window_offsets", "sinks", "k_scale", "v_scale"),
-    ),
-    outputs=("output",),
-    attributes={"num_heads": 0, "kv_num_heads": 0, "head_size": 0, "scale": 1.0, "softcap": 0.0},
+    inputs={
+        "query": FLOATS,
+        "key_cache": CACHE,
+        "value_cache": like("key_cache"),
+        "slots": INT32,
+        "offsets": INT32,
+        "window_slots": optional(INT32),
+        "window_offsets": optional(INT32),
+        "sinks": optional(FLOATS),
+        "k_scale": optional(FLOAT32),
+        "v_scale": optional(FLOAT32),
+    },
+    outputs={"output": like("query")},
+    attributes={
+        **HEADS,
+        "scale": ATTENTION.bounds["scale"],
+        "softcap": ATTENTION.bounds["softcap"],
+    },
     body=_body,
+    kernels=Kernels.CPU | Kernels.GPU,
 )

@@ -6,8 +6,10 @@ import onnx_ir as ir
 from onnxscript import OpBuilder
 
 from .checks import after, either, failure, mismatch, outside
-from .definition import Op, arange, dim, to_long
+from .definition import Kernels, Op, arange, dim, to_long
+from .limits import LONGEST_CACHE
 from .rows import PageTable, per_row
+from .signature import ANY, BOOL, INT32, INT64, Bounded, optional
 
 _INT = ir.DataType.INT32
 
@@ -111,15 +113,34 @@ def _window_slots(
 
 PACK_SLOTS = Op(
     "PackSlots",
-    inputs=("indices", "requests", "block_table", "cache", "valid"),
-    outputs=("slots", "counts", "offsets"),
+    inputs={
+        "indices": INT64,
+        "requests": INT32,
+        "block_table": INT32,
+        "cache": ANY,
+        "valid": optional(BOOL),
+    },
+    outputs={"slots": INT32, "counts": INT32, "offsets": INT32},
     attributes={},
     body=_pack_slots,
+    kernels=Kernels.CPU | Kernels.GPU,
 )
 WINDOW_SLOTS = Op(
     "WindowSlots",
-    inputs=("requests", "block_table", "cache", "valid", "positions", "replay_starts", "spans"),
-    outputs=("slots", "counts", "offsets", "dense"),
-    attributes={"window": 1, "draft_tokens": 0},
+    inputs={
+        "requests": INT32,
+        "block_table": INT32,
+        "cache": ANY,
+        "valid": optional(BOOL),
+        "positions": optional(INT64),
+        "replay_starts": optional(INT32),
+        "spans": optional(INT32),
+    },
+    outputs={"slots": INT32, "counts": INT32, "offsets": INT32, "dense": INT32},
+    attributes={
+        "window": Bounded(1, 1, LONGEST_CACHE),
+        "draft_tokens": Bounded(0, 0, LONGEST_CACHE),
+    },
     body=_window_slots,
+    kernels=Kernels.CPU | Kernels.GPU,
 )

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from ...format import files, ops
+from ...format.nodes import by_name, make_node
 
 Array = NDArray[Any]
 
@@ -103,12 +104,9 @@ class Graph:
         self, op: ops.Op, types: Sequence[ir.DataType], *operands: ir.Value, **named: Any
     ) -> Sequence[ir.Value]:
         """`operands` are the first inputs. `named` holds other inputs, and attributes."""
-        inputs = [*operands, *(named.pop(name, None) for name in op.inputs[len(operands) :])]
-        while inputs[-1] is None:
-            inputs.pop()
+        inputs = by_name(op, *operands) | {n: named.pop(n) for n in op.inputs if n in named}
         outputs = [ir.val(f"{len(self._graph)}/{index}", t) for index, t in enumerate(types)]
-        attributes = {**op.attributes, **named, "version": ops.VERSION}
-        self._graph.append(ir.node(op.name, inputs, attributes, domain=ops.DOMAIN, outputs=outputs))
+        self._graph.append(make_node(op, inputs, outputs, **named))
         return outputs
 
     def output(self, **values: ir.Value) -> None:

@@ -1,0 +1,19 @@
+"""The sizes that the kernels take. Each is also a C++ constant: MOST_HEADS is kMostHeads."""
+
+MOST_AXES = 6
+LONGEST_CACHE = 2**24  # slots a row
+MOST_HEADS = 4096
+LARGEST_HEAD_SIZE = 512
+HEAD_SIZE_STEP = 8
+MOST_POINTWISE_INPUTS = 8
+MOST_PROJECT_OUTPUTS = 3
+
+# Of the sparse ops.
+MOST_SPARSE_ROWS = 2**30
+WIDEST_SPARSE_ROW = 2**28
+MOST_DRAFT_STEPS = 1024
+
+# Only on a GPU.
+MOST_FEATURES = 2**24  # of a weight, in or out
+LARGEST_VOCABULARY = 2**24  # that Sample draws from
+LARGEST_GPU_K = 4096  # of SelectTop and CandidateBlocks
