@@ -25,7 +25,8 @@ include_directories(custom_ops ${PROJECT_BINARY_DIR})
 include_directories(SYSTEM ${KVFUSE_ORT_INCLUDE})
 find_package(Threads REQUIRED)
 
-add_library(contracts OBJECT custom_ops/shared/contracts.cpp custom_ops/shared/sparse_contracts.cpp)
+file(GLOB contract_sources CONFIGURE_DEPENDS custom_ops/shared/*.cpp custom_ops/generated/*.cpp)
+add_library(contracts OBJECT ${contract_sources})
 
 file(GLOB cpu_sources CONFIGURE_DEPENDS custom_ops/cpu/*.cpp custom_ops/ort/cpu/*.cpp)
 list(FILTER cpu_sources EXCLUDE REGEX simd_kernels)

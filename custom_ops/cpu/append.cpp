@@ -8,7 +8,7 @@
 namespace kvfuse::cpu {
 namespace {
 
-using In = AppendInputs;
+using In = ops::Append;
 
 constexpr int64_t kTokensPerTask = 16;
 
@@ -54,7 +54,7 @@ class Appender {
         outputs_(outputs),
         isa_(isa) {
     for (int part : {kQ, kK}) {
-      if (const Tensor& weight = inputs[In::kQueryNorm + part])
+      if (const Tensor& weight = inputs[In::kQueryNormWeight + part])
         isa.to_float(weight.type, weight.data, norm_weights_[part], settings.heads.size);
     }
   }
@@ -92,7 +92,7 @@ class Appender {
   enum { kQ, kK, kV };
 
   void prepare(float* head, int part, int64_t token) const {
-    if (inputs_[In::kQueryNorm + part])
+    if (inputs_[In::kQueryNormWeight + part])
       normalise(head, settings_.heads.size, norm_weights_[part],
                 part == kQ ? settings_.q_epsilon : settings_.k_epsilon);
     const int pairs = settings_.rotary_size / 2;

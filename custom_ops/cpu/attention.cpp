@@ -10,7 +10,7 @@
 namespace kvfuse::cpu {
 namespace {
 
-using In = AttentionInputs;
+using In = ops::Attention;
 
 // A tile with more than this share of the keys is split, so that every thread has work.
 constexpr int64_t kWantedTasks = 64;
@@ -44,9 +44,9 @@ class Planner {
         inputs_(inputs),
         output_(output),
         isa_(isa),
-        rows_(inputs[In::kQuery], inputs[In::kKeys], inputs[In::kSpans], inputs[In::kPages],
+        rows_(inputs[In::kQuery], inputs[In::kKeyCache], inputs[In::kSpans], inputs[In::kPages],
               inputs[In::kOffsets]),
-        unit_(inputs[In::kKeys].type == DType::kFloat8 ? kFloat8Unit : 1) {}
+        unit_(inputs[In::kKeyCache].type == DType::kFloat8 ? kFloat8Unit : 1) {}
 
   void run(const ParallelFor& parallel_for) {
     make_tiles();
@@ -161,7 +161,7 @@ class Planner {
     float* scratch = aligned_scratch(kernel_floats + kMostRows * size + state_floats(tile));
     float* queries = scratch + kernel_floats;
     float* state = queries + kMostRows * size;
-    const Tensor &source = inputs_[In::kQuery], &keys = inputs_[In::kKeys];
+    const Tensor &source = inputs_[In::kQuery], &keys = inputs_[In::kKeyCache];
     const Tensor &bias = inputs_[In::kBias], &occupied = inputs_[In::kOccupied];
     int first[kMostRows], last[kMostRows];
     const void* bias_rows[kMostRows];
@@ -202,7 +202,7 @@ class Planner {
                  settings_.softcap,
                  keys.type,
                  keys.data,
-                 inputs_[In::kValues].data,
+                 inputs_[In::kValueCache].data,
                  rows_.slots(tile.row, tile.kv_head),
                  occupied ? occupied.as<bool>() + tile.row * keys.shape[2] : nullptr,
                  edge(split),

@@ -11,7 +11,6 @@ namespace {
 
 constexpr int kGroupRows = 4;
 constexpr int kAnySize = 0;
-constexpr int kBlockVectors = kKeysPerBlock / kLanes;
 
 using BlockScores = float[kGroupRows][kKeysPerBlock];
 

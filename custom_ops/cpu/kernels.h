@@ -1,5 +1,5 @@
 // The CPU kernels. Shapes have been checked; the lengths inside the tensors are checked here.
-// Each takes its op's inputs, in the order that shared/contracts.h names.
+// Each takes its op's inputs, in the order that generated/ops.h names.
 #pragma once
 
 #include <functional>

@@ -6,15 +6,15 @@ namespace kvfuse::cpu {
 
 void locate(const LocateSettings& settings, const StepSizes& step, const Inputs& inputs,
             Span* spans, int64_t* positions, bool* occupied) {
-  using In = LocateInputs;
+  using In = ops::Locate;
   const RowInputs rows{inputs[In::kQuerySeqlens].as<int>(),
                        inputs[In::kWriteIndices].as<long long>(),
-                       inputs[In::kNonpadLengths].as<long long>()};
-  const auto* seqlens = inputs[In::kSeqlens].as<int32_t>();
+                       inputs[In::kNonpadKvSeqlen].as<long long>()};
+  const auto* seqlens = inputs[In::kSeqlensK].as<int32_t>();
   const auto* ids = inputs[In::kPositionIds].as<int64_t>();
   const Broadcast of_ids = broadcast_of(inputs[In::kPositionIds]);
   const auto* limit = inputs[In::kPositionLimit].as<int64_t>();
-  const auto* mask = inputs[In::kMask].as<long long>();
+  const auto* mask = inputs[In::kAttentionMask].as<long long>();
   const bool counts = mask && settings.mask_counts;
   const bool counts_up = settings.prompt_from_first && step.is_prompt() && !rows.query_seqlens;
   for (int row = 0; row < inputs[In::kTokens].shape[0]; ++row) {
@@ -58,7 +58,7 @@ void check_pages(const PagedSizes& step, const int32_t* pages, int row, int64_t 
 }
 
 void locate_pages(const PagedSizes& step, const Inputs& inputs, Span* spans, int64_t* positions) {
-  using In = LocatePagesInputs;
+  using In = ops::LocatePages;
   const auto* offsets = inputs[In::kOffsets].as<int32_t>();
   const auto* limit = inputs[In::kPositionLimit].as<int64_t>();
   const auto* pages = inputs[In::kPages].as<int32_t>();

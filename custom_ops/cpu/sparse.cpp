@@ -169,9 +169,9 @@ void slot_attention(const SlotAttentionSettings& settings, const Inputs& inputs,
     spans[row] = span_of_list(int(end - first)), offsets[row + 1] = row + 1;
   }
   std::vector<Tensor> paged = settings.as_paged(inputs, lists);
-  paged[AttentionInputs::kSpans].data = spans.data();
-  paged[AttentionInputs::kPages].data = pages.data();
-  paged[AttentionInputs::kOffsets].data = offsets.data();
+  paged[ops::Attention::kSpans].data = spans.data();
+  paged[ops::Attention::kPages].data = pages.data();
+  paged[ops::Attention::kOffsets].data = offsets.data();
   attention(settings.attention, paged, output, isa, parallel_for);
 }
 

@@ -1,16 +1,7 @@
 #include "shared/contracts.h"
 
-#include <cmath>
-
 namespace kvfuse {
 namespace {
-
-float finite_real(const Attributes& attributes, const char* name, bool may_be_negative = false) {
-  const float value = attributes.real(name);
-  require(std::isfinite(value), name, " is ", value, ", not a finite number");
-  require(may_be_negative || value >= 0, name, " is ", value, ", below 0");
-  return value;
-}
 
 void expect_rank(const char* name, const Tensor& tensor, size_t rank) {
   require(tensor && tensor.shape.rank() == rank, name, " has shape ", tensor.shape, ", not ", rank,
@@ -18,15 +9,14 @@ void expect_rank(const char* name, const Tensor& tensor, size_t rank) {
 }
 
 void expect_floats(const char* name, const Tensor& tensor, int64_t count) {
-  require(!tensor || (is_float(tensor.type) && tensor.shape.elements() == count), name,
-          " must hold ", count, " floats; its shape is ", tensor.shape);
+  require(!tensor || tensor.shape.elements() == count, name, " must hold ", count,
+          " floats; its shape is ", tensor.shape);
 }
 
 void check_scale_shape(const char* name, const Tensor& scale, const Heads& heads) {
   const int64_t count = scale.shape.elements();
-  require(!scale || (scale.type == DType::kFloat && (count == 1 || count == heads.kv_width())),
-          name, " must hold 1 or ", heads.kv_width(), " float32 numbers; its shape is ",
-          scale.shape);
+  require(!scale || count == 1 || count == heads.kv_width(), name, " must hold 1 or ",
+          heads.kv_width(), " float32 numbers; its shape is ", scale.shape);
 }
 
 void check_scale(const char* name, const Tensor& scale, const Tensor& cache, const Heads& heads) {
@@ -42,8 +32,7 @@ void check_bias_shape(const Tensor& bias, const Shape& step, const Heads& heads)
 }
 
 void check_key_offset(const Tensor& offset, const Tensor& cache, const Heads& heads) {
-  require(!offset || (is_quantised(cache.type) && offset.type == DType::kFloat),
-          "k_offset is float32, and goes with an fp8 or int8 cache");
+  require(!offset || is_quantised(cache.type), "k_offset goes with an fp8 or int8 cache");
   expect_floats("k_offset", offset, heads.kv_width());
 }
 
@@ -62,7 +51,6 @@ int64_t check_block_table(const Tensor& pages, const Tensor& offsets, const Tens
 // What Append and Attention share: the query's axes, the caches, and how rows are told apart.
 void check_layout(const Heads& heads, const Tensor& query, const Tensor& keys, const Tensor& spans,
                   const Tensor& occupied, const Tensor& pages, const Tensor& offsets) {
-  require(query && keys && spans, "the query, the caches and the spans are required");
   if (pages || offsets) {
     require(!occupied, "a paged cache has no `occupied`");
     require(query.shape.rank() == 2 || (query.shape.rank() == 3 && query.shape[0] == 1),
@@ -152,13 +140,6 @@ std::string describe(const Fault& fault) {
 
 }  // namespace
 
-int bounded(const Attributes& attributes, const char* name, int64_t lowest, int64_t highest) {
-  const int64_t value = attributes.integer(name);
-  require(value >= lowest && value <= highest, name, " is ", value, ", outside ", lowest, " to ",
-          highest);
-  return static_cast<int>(value);
-}
-
 void expect_per_row(const char* name, const Tensor& tensor, int64_t batch) {
   require(!tensor || tensor.shape.elements() == batch, name, " has shape ", tensor.shape,
           " for a batch of ", batch);
@@ -185,24 +166,23 @@ void raise_overflow(const std::vector<Span>& spans, int64_t needed, int64_t capa
 
 StepSizes check_locate(const std::vector<Tensor>& inputs, const int32_t* total_length,
                        bool mask_counts) {
-  using In = LocateInputs;
-  require(inputs.size() > In::kFirstCache, "Locate needs a cache");
+  using In = ops::Locate;
   const Shape& tokens = inputs[In::kTokens].shape;
   require(tokens.rank() >= 2 && tokens[0] > 0 && tokens[1] > 0,
           "a step needs at least one row and one token; its shape is ", tokens);
   const int64_t batch = tokens[0];
-  const Tensor &mask = inputs[In::kMask], &seqlens = inputs[In::kSeqlens];
+  const Tensor &mask = inputs[In::kAttentionMask], &seqlens = inputs[In::kSeqlensK];
   const Tensor &starts = inputs[In::kWriteIndices], &counts = inputs[In::kQuerySeqlens];
   require(bool(mask) + bool(seqlens) + bool(starts) <= 1,
           "Locate takes only one of attention_mask, seqlens_k and write_indices");
   require(!counts || seqlens || (mask && mask_counts), "query_seqlens goes with seqlens_k");
-  require(!inputs[In::kNonpadLengths] || starts, "nonpad_kv_seqlen goes with write_indices");
+  require(!inputs[In::kNonpadKvSeqlen] || starts, "nonpad_kv_seqlen goes with write_indices");
   expect_per_row("seqlens_k", seqlens, batch);
   expect_per_row("query_seqlens", counts, batch);
   expect_per_row("write_indices", starts, batch);
-  expect_per_row("nonpad_kv_seqlen", inputs[In::kNonpadLengths], batch);
+  expect_per_row("nonpad_kv_seqlen", inputs[In::kNonpadKvSeqlen], batch);
   if (inputs[In::kBias]) expect_rank("attention_bias", inputs[In::kBias], 4);
-  StepSizes step{tokens[1], inputs[In::kFirstCache].shape[2], 0};
+  StepSizes step{tokens[1], inputs[In::kCaches].shape[2], 0};
   if (mask) {
     step.total_length = mask.shape[1];
     expect_shape("attention_mask", mask, {batch, step.total_length});
@@ -222,7 +202,7 @@ StepSizes check_locate(const std::vector<Tensor>& inputs, const int32_t* total_l
                {ids[0] == 1 ? 1 : batch, ids[1] == 1 ? 1 : step.tokens});
   const Tensor& limit = inputs[In::kPositionLimit];
   require(!limit || limit.shape.elements() == 1, "position_limit must hold one number");
-  for (size_t index = In::kFirstCache; index < inputs.size(); ++index) {
+  for (size_t index = In::kCaches; index < inputs.size(); ++index) {
     const Shape& cache = inputs[index].shape;
     require(cache.rank() == 4 && cache[0] == batch && cache[2] == step.past_length,
             "a past has shape ", cache, ", but the batch is ", batch, " and the first past holds ",
@@ -232,18 +212,15 @@ StepSizes check_locate(const std::vector<Tensor>& inputs, const int32_t* total_l
 }
 
 PagedSizes check_locate_pages(const std::vector<Tensor>& inputs, int64_t token_axis) {
-  using In = LocatePagesInputs;
-  require(inputs.size() > In::kFirstCache, "LocatePages needs a cache");
+  using In = ops::LocatePages;
   const Shape& tokens = inputs[In::kTokens].shape;
-  require((token_axis == 0 || token_axis == 1) && tokens[token_axis] > 0,
-          "a step needs at least one token; its shape is ", tokens);
-  const Tensor &pages = inputs[In::kPages], &first = inputs[In::kFirstCache];
+  require(tokens[token_axis] > 0, "a step needs at least one token; its shape is ", tokens);
+  const Tensor &pages = inputs[In::kPages], &first = inputs[In::kCaches];
   const int64_t batch = check_block_table(pages, inputs[In::kOffsets], first);
-  require(bool(inputs[In::kPastLengths]), "LocatePages needs past_seqlens");
   expect_per_row("past_seqlens", inputs[In::kPastLengths], batch);
   const Tensor& limit = inputs[In::kPositionLimit];
   require(!limit || limit.shape.elements() == 1, "position_limit must hold one number");
-  for (size_t index = In::kFirstCache; index < inputs.size(); ++index) {
+  for (size_t index = In::kCaches; index < inputs.size(); ++index) {
     const Shape& cache = inputs[index].shape;
     require(cache.rank() == 4 && cache[0] == first.shape[0] && cache[1] == first.shape[1],
             "a paged cache has shape ", cache, ", but the first has ", first.shape);
@@ -258,37 +235,36 @@ PagedSizes paged_sizes(const Tensor& query, const Tensor& cache, const Tensor& p
 }
 
 Heads::Heads(const Attributes& attributes)
-    : queries(bounded(attributes, "num_heads", 1, kMostHeads)),
-      kv(bounded(attributes, "kv_num_heads", 1, kMostHeads)),
-      size(bounded(attributes, "head_size", 8, kLargestHeadSize)) {
+    : queries(attributes.integer("num_heads")),
+      kv(attributes.integer("kv_num_heads")),
+      size(attributes.integer("head_size")) {
   require(queries % kv == 0, "num_heads is not a multiple of kv_num_heads");
-  require(size % 8 == 0, "head_size is ", size, ", not a multiple of 8");
 }
 
 void check_operands(const std::vector<Tensor>& inputs, const Heads& heads) {
-  using In = CheckOperandsInputs;
+  using In = ops::CheckOperands;
   const Tensor &bias = inputs[In::kBias], &located = inputs[In::kLocatedBias];
   check_bias_shape(bias, inputs[In::kTokens].shape, heads);
   require(bias.shape[3] >= located.shape[3], "one attention_bias is ", bias.shape[3],
           " wide, and another ", located.shape[3]);
   expect_floats("head_sink", inputs[In::kSinks], heads.queries);
-  expect_floats("q_norm_weight", inputs[In::kQueryNorm], heads.size);
-  expect_floats("k_norm_weight", inputs[In::kKeyNorm], heads.size);
+  expect_floats("q_norm_weight", inputs[In::kQueryNormWeight], heads.size);
+  expect_floats("k_norm_weight", inputs[In::kKeyNormWeight], heads.size);
   check_scale_shape("k_scale", inputs[In::kKeyScale], heads);
   check_scale_shape("v_scale", inputs[In::kValueScale], heads);
 }
 
 AppendSettings::AppendSettings(const Attributes& attributes)
     : heads(attributes),
-      rotary_size(bounded(attributes, "rotary_size", 0, heads.size)),
+      rotary_size(attributes.integer("rotary_size")),
       interleaved(attributes.integer("interleaved") != 0),
-      q_epsilon(finite_real(attributes, "q_epsilon")),
-      k_epsilon(finite_real(attributes, "k_epsilon")) {
-  require(rotary_size % 2 == 0, "rotary_size is odd");
+      q_epsilon(attributes.real("q_epsilon")),
+      k_epsilon(attributes.real("k_epsilon")) {
+  require(rotary_size <= heads.size, "rotary_size is ", rotary_size, ", above head_size");
 }
 
 void AppendSettings::check(const std::vector<Tensor>& inputs) const {
-  using In = AppendInputs;
+  using In = ops::Append;
   const Tensor &query = inputs[In::kQuery], &key = inputs[In::kKey], &past = inputs[In::kPastKey];
   const Tensor &occupied = inputs[In::kOccupied], &pages = inputs[In::kPages];
   check_layout(heads, query, past, inputs[In::kSpans], occupied, pages, inputs[In::kOffsets]);
@@ -306,8 +282,8 @@ void AppendSettings::check(const std::vector<Tensor>& inputs) const {
     require(bool(inputs[index]) == (rotary_size > 0), "cos and sin go with a rotary_size");
     expect_shape("cos or sin", inputs[index], {batch, tokens, rotary_size / 2});
   }
-  expect_floats("q_norm_weight", inputs[In::kQueryNorm], heads.size);
-  expect_floats("k_norm_weight", inputs[In::kKeyNorm], heads.size);
+  expect_floats("q_norm_weight", inputs[In::kQueryNormWeight], heads.size);
+  expect_floats("k_norm_weight", inputs[In::kKeyNormWeight], heads.size);
   check_scale("k_scale", inputs[In::kKeyScale], past, heads);
   check_scale("v_scale", inputs[In::kValueScale], past, heads);
   check_key_offset(inputs[In::kKeyOffset], past, heads);
@@ -315,21 +291,21 @@ void AppendSettings::check(const std::vector<Tensor>& inputs) const {
 
 AttentionSettings::AttentionSettings(const Attributes& attributes, bool of_lists)
     : heads(attributes),
-      scale(finite_real(attributes, "scale", /*may_be_negative=*/true)),
-      softcap(finite_real(attributes, "softcap")),
-      window(of_lists ? 0 : bounded(attributes, "window", 0, INT32_MAX)),
+      scale(attributes.real("scale")),
+      softcap(attributes.real("softcap")),
+      window(of_lists ? 0 : attributes.integer("window")),
       causal(!of_lists && attributes.integer("causal") != 0) {}
 
 void AttentionSettings::check(const std::vector<Tensor>& inputs) const {
-  using In = AttentionInputs;
-  const Tensor &query = inputs[In::kQuery], &keys = inputs[In::kKeys], &pages = inputs[In::kPages];
+  using In = ops::Attention;
+  const Tensor &query = inputs[In::kQuery], &keys = inputs[In::kKeyCache],
+               &pages = inputs[In::kPages];
   const Tensor &occupied = inputs[In::kOccupied], &bias = inputs[In::kBias];
   check_layout(heads, query, keys, inputs[In::kSpans], occupied, pages, inputs[In::kOffsets]);
   expect_shape("query", query, query.shape.with(query.shape.rank() - 1, heads.query_width()));
-  expect_shape("the value cache", inputs[In::kValues], keys.shape);
+  expect_shape("the value cache", inputs[In::kValueCache], keys.shape);
   expect_shape("occupied", occupied, {query.shape[0], keys.shape[2]});
-  require(!bias || (!pages && is_float(bias.type)),
-          "attention_bias must be float, and the cache not paged");
+  require(!bias || !pages, "a paged cache takes no attention_bias");
   check_bias_shape(bias, query.shape, heads);
   expect_floats("head_sink", inputs[In::kSinks], heads.queries);
   check_scale("k_scale", inputs[In::kKeyScale], keys, heads);

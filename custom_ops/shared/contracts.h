@@ -1,102 +1,21 @@
-// What Locate, Append and Attention demand of their attributes and shapes, on every back end.
+// What Locate, Append and Attention demand beyond their signatures, on every back end.
 #pragma once
 
 #include <vector>
 
+#include "generated/ops.h"
 #include "shared/bounds.h"
-#include "shared/tensor.h"
 
 namespace kvfuse {
 
-constexpr int64_t kLongestCache = int64_t{1} << 24;
-constexpr int64_t kLargestHeadSize = 512;
-constexpr int64_t kMostHeads = 4096;
+static_assert(Shape::kMaxRank == kMostAxes);
 
-// A node's attributes. The passes write all of them, so a missing one is an error.
-class Attributes {
- public:
-  virtual ~Attributes() = default;
-  virtual int64_t integer(const char* name) const = 0;
-  virtual float real(const char* name) const = 0;
-};
-
-int bounded(const Attributes& attributes, const char* name, int64_t lowest, int64_t highest);
 void expect_per_row(const char* name, const Tensor& tensor, int64_t batch);
 void check_version(int64_t version);
 void raise_if(const Fault& fault);
 
 // For a bound present that turned out shorter than the step needs.
 [[noreturn]] void raise_overflow(const std::vector<Span>& spans, int64_t needed, int64_t capacity);
-
-struct CheckOperandsInputs {
-  enum {
-    kTokens,
-    kBias,
-    kLocatedBias,
-    kSinks,
-    kQueryNorm,
-    kKeyNorm,
-    kKeyScale,
-    kValueScale,
-    kCount
-  };
-};
-struct LocateInputs {
-  enum {
-    kTokens,
-    kMask,
-    kSeqlens,
-    kTotalLength,
-    kPositionIds,
-    kPositionLimit,
-    kQuerySeqlens,
-    kWriteIndices,
-    kNonpadLengths,
-    kBias,
-    kFirstCache
-  };
-};
-struct LocatePagesInputs {
-  enum { kTokens, kOffsets, kPastLengths, kPages, kPositionLimit, kFirstCache };
-};
-struct AppendInputs {
-  enum {
-    kQuery,
-    kKey,
-    kValue,
-    kPastKey,
-    kPastValue,
-    kSpans,
-    kOccupied,
-    kCos,
-    kSin,
-    kQueryNorm,
-    kKeyNorm,
-    kKeyScale,
-    kValueScale,
-    kPages,
-    kOffsets,
-    kKeyOffset,
-    kCount
-  };
-};
-struct AttentionInputs {
-  enum {
-    kQuery,
-    kKeys,
-    kValues,
-    kSpans,
-    kOccupied,
-    kBias,
-    kSinks,
-    kKeyScale,
-    kValueScale,
-    kPages,
-    kOffsets,
-    kKeyOffset,
-    kCount
-  };
-};
 
 // `total_length` points to the value of total_sequence_length, if that is an input.
 StepSizes check_locate(const std::vector<Tensor>& inputs, const int32_t* total_length,

@@ -1,4 +1,4 @@
-// What the sparse ops demand of their attributes and shapes, on every back end.
+// What the sparse ops demand beyond their signatures, on every back end.
 #pragma once
 
 #include "shared/contracts.h"
@@ -12,9 +12,8 @@ inline Shape with_last(const Tensor& tensor, int64_t size) {
   return tensor.shape.with(tensor.shape.rank() - 1, size);
 }
 
-// Of SelectTop, or of CandidateBlocks.
-struct SelectSettings {
-  enum { kScores, kEnds, kLabels };
+// Of SelectTop, or of CandidateBlocks, whose inputs lie as its first two do.
+struct SelectSettings : ops::SelectTop {
   SelectSettings(const Attributes& attributes, bool of_blocks);
   void check(const std::vector<Tensor>& inputs) const;
 
@@ -22,13 +21,11 @@ struct SelectSettings {
   bool sorted;
 };
 
-struct PackSettings {
-  enum { kIndices, kRequests, kTable, kCache, kValid };
+struct PackSettings : ops::PackSlots {
   static PageTable check(const std::vector<Tensor>& inputs);
 };
 
-struct WindowSettings {
-  enum { kRequests, kTable, kCache, kValid, kPositions, kReplayStarts, kSpans };
+struct WindowSettings : ops::WindowSlots {
   explicit WindowSettings(const Attributes& attributes);
   PageTable check(const std::vector<Tensor>& inputs) const;
   int width() const { return window + draft_tokens; }
@@ -37,19 +34,7 @@ struct WindowSettings {
 };
 
 // SlotAttention is Attention with one token a row, over pages of a single slot.
-struct SlotAttentionSettings {
-  enum {
-    kQuery,
-    kKeys,
-    kValues,
-    kSlots,
-    kOffsets,
-    kWindowSlots,
-    kWindowOffsets,
-    kSinks,
-    kKeyScale,
-    kValueScale
-  };
+struct SlotAttentionSettings : ops::SlotAttention {
   struct Lists {
     RaggedSlots selected, window;
     int rows, slot_count;
@@ -65,9 +50,8 @@ struct SlotAttentionSettings {
   AttentionSettings attention;
 };
 
-// Of IndexerLogits, or of CandidateLogits.
-struct IndexerSettings {
-  enum { kQuery, kWeights, kKeys, kEnds, kKeyScale, kTable, kRequests, kCandidates };
+// Of CandidateLogits, or of IndexerLogits, which lacks the last input.
+struct IndexerSettings : ops::CandidateLogits {
   IndexerSettings(const Attributes& attributes, bool of_candidates);
   PageTable check(const std::vector<Tensor>& inputs) const;
   Shape output_shape(const std::vector<Tensor>& inputs, const PageTable& table) const;
@@ -76,8 +60,7 @@ struct IndexerSettings {
   int block_size;  // 0 without candidates
 };
 
-struct MarkovSettings {
-  enum { kBase, kAnchors, kEmbedding, kProjection, kTemperatures, kSeeds, kPositions };
+struct MarkovSettings : ops::MarkovSample {
   explicit MarkovSettings(const Attributes& attributes);
   static void check_matrices(const Tensor& embedding, const Tensor& projection);
   void check(const std::vector<Tensor>& inputs) const;

@@ -11,9 +11,6 @@
 
 namespace kvfuse {
 
-constexpr const char* kDomain = "ai.kvfuse";
-constexpr int kFormatVersion = 2;
-
 struct Error : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
@@ -45,13 +42,10 @@ enum class DType {
   kInt64 = 7,
   kBool = 9,
   kHalf = 10,
+  kDouble = 11,
   kBFloat = 16,
   kFloat8 = 17,  // E4M3FN
 };
-
-constexpr DType kFloatTypes[] = {DType::kFloat, DType::kHalf, DType::kBFloat};
-constexpr DType kCacheTypes[] = {DType::kFloat, DType::kHalf, DType::kBFloat, DType::kFloat8,
-                                 DType::kInt8};
 
 constexpr bool is_float(DType type) {
   return type == DType::kFloat || type == DType::kHalf || type == DType::kBFloat;
@@ -60,6 +54,7 @@ constexpr bool is_quantised(DType type) { return type == DType::kFloat8 || type 
 
 constexpr int64_t size_of(DType type) {
   switch (type) {
+    case DType::kDouble:
     case DType::kInt64: return 8;
     case DType::kFloat:
     case DType::kInt32: return 4;

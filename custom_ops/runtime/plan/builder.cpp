@@ -1,7 +1,6 @@
 #include "runtime/plan/builder.h"
 
 #include "runtime/device/tuning.h"
-#include "runtime/stages/stages.h"
 
 namespace kvfuse::gpu {
 namespace {
@@ -44,7 +43,7 @@ Builder::Builder(const Subgraph& graph, const Properties& properties)
     for (ValueId id : node.inputs) {
       if (readers_[id].empty() || readers_[id].back() != &node) readers_[id].push_back(&node);
     }
-    const bool is_bare_product = node.op == "Project" && !node.input(kProjectNormWeight);
+    const bool is_bare_product = node.op == "Project" && !node.input(ops::Project::kNormWeight);
     for (size_t index = is_bare_product; index < node.inputs.size(); ++index)
       needs_float_[node.inputs[index]] = true;
   }
@@ -93,7 +92,6 @@ Operand& Builder::deliver(ValueId id) {
 }
 
 Operand& Builder::write_activation(ValueId id) {
-  expect_float(value(id));
   if (!is_output(id) && needs_float_[id]) operands[id].type = DType::kFloat;
   return write(id);
 }
@@ -147,16 +145,6 @@ std::string Builder::monokernel_source() const {
          definition({"monokernel_0", "MonokernelParams", "", 0,
                      tuning_of(properties_).monokernel_blocks_each},
                     body);
-}
-
-void expect_type(const Value& value, DType type) {
-  require(value.name.empty() || value.tensor.type == type, value.name, " has ONNX type ",
-          static_cast<int>(value.tensor.type), ", not ", static_cast<int>(type));
-}
-
-void expect_float(const Value& value) {
-  require(value.name.empty() || is_float(value.tensor.type), value.name,
-          " is not float32, float16 or bfloat16");
 }
 
 }  // namespace kvfuse::gpu

@@ -89,9 +89,6 @@ class Builder {
   Properties properties_;
 };
 
-void expect_type(const Value& value, DType type);
-void expect_float(const Value& value);
-
 // Turns the builder's graph into its stages.
 void plan(Builder& builder);
 

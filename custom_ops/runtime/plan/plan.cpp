@@ -1,49 +1,34 @@
 // Chooses the stages for a subgraph: which nodes fold into their producer's kernel.
 #include <set>
 
-#include "runtime/stages/stages.h"
+#include "generated/gpu_ops.h"
 
 namespace kvfuse::gpu {
 namespace {
 
-struct Signature {
-  size_t fewest_inputs, fewest_outputs, most_outputs;
-  // One of the two. The second is for an op that takes in the nodes after it.
-  std::unique_ptr<Stage> (*make)(Builder&, const Node&);
-  std::unique_ptr<Stage> (*make_fused)(Builder&, const Fusion&);
-};
+const GpuOp& op_of(const Node& node) {
+  for (const GpuOp& op : kGpuOps) {
+    if (node.op == op.signature->name) return op;
+  }
+  throw Error(text("there is no GPU kernel for ", node.op));
+}
 
-const std::map<std::string, Signature> kOps = {
-    {"CheckOperands", {1, 1, 1, make_locate, nullptr}},
-    {"Locate", {LocateInputs::kFirstCache + 1, 3, 3, make_locate, nullptr}},
-    {"LocatePages", {LocatePagesInputs::kFirstCache + 1, 2, 2, make_locate, nullptr}},
-    {"RotaryAngles", {2, 2, 2, make_rotary, nullptr}},
-    {"RotaryLookup", {3, 2, 2, make_rotary, nullptr}},
-    {"Append", {AppendInputs::kSpans + 1, 3, 3, make_append, nullptr}},
-    {"Attention", {AttentionInputs::kSpans + 1, 1, 1, make_attention, nullptr}},
-    {"SlotAttention", {5, 1, 1, make_slot_attention, nullptr}},
-    {"Pointwise", {1, 1, 1, make_pointwise, nullptr}},
-    {"LastToken", {2, 1, 1, make_last_token, nullptr}},
-    {"Sample", {3, 1, 1, make_sample, nullptr}},
-    {"SelectTop", {1, 2, 2, make_select, nullptr}},
-    {"CandidateBlocks", {2, 1, 1, make_select, nullptr}},
-    {"PackSlots", {4, 3, 3, make_pack_slots, nullptr}},
-    {"WindowSlots", {5, 4, 4, make_window_slots, nullptr}},
-    {"IndexerLogits", {3, 1, 1, make_indexer, nullptr}},
-    {"CandidateLogits", {8, 2, 2, make_indexer, nullptr}},
-    {"MarkovSample", {7, 2, 2, make_markov, nullptr}},
-    {"Embed", {2, 1, 1, nullptr, make_embed}},
-    {"Norm", {2, 1, 1, nullptr, make_norm}},
-    {"Project", {2, 1, kMostParts, nullptr, make_project}},
-};
+void check_signature(const Builder& builder, const Node& node) {
+  const auto declared = [&](const std::vector<ValueId>& ids) {
+    std::vector<Tensor> found;
+    for (ValueId id : ids) found.push_back(builder.value(id).tensor);
+    return found;
+  };
+  const Signature& signature = *op_of(node).signature;
+  const std::vector<Tensor> inputs = declared(node.inputs);
+  signature.check_attributes(node);
+  signature.check_inputs(inputs);
+  signature.check_outputs(declared(node.outputs), inputs);
+}
 
 class Folder {
  public:
-  explicit Folder(const Builder& builder) : builder_(builder), readers_(builder.operands.size()) {
-    for (const Node& node : builder.graph().nodes) {
-      for (ValueId id : node.inputs) readers_[id].insert(&node);
-    }
-  }
+  explicit Folder(const Builder& builder) : builder_(builder) {}
 
   // The most that `producer` can take in, of the nodes that no other has taken.
   Fusion fold(const Node& producer) {
@@ -74,18 +59,17 @@ class Folder {
 
  private:
   const Node* only_reader(ValueId id, const char* op) const {
-    if (id == kOmitted || builder_.is_output(id) || readers_[id].size() != 1) return nullptr;
-    const Node* reader = *readers_[id].begin();
-    return reader->op == op && !is_taken(*reader) ? reader : nullptr;
+    const Node* reader = builder_.only_reader(id);
+    return reader && reader->op == op && !is_taken(*reader) ? reader : nullptr;
   }
 
   // The Append that reads all of the results and nothing else as Q, K and V. A norm over each
   // head needs columns that other blocks make, so it keeps its own kernel.
   const Node* append_after(const Fusion& fusion) const {
-    using In = AppendInputs;
+    using In = ops::Append;
     const Node* append = only_reader(fusion.result(0), "Append");
-    if (!append || fusion.tails.size() == 2 || append->input(In::kQueryNorm) ||
-        append->input(In::kKeyNorm))
+    if (!append || fusion.tails.size() == 2 || append->input(In::kQueryNormWeight) ||
+        append->input(In::kKeyNormWeight))
       return nullptr;
     for (size_t part = 0; part <= In::kValue; ++part) {
       const ValueId id = part < fusion.tails.size() ? fusion.result(part) : kOmitted;
@@ -100,14 +84,13 @@ class Folder {
   // Whether every result is first read after the fusion's last node.
   bool can_wait(const Fusion& fusion) const {
     for (size_t part = 0; part < fusion.tails.size() && !fusion.append; ++part) {
-      const auto& readers = readers_[fusion.result(part)];
+      const auto& readers = builder_.readers(fusion.result(part));
       if (!readers.empty() && *readers.begin() <= last(fusion)) return false;
     }
     return true;
   }
 
   const Builder& builder_;
-  std::vector<std::set<const Node*>> readers_;
   std::set<const Node*> taken_;
 };
 
@@ -121,20 +104,12 @@ ValueId Fusion::result(size_t part) const {
 
 void plan(Builder& builder) {
   const std::vector<Node>& nodes = builder.graph().nodes;
-  for (const Node& node : nodes) {
-    const auto op = kOps.find(node.op);
-    require(op != kOps.end(), "there is no GPU kernel for ", node.op);
-    const Signature& signature = op->second;
-    require(node.inputs.size() >= signature.fewest_inputs &&
-                node.outputs.size() >= signature.fewest_outputs &&
-                node.outputs.size() <= signature.most_outputs,
-            node.op, " has the wrong number of inputs or outputs");
-  }
+  for (const Node& node : nodes) check_signature(builder, node);
   // From the end, so that a sum of two products folds into the later one.
   Folder folder(builder);
   std::map<const Node*, Fusion> by_last_node;
   for (auto node = nodes.rbegin(); node != nodes.rend(); ++node) {
-    if (!kOps.at(node->op).make_fused) continue;
+    if (!op_of(*node).make_folding) continue;
     const Fusion fusion = folder.fold(*node);
     by_last_node.emplace(Folder::last(fusion), fusion);
   }
@@ -151,10 +126,9 @@ void plan(Builder& builder) {
   for (const Node* next : order) {
     const Node& node = *next;
     if (const auto found = by_last_node.find(&node); found != by_last_node.end()) {
-      builder.stages.push_back(
-          kOps.at(found->second.producer->op).make_fused(builder, found->second));
-    } else if (kOps.at(node.op).make && !folder.is_taken(node)) {
-      builder.stages.push_back(kOps.at(node.op).make(builder, node));
+      builder.stages.push_back(op_of(*found->second.producer).make_folding(builder, found->second));
+    } else if (op_of(node).make && !folder.is_taken(node)) {
+      builder.stages.push_back(op_of(node).make(builder, node));
     }
   }
 }

@@ -2,7 +2,7 @@
 
 namespace kvfuse::gpu {
 
-using In = AppendInputs;
+using In = ops::Append;
 
 Slots slots_of(const Operand& query, const Operand& cache, const Operand& spans,
                const Operand& pages, const Operand& offsets) {
@@ -41,15 +41,6 @@ CacheStore::CacheStore(Builder& builder, const Node& append)
     const bool only_shape = index <= In::kValue || index == In::kOccupied;
     inputs_.push_back(only_shape ? &builder.shape_of(id) : &builder.read(id));
   }
-  expect_float(builder.value(append.outputs[0]));
-  for (int index : {In::kQuery, In::kPastKey, In::kPastValue, In::kSpans})
-    require(bool(input(index)), "Append lacks input ", index);
-  for (ValueId id : {append.input(In::kPastKey), append.input(In::kPastValue), append.outputs[2]})
-    expect_type(builder.value(id), keys_.type);
-  for (int index : {In::kCos, In::kSin, In::kKeyScale, In::kValueScale, In::kKeyOffset})
-    expect_type(builder.value(append.input(index)), DType::kFloat);
-  for (int index : {In::kSpans, In::kPages, In::kOffsets})
-    expect_type(builder.value(append.input(index)), DType::kInt32);
 }
 
 void CacheStore::infer() {
@@ -110,14 +101,11 @@ class Append : public RepeatableStage {
         query_(builder.read(node.input(In::kQuery))),
         key_(builder.read(node.input(In::kKey))),
         value_(builder.read(node.input(In::kValue))),
-        query_norm_(builder.read(node.input(In::kQueryNorm))),
-        key_norm_(builder.read(node.input(In::kKeyNorm))),
+        query_norm_(builder.read(node.input(In::kQueryNormWeight))),
+        key_norm_(builder.read(node.input(In::kKeyNormWeight))),
         kernel_(builder.kernel("append", "AppendParams", store_.layout(), query_.type,
                                (key_ ? key_ : query_).type, (value_ ? value_ : query_).type,
-                               query_norm_.type, key_norm_.type)) {
-    for (int index : {In::kQuery, In::kKey, In::kValue, In::kQueryNorm, In::kKeyNorm})
-      expect_float(builder.value(node.input(index)));
-  }
+                               query_norm_.type, key_norm_.type)) {}
 
   void infer() override { store_.infer(); }
 

@@ -16,7 +16,7 @@ class Attending : public RepeatableStage {
   }
 
  protected:
-  using In = AttentionInputs;
+  using In = ops::Attention;
   static constexpr int kTileRows = 16;
 
   struct Variant {
@@ -68,8 +68,8 @@ class Attending : public RepeatableStage {
     const Shape& shape = in[In::kBias].shape;
     AttentionParams params{};
     params.query = in[In::kQuery].data;
-    params.keys = in[In::kKeys].data;
-    params.values = in[In::kValues].data;
+    params.keys = in[In::kKeyCache].data;
+    params.values = in[In::kValueCache].data;
     params.slots = slots;
     params.occupied = in[In::kOccupied].as<bool>();
     params.key_scale = scale_of(in[In::kKeyScale]);

@@ -11,16 +11,8 @@ class Attention : public Attending {
     for (int index = 0; index < In::kCount; ++index) {
       const ValueId id = node.input(index);
       inputs_.push_back(index == In::kBias ? &builder.feed(id) : &builder.read(id));
-      require(index > In::kSpans || input(index), "Attention lacks input ", index);
     }
-    const auto value = [&](int index) -> const Value& { return builder.value(node.input(index)); };
-    const DType cache = input(In::kKeys).type;
-    expect_type(value(In::kValues), cache);
-    expect_type(value(In::kOccupied), DType::kBool);
-    for (int index : {In::kSpans, In::kPages, In::kOffsets})
-      expect_type(value(index), DType::kInt32);
-    for (int index : {In::kQuery, In::kBias, In::kSinks}) expect_float(value(index));
-
+    const DType cache = input(In::kKeyCache).type;
     const std::string type =
         form(input(In::kQuery).type, cache, input(In::kBias).type, input(In::kSinks).type,
              bool(input(In::kPages)), bool(input(In::kOccupied)), bool(input(In::kKeyOffset)));
@@ -53,12 +45,12 @@ class Attention : public Attending {
   }
 
   void launch(const Step& step) const override {
-    const Slots slots = slots_of(input(In::kQuery), input(In::kKeys), input(In::kSpans),
+    const Slots slots = slots_of(input(In::kQuery), input(In::kKeyCache), input(In::kSpans),
                                  input(In::kPages), input(In::kOffsets));
     auto [kernel, grid] = choose(slots);
     AttentionParams launched = params(step, tensors(inputs_), slots, step.feed(input(In::kBias)));
-    launched.past_is_settled = input(In::kKeys).written_spans == &input(In::kSpans) &&
-                               input(In::kValues).written_spans == &input(In::kSpans);
+    launched.past_is_settled = input(In::kKeyCache).written_spans == &input(In::kSpans) &&
+                               input(In::kValueCache).written_spans == &input(In::kSpans);
     if (unmerged_ && output_.shape.elements() == settings_.heads.query_width()) {
       // At the far end, the layer before's count is likely to be still there, as a first guess.
       auto* end = reinterpret_cast<unsigned long long*>(output_.as<char>() + output_.least_bytes);

@@ -1,8 +1,8 @@
 // An Append node's side of a stage, whether a projection does the store or a kernel of its own.
 #pragma once
 
+#include "generated/gpu_ops.h"
 #include "hip/cache/params.h"
-#include "runtime/stages/stages.h"
 
 namespace kvfuse::gpu {
 

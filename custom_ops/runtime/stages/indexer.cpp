@@ -11,13 +11,12 @@ class Indexer : public RepeatableStage {
  public:
   Indexer(Builder& builder, const Node& node)
       : settings_(node, node.op == "CandidateLogits"),
-        in_(builder, node),
-        logits_(write_as(builder, node.outputs[0], DType::kFloat)),
+        in_(builder, node, In::kCount,
+            /*read=*/{In::kQuery, In::kWeights, In::kKeys, In::kKeyScale, In::kCandidates},
+            /*fed=*/{In::kEnds, In::kBlockTable, In::kRequests}),
+        logits_(builder.write(node.outputs[0])),
         resident_(resident_blocks(builder)) {
-    in_.read_floats(), in_.read_floats(), in_.read_any(), in_.feed(DType::kInt32);
-    in_.read(DType::kFloat), in_.feed(DType::kInt32), in_.feed(DType::kInt32);
-    in_.read(DType::kInt32);
-    if (settings_.block_size) tokens_ = &write_as(builder, node.outputs[1], DType::kInt32);
+    if (settings_.block_size) tokens_ = &builder.write(node.outputs[1]);
 
     // The products are in the query's declared type, which must hold the keys exactly.
     const DType element = builder.value(node.input(In::kQuery)).tensor.type;
@@ -53,7 +52,7 @@ class Indexer : public RepeatableStage {
                               .has_scale_a_key = scale.shape.elements() > 1,
                               .ends = step.feed(in_[In::kEnds]),
                               .requests = step.feed(in_[In::kRequests]),
-                              .table = FedTable{step.feed(in_[In::kTable]), table_},
+                              .table = FedTable{step.feed(in_[In::kBlockTable]), table_},
                               .candidates = in_[In::kCandidates].as<int>(),
                               .block_size = settings_.block_size,
                               .width = width,
@@ -73,7 +72,11 @@ class Indexer : public RepeatableStage {
 
 }  // namespace
 
-std::unique_ptr<Stage> make_indexer(Builder& builder, const Node& node) {
+std::unique_ptr<Stage> make_indexer_logits(Builder& builder, const Node& node) {
+  return std::make_unique<Indexer>(builder, node);
+}
+
+std::unique_ptr<Stage> make_candidate_logits(Builder& builder, const Node& node) {
   return std::make_unique<Indexer>(builder, node);
 }
 

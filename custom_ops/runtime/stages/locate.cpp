@@ -1,6 +1,6 @@
 // CheckOperands, Locate and LocatePages: what checks a step and places its tokens.
+#include "generated/gpu_ops.h"
 #include "hip/cache/params.h"
-#include "runtime/stages/stages.h"
 
 namespace kvfuse::gpu {
 namespace {
@@ -9,13 +9,13 @@ class CheckOperands : public RepeatableStage {
  public:
   CheckOperands(Builder& builder, const Node& node)
       : heads_(node), checked_(builder.write(node.outputs[0])) {
-    for (int index = 0; index < CheckOperandsInputs::kCount; ++index)
+    for (int index = 0; index < ops::CheckOperands::kCount; ++index)
       inputs_.push_back(&builder.shape_of(node.input(index)));
   }
 
   void infer() override {
     check_operands(tensors(inputs_), heads_);
-    const Shape& tokens = inputs_[CheckOperandsInputs::kTokens]->shape;
+    const Shape& tokens = inputs_[ops::CheckOperands::kTokens]->shape;
     checked_.shape = {tokens[0], tokens[1], 0};
   }
 
@@ -28,17 +28,17 @@ class CheckOperands : public RepeatableStage {
 };
 
 class Locate : public RepeatableStage {
-  using In = LocateInputs;
+  using In = ops::Locate;
 
  public:
   Locate(Builder& builder, const Node& node)
-      : mask_(builder.feed(node.input(In::kMask))),
-        seqlens_(builder.feed(node.input(In::kSeqlens))),
-        total_length_(builder.host_scalar(node.input(In::kTotalLength))),
+      : mask_(builder.feed(node.input(In::kAttentionMask))),
+        seqlens_(builder.feed(node.input(In::kSeqlensK))),
+        total_length_(builder.host_scalar(node.input(In::kTotalSequenceLength))),
         position_ids_(builder.feed(node.input(In::kPositionIds))),
         query_seqlens_(builder.feed(node.input(In::kQuerySeqlens))),
         write_indices_(builder.feed(node.input(In::kWriteIndices))),
-        nonpad_lengths_(builder.feed(node.input(In::kNonpadLengths))),
+        nonpad_lengths_(builder.feed(node.input(In::kNonpadKvSeqlen))),
         bias_(builder.feed(node.input(In::kBias))),
         position_limit_(builder.read(node.input(In::kPositionLimit))),
         spans_(builder.write(node.outputs[0])),
@@ -47,15 +47,10 @@ class Locate : public RepeatableStage {
         mask_counts_(node.integer("mask_counts")),
         occupied_leaves_(builder.is_output(node.outputs[2])),
         occupied_is_read_(occupied_leaves_) {
-    for (int index :
-         {In::kMask, In::kPositionIds, In::kPositionLimit, In::kWriteIndices, In::kNonpadLengths})
-      expect_type(builder.value(node.input(index)), DType::kInt64);
-    for (int index : {In::kSeqlens, In::kTotalLength, In::kQuerySeqlens})
-      expect_type(builder.value(node.input(index)), DType::kInt32);
     for (ValueId id : node.inputs) inputs_.push_back(&builder.shape_of(id));
     for (const Node* reader : builder.readers(node.outputs[2]))
       occupied_is_read_ |=
-          reader->op == "Attention" && reader->input(AttentionInputs::kOccupied) == node.outputs[2];
+          reader->op == "Attention" && reader->input(ops::Attention::kOccupied) == node.outputs[2];
     const char* lengths = seqlens_       ? "kSeqlens"
                           : !mask_       ? "kPast"
                           : mask_counts_ ? "kMaskCount"
@@ -108,7 +103,7 @@ class Locate : public RepeatableStage {
 };
 
 class LocatePages : public RepeatableStage {
-  using In = LocatePagesInputs;
+  using In = ops::LocatePages;
 
  public:
   LocatePages(Builder& builder, const Node& node)
@@ -120,9 +115,6 @@ class LocatePages : public RepeatableStage {
         positions_(builder.write(node.outputs[1])),
         token_axis_(node.integer("token_axis")),
         kernel_(builder.kernel("locate_pages", "LocatePagesParams")) {
-    for (int index : {In::kOffsets, In::kPastLengths, In::kPages})
-      expect_type(builder.value(node.input(index)), DType::kInt32);
-    expect_type(builder.value(node.input(In::kPositionLimit)), DType::kInt64);
     for (ValueId id : node.inputs) inputs_.push_back(&builder.shape_of(id));
   }
 
@@ -155,10 +147,16 @@ class LocatePages : public RepeatableStage {
 
 }  // namespace
 
+std::unique_ptr<Stage> make_check_operands(Builder& builder, const Node& node) {
+  return std::make_unique<CheckOperands>(builder, node);
+}
+
 std::unique_ptr<Stage> make_locate(Builder& builder, const Node& node) {
-  if (node.op == "CheckOperands") return std::make_unique<CheckOperands>(builder, node);
-  if (node.op == "LocatePages") return std::make_unique<LocatePages>(builder, node);
   return std::make_unique<Locate>(builder, node);
+}
+
+std::unique_ptr<Stage> make_locate_pages(Builder& builder, const Node& node) {
+  return std::make_unique<LocatePages>(builder, node);
 }
 
 }  // namespace kvfuse::gpu

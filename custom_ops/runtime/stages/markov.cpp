@@ -11,13 +11,11 @@ class Markov : public RepeatableStage {
  public:
   Markov(Builder& builder, const Node& node)
       : settings_(node),
-        in_(builder, node),
-        tokens_(write_as(builder, node.outputs[0], DType::kInt64)),
-        logits_(
-            write_as(builder, node.outputs[1], builder.value(node.input(In::kBase)).tensor.type)),
+        in_(builder, node, In::kCount, /*read=*/{In::kBase, In::kEmbedding, In::kProjection},
+            /*fed=*/{In::kAnchors, In::kTemperatures, In::kSeeds, In::kPositions}),
+        tokens_(builder.write(node.outputs[0])),
+        logits_(builder.write(node.outputs[1])),
         resident_(resident_blocks(builder)) {
-    in_.read_floats(), in_.feed(DType::kInt64), in_.read_floats(), in_.read_floats();
-    in_.feed(DType::kFloat), in_.feed(DType::kInt64), in_.feed(DType::kInt64);
     require(builder.value(node.input(In::kEmbedding)).is_constant &&
                 builder.value(node.input(In::kProjection)).is_constant,
             "its matrices are not constants");
@@ -77,7 +75,7 @@ class Markov : public RepeatableStage {
 
 }  // namespace
 
-std::unique_ptr<Stage> make_markov(Builder& builder, const Node& node) {
+std::unique_ptr<Stage> make_markov_sample(Builder& builder, const Node& node) {
   return std::make_unique<Markov>(builder, node);
 }
 

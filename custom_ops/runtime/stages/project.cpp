@@ -9,20 +9,23 @@ namespace {
 
 constexpr int64_t kMostSharedInputBytes = kMostLargeSharedBytes - (2 << 10);
 
+static_assert(kMostProjectOutputs <= kMostParts);
+
 class Project : public RepeatableStage {
  public:
   Project(Builder& builder, const Fusion& fusion)
       : tuning_(tuning_of(builder.properties())),
         weights_(builder, *fusion.producer),
-        input_(builder, *fusion.producer, kProjectNormWeight, weights_.in_features),
-        bias_(
-            read_constant(builder, fusion.producer->input(kProjectBias), {weights_.out_features})),
+        input_(builder, *fusion.producer, ops::Project::kNormWeight, weights_.in_features),
+        bias_(read_constant(builder, fusion.producer->input(ops::Project::kBias),
+                            {weights_.out_features})),
         widths_(fusion.producer->integers("widths")),
         sum_type_(builder.value(fusion.producer->outputs[0]).tensor.type == weights_.type()
                       ? weights_.type()
                       : DType::kFloat),
         prefetches_(builder.prefetch_plan.add_projection(
-            builder.shape_of(fusion.producer->input(1)), builder.properties())) {
+            builder.shape_of(fusion.producer->input(ops::Project::kWeight)),
+            builder.properties())) {
     const std::string epilogue = make_sinks(builder, fusion);
     const DType type = weights_.type();
     if (type == DType::kFloat) {  // matrix units would round it

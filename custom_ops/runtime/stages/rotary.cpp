@@ -1,13 +1,15 @@
 // RotaryAngles and RotaryLookup: the cosines and sines of a step's positions.
+#include "generated/gpu_ops.h"
 #include "hip/cache/params.h"
-#include "runtime/stages/stages.h"
 
 namespace kvfuse::gpu {
 namespace {
 
-// Inputs: the positions; the usual source; the long one; attention_mask; total_sequence_length.
 // A source is two tables, or one list of frequencies.
 class Rotary : public RepeatableStage {
+  using Lookup = ops::RotaryLookup;
+  using Angles = ops::RotaryAngles;
+
   struct Source {
     const Operand &cos, &sin;
     float amplitude;
@@ -20,24 +22,22 @@ class Rotary : public RepeatableStage {
  public:
   Rotary(Builder& builder, const Node& node)
       : is_lookup_(node.op == "RotaryLookup"),
-        positions_(builder.feed(node.input(0))),
-        usual_(source(builder, node, 1, "amplitude")),
-        beyond_(source(builder, node, is_lookup_ ? 3 : 2, "long_amplitude")),
-        mask_(builder.feed(node.input(is_lookup_ ? 5 : 3))),
-        total_length_(builder.host_scalar(node.input(is_lookup_ ? 6 : 4))),
+        positions_(builder.feed(node.input(Lookup::kPositions))),
+        usual_(source(builder, node, place(Lookup::kCosTable, Angles::kFrequencies), "amplitude")),
+        beyond_(source(builder, node, place(Lookup::kLongCosTable, Angles::kLongFrequencies),
+                       "long_amplitude")),
+        mask_(builder.feed(node.input(place(Lookup::kAttentionMask, Angles::kAttentionMask)))),
+        total_length_(builder.host_scalar(
+            node.input(place(Lookup::kTotalSequenceLength, Angles::kTotalSequenceLength)))),
         switch_above_(node.integer("switch_above")),
         cos_(builder.write(node.outputs[0])),
         sin_(builder.write(node.outputs[1])) {
-    expect_type(builder.value(node.input(0)), DType::kInt64);
-    expect_type(builder.value(node.input(is_lookup_ ? 6 : 4)), DType::kInt32);
-    const DType type = is_lookup_ ? usual_.cos.type : DType::kFloat;
-    for (int index = 1; index <= (is_lookup_ ? 4 : 2); ++index)
-      expect_type(builder.value(node.input(index)), type);
     const char* rule = !beyond_.cos             ? "kNever"
                        : mask_ || total_length_ ? "kOnLength"
                                                 : "kOnPositions";
-    kernel_ = builder.kernel("rotary", "RotaryParams", is_lookup_ ? type : DType::kUndefined,
-                             text("Switch::", rule));
+    kernel_ =
+        builder.kernel("rotary", "RotaryParams", is_lookup_ ? usual_.cos.type : DType::kUndefined,
+                       text("Switch::", rule));
   }
 
   void infer() override {
@@ -64,6 +64,8 @@ class Rotary : public RepeatableStage {
   }
 
  private:
+  int place(int in_lookup, int in_angles) const { return is_lookup_ ? in_lookup : in_angles; }
+
   Source source(Builder& builder, const Node& node, int first, const char* amplitude) const {
     return {builder.read(node.input(first)), builder.read(node.input(first + is_lookup_)),
             is_lookup_ ? 1 : node.real(amplitude)};
@@ -87,7 +89,11 @@ class Rotary : public RepeatableStage {
 
 }  // namespace
 
-std::unique_ptr<Stage> make_rotary(Builder& builder, const Node& node) {
+std::unique_ptr<Stage> make_rotary_angles(Builder& builder, const Node& node) {
+  return std::make_unique<Rotary>(builder, node);
+}
+
+std::unique_ptr<Stage> make_rotary_lookup(Builder& builder, const Node& node) {
   return std::make_unique<Rotary>(builder, node);
 }
 

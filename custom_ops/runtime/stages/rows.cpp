@@ -9,12 +9,10 @@ class Embed : public RepeatableStage {
  public:
   Embed(Builder& builder, const Node& node, const Node* tail)
       : weights_(builder, node),
-        ids_(builder.feed(node.input(0))),
+        ids_(builder.feed(node.input(ops::Embed::kIds))),
         offset_(node.integer("offset")),
         sink_(builder, node.outputs, tail),
-        kernel_(builder.kernel("embed", "EmbedParams", weights_.format(), sink_.form())) {
-    expect_type(builder.value(node.input(0)), DType::kInt64);
-  }
+        kernel_(builder.kernel("embed", "EmbedParams", weights_.format(), sink_.form())) {}
 
   void infer() override { sink_.infer(ids_.shape.with(ids_.shape.rank(), weights_.in_features)); }
 
@@ -41,8 +39,8 @@ class Embed : public RepeatableStage {
 class Norm : public RepeatableStage {
  public:
   Norm(Builder& builder, const Node& node, const Node* tail)
-      : width_(static_cast<int>(builder.value(node.input(1)).tensor.shape.last())),
-        input_(builder, node, 1, width_),
+      : width_(static_cast<int>(builder.value(node.input(ops::Norm::kWeight)).tensor.shape.last())),
+        input_(builder, node, ops::Norm::kWeight, width_),
         sink_(builder, node.outputs, tail),
         kernel_(builder.kernel("normalise", "NormParams", input_.x.type, input_.form(),
                                sink_.form(), width_)) {

@@ -1,23 +1,21 @@
 // LastToken and Sample: the stages that end a step with a token instead of logits.
+#include "generated/gpu_ops.h"
 #include "hip/sampling/params.h"
-#include "runtime/stages/stages.h"
 
 namespace kvfuse::gpu {
 namespace {
 
-constexpr int64_t kLargestVocabulary = int64_t{1} << 24;
-
 class LastToken : public RepeatableStage {
  public:
   LastToken(Builder& builder, const Node& node)
-      : x_(builder.read(node.input(0))),
-        seeds_(builder.shape_of(node.input(1))),
+      : x_(builder.read(node.input(ops::LastToken::kX))),
+        seeds_(builder.shape_of(node.input(ops::LastToken::kSeeds))),
         last_(builder.write(node.outputs[0])),
         may_alias_(!builder.is_output(node.outputs[0])) {
     if (may_alias_) last_.type = x_.type;
     kernel_ = builder.kernel("last_token", "LastTokenParams", x_.type, last_.type);
-    expect_float(builder.value(node.input(0)));
-    builder.keep_to_end(node.input(0));
+    require(is_float(x_.type), x_.name, " is not float32, float16 or bfloat16");
+    builder.keep_to_end(node.input(ops::LastToken::kX));
   }
 
   void infer() override {
@@ -47,26 +45,20 @@ class LastToken : public RepeatableStage {
 };
 
 class Sample : public RepeatableStage {
-  enum Input { kLogits, kSeeds, kSettings, kIds, kMask, kPositions, kCache };
+  using In = ops::Sample;
 
  public:
   Sample(Builder& builder, const Node& node)
-      : logits_(builder.read(node.input(kLogits))),
-        seeds_(builder.feed(node.input(kSeeds))),
-        settings_(builder.feed(node.input(kSettings))),
-        ids_(builder.feed(node.input(kIds))),
-        mask_(builder.feed(node.input(kMask))),
-        positions_(builder.feed(node.input(kPositions))),
-        cache_(builder.shape_of(node.input(kCache))),
+      : logits_(builder.read(node.input(In::kLogits))),
+        seeds_(builder.feed(node.input(In::kSeeds))),
+        settings_(builder.feed(node.input(In::kSettings))),
+        ids_(builder.feed(node.input(In::kInputIds))),
+        mask_(builder.feed(node.input(In::kAttentionMask))),
+        positions_(builder.feed(node.input(In::kPositionIds))),
+        cache_(builder.shape_of(node.input(In::kCache))),
         tokens_(builder.deliver(node.outputs[0])),
         summarise_(builder.kernel("summarise_logits", "SampleParams", logits_.type)),
-        kernel_(builder.kernel("sample", "SampleParams", logits_.type)) {
-    expect_float(builder.value(node.input(kLogits)));
-    expect_type(builder.value(node.input(kSettings)), DType::kFloat);
-    for (int index : {kSeeds, kIds, kMask, kPositions})
-      expect_type(builder.value(node.input(index)), DType::kInt64);
-    require(logits_ && seeds_ && settings_, "Sample lacks an input");
-  }
+        kernel_(builder.kernel("sample", "SampleParams", logits_.type)) {}
 
   void infer() override {
     const int64_t batch = logits_.shape[0], vocabulary = logits_.shape.last();

@@ -7,6 +7,8 @@
 namespace kvfuse::gpu {
 namespace {
 
+static_assert(kLargestGpuK <= kMostSelected);
+
 class Select : public RepeatableStage {
   using In = SelectSettings;
 
@@ -14,15 +16,12 @@ class Select : public RepeatableStage {
   Select(Builder& builder, const Node& node)
       : of_blocks_(node.op == "CandidateBlocks"),
         settings_(node, of_blocks_),
-        in_(builder, node),
-        ids_(write_as(builder, node.outputs.back(), of_blocks_ ? DType::kInt32 : DType::kInt64)),
+        in_(builder, node, In::kCount, /*read=*/{In::kScores, In::kLabels}, /*fed=*/{In::kEnds}),
+        ids_(builder.write(node.outputs.back())),
         resident_(resident_blocks(builder)) {
-    require(settings_.k <= kMostSelected, "it selects ", settings_.k, "; the GPU's limit is ",
-            kMostSelected);
-    of_blocks_ ? in_.read(DType::kFloat) : in_.read_floats();
-    in_.feed(DType::kInt32), in_.read(DType::kInt32);
+    require(settings_.k <= kLargestGpuK, "it selects ", settings_.k, "; the GPU's limit is ",
+            kLargestGpuK);
     if (of_blocks_) {
-      require(bool(in_[In::kEnds]), "CandidateBlocks needs ends");
       score_ = builder.bulk_kernel("score_blocks", "SelectParams", settings_.block_size);
     } else {
       values_ = &builder.write_activation(node.outputs[0]);
@@ -102,7 +101,11 @@ class Select : public RepeatableStage {
 
 }  // namespace
 
-std::unique_ptr<Stage> make_select(Builder& builder, const Node& node) {
+std::unique_ptr<Stage> make_select_top(Builder& builder, const Node& node) {
+  return std::make_unique<Select>(builder, node);
+}
+
+std::unique_ptr<Stage> make_candidate_blocks(Builder& builder, const Node& node) {
   return std::make_unique<Select>(builder, node);
 }
 

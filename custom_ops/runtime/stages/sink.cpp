@@ -7,6 +7,7 @@
 namespace kvfuse::gpu {
 namespace {
 
+static_assert(kMostPointwiseInputs <= kMostOperands);
 constexpr int kMostSteps = 256;
 
 const std::set<std::string> kStepsByArity[] = {
@@ -66,11 +67,8 @@ Sink::Sink(Builder& builder, const std::vector<ValueId>& made, const Node* tail,
     : output_(result(builder, tail ? tail->outputs[0] : made.at(0), is_stored)),
       form_(converting_to(output_.type)) {
   if (!tail) return;
-  require(tail->inputs.size() <= kMostOperands, "it has more than ", kMostOperands, " inputs");
   std::vector<std::string> sources;
   for (ValueId id : tail->inputs) {
-    require(id != kOmitted, "an input is omitted");
-    expect_float(builder.value(id));
     const int side = static_cast<int>(std::find(made.begin(), made.end(), id) - made.begin());
     const Operand* operand = size_t(side) < made.size() ? nullptr : &builder.read(id);
     operands_.push_back(operand);

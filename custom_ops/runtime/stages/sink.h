@@ -1,7 +1,7 @@
 // Where a kernel's result goes: through the Pointwise node that was folded into it, if any.
 #pragma once
 
-#include "runtime/stages/stages.h"
+#include "generated/gpu_ops.h"
 
 namespace kvfuse::gpu {
 

@@ -14,16 +14,9 @@ class SlotAttention : public Attending {
       : Attending(builder, node, Own(node).attention),
         own_(node),
         join_(builder.bulk_kernel("join_slots", "JoinParams", 0)) {
-    for (int index = 0; index <= Own::kValueScale; ++index) {
+    for (int index = 0; index < Own::kCount; ++index)
       inputs_.push_back(&builder.read(node.input(index)));
-      require(index > Own::kOffsets || *inputs_.back(), "SlotAttention lacks input ", index);
-    }
-    const auto value = [&](int index) -> const Value& { return builder.value(node.input(index)); };
-    const DType cache = inputs_[Own::kKeys]->type;
-    expect_type(value(Own::kValues), cache);
-    for (int index = Own::kSlots; index <= Own::kWindowOffsets; ++index)
-      expect_type(value(index), DType::kInt32);
-    for (int index : {Own::kQuery, Own::kSinks}) expect_float(value(index));
+    const DType cache = inputs_[Own::kKeyCache]->type;
     const std::string type = form(inputs_[Own::kQuery]->type, cache, DType::kUndefined,
                                   inputs_[Own::kSinks]->type, true, false, false);
     const int rows = narrowest_tile();

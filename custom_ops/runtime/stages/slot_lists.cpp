@@ -9,9 +9,9 @@ namespace {
 class ListOutputs {
  public:
   ListOutputs(Builder& builder, const Node& node)
-      : slots_(write_as(builder, node.outputs[0], DType::kInt32)),
-        counts_(write_as(builder, node.outputs[1], DType::kInt32)),
-        offsets_(write_as(builder, node.outputs[2], DType::kInt32)) {}
+      : slots_(builder.write(node.outputs[0])),
+        counts_(builder.write(node.outputs[1])),
+        offsets_(builder.write(node.outputs[2])) {}
 
   void infer(int64_t rows, int64_t width) {
     require(rows > 0, "a step needs at least one row");
@@ -36,13 +36,11 @@ class PackSlots : public RepeatableStage {
 
  public:
   PackSlots(Builder& builder, const Node& node)
-      : in_(builder, node),
+      : in_(builder, node, In::kCount, /*read=*/{In::kIndices},
+            /*fed=*/{In::kRequests, In::kBlockTable, In::kValid}),
         lists_(builder, node),
         count_(builder.bulk_kernel("count_slots", "PackParams", 0)),
-        pack_(builder.bulk_kernel("pack_slots", "PackParams", kRun)) {
-    in_.read(DType::kInt64), in_.feed(DType::kInt32), in_.feed(DType::kInt32);
-    in_.shape_only(), in_.feed(DType::kBool);
-  }
+        pack_(builder.bulk_kernel("pack_slots", "PackParams", kRun)) {}
 
   void infer() override {
     table_ = In::check(in_.tensors());
@@ -57,7 +55,7 @@ class PackSlots : public RepeatableStage {
     const PackParams p{.indices = in_[In::kIndices].as<long long>(),
                        .requests = step.feed(in_[In::kRequests]),
                        .valid = step.feed(in_[In::kValid]),
-                       .table = {step.feed(in_[In::kTable]), table_},
+                       .table = {step.feed(in_[In::kBlockTable]), table_},
                        .counted = scratch_bytes() ? reinterpret_cast<int*>(step.scratch) : nullptr,
                        .lists = lists_.params(),
                        .verdict = step.verdict};
@@ -78,13 +76,12 @@ class WindowSlots : public RepeatableStage {
  public:
   WindowSlots(Builder& builder, const Node& node)
       : settings_(node),
-        in_(builder, node),
+        in_(builder, node, In::kCount, /*read=*/{}, /*fed=*/
+            {In::kRequests, In::kBlockTable, In::kValid, In::kPositions, In::kReplayStarts,
+             In::kSpans}),
         lists_(builder, node),
-        dense_(write_as(builder, node.outputs[3], DType::kInt32)),
-        kernel_(builder.bulk_kernel("window_slots", "WindowParams", 0)) {
-    in_.feed(DType::kInt32), in_.feed(DType::kInt32), in_.shape_only(), in_.feed(DType::kBool);
-    in_.feed(DType::kInt64), in_.feed(DType::kInt32), in_.feed(DType::kInt32);
-  }
+        dense_(builder.write(node.outputs[3])),
+        kernel_(builder.bulk_kernel("window_slots", "WindowParams", 0)) {}
 
   void infer() override {
     table_ = settings_.check(in_.tensors());
@@ -100,7 +97,7 @@ class WindowSlots : public RepeatableStage {
                              .positions = fed(In::kPositions),
                              .replay_starts = fed(In::kReplayStarts),
                              .spans = fed(In::kSpans),
-                             .table = FedTable{fed(In::kTable), table_},
+                             .table = FedTable{fed(In::kBlockTable), table_},
                              .draft_tokens = settings_.draft_tokens,
                              .lists = lists_.params(),
                              .dense = dense_.as<int>(),

@@ -1,8 +1,8 @@
 // What the stages that choose tokens share.
 #pragma once
 
+#include "generated/gpu_ops.h"
 #include "runtime/device/tuning.h"
-#include "runtime/stages/stages.h"
 #include "shared/sparse_contracts.h"
 
 namespace kvfuse::gpu {
@@ -21,33 +21,22 @@ inline int64_t shares(int blocks, int64_t rows, int64_t work) {
   return std::max<int64_t>(std::min(work, blocks / rows), 1);
 }
 
-// Collects a node's inputs in their order.
+// A node's inputs, in their order. Those that are neither read nor fed give only their shapes.
 class Inputs {
  public:
-  Inputs(Builder& builder, const Node& node) : builder_(&builder), node_(&node) {}
-
-  void read(DType type) { add(builder_->read(typed(type))); }
-  void feed(DType type) { add(builder_->feed(typed(type))); }
-  void read_floats() { expect_float(builder_->value(next())), add(builder_->read(next())); }
-  void read_any() { add(builder_->read(next())); }
-  void shape_only() { add(builder_->shape_of(next())); }
+  Inputs(Builder& builder, const Node& node, int count, std::initializer_list<int> read,
+         std::initializer_list<int> fed) {
+    for (int index = 0; index < count; ++index)
+      operands_.push_back(&builder.shape_of(node.input(index)));
+    for (int index : read) builder.read(node.input(index));
+    for (int index : fed) builder.feed(node.input(index));
+  }
 
   const Operand& operator[](size_t index) const { return *operands_[index]; }
   std::vector<Tensor> tensors() const { return gpu::tensors(operands_); }
 
  private:
-  ValueId next() const { return node_->input(operands_.size()); }
-  ValueId typed(DType type) const { return expect_type(builder_->value(next()), type), next(); }
-  void add(const Operand& operand) { operands_.push_back(&operand); }
-
-  Builder* builder_;
-  const Node* node_;
   std::vector<const Operand*> operands_;
 };
-
-inline Operand& write_as(Builder& builder, ValueId id, DType type) {
-  expect_type(builder.value(id), type);
-  return builder.write(id);
-}
 
 }  // namespace kvfuse::gpu

@@ -3,7 +3,7 @@
 namespace kvfuse::gpu {
 namespace {
 
-constexpr int64_t kMostFeatures = int64_t{1} << 24;
+using In = ops::Project;  // Embed's weight lies in the same places
 
 int features(const Node& node, const char* name) {
   const int64_t count = node.integer(name);
@@ -23,14 +23,13 @@ const Operand& read_constant(Builder& builder, ValueId id, const Shape& shape) {
 Weights::Weights(Builder& builder, const Node& node)
     : in_features(features(node, "in_features")),
       out_features(features(node, "out_features")),
-      data_(builder.shape_of(node.input(1))),
-      scales_(builder.shape_of(node.input(2))),
-      zero_points_(builder.shape_of(node.input(3))) {
+      data_(builder.shape_of(node.input(In::kWeight))),
+      scales_(builder.shape_of(node.input(In::kScales))),
+      zero_points_(builder.shape_of(node.input(In::kZeroPoints))) {
   require(in_features % kChunk == 0, "in_features is ", in_features, ", not a multiple of ",
           kChunk);
-  require(bool(data_), "the weight is omitted");
   if (!is_quantised()) {
-    read_constant(builder, node.input(1), {out_features, in_features});
+    read_constant(builder, node.input(In::kWeight), {out_features, in_features});
     bits = 8 * static_cast<int>(size_of(type()));
     format_ = Builder::instance("Dense", type(), in_features, out_features);
     return;
@@ -41,13 +40,12 @@ Weights::Weights(Builder& builder, const Node& node)
           bits, " bits are not supported");
   run_chunks = kvfuse::run_chunks(in_features, bits, block);
   const int64_t blocks = ceil_div(in_features, block);
-  read_constant(builder, node.input(1), {out_features, blocks, block * bits / 8});
-  read_constant(builder, node.input(2), {out_features, blocks});
+  read_constant(builder, node.input(In::kWeight), {out_features, blocks, block * bits / 8});
+  read_constant(builder, node.input(In::kScales), {out_features, blocks});
   const bool are_numbers = zero_points_.type == DType::kFloat;
-  read_constant(builder, node.input(3),
+  read_constant(builder, node.input(In::kZeroPoints),
                 {out_features, are_numbers ? blocks : ceil_div(blocks * bits, 8)});
-  expect_type(builder.value(node.input(1)), DType::kUint8);
-  if (!are_numbers) expect_type(builder.value(node.input(3)), DType::kUint8);
+  require(data_.type == DType::kUint8, "a weight with scales must be uint8");
   const char* zeros = are_numbers ? "kNumbers" : zero_points_ ? "kCodes" : "kMiddle";
   format_ = Builder::instance("Quantised", type(), in_features, out_features, bits, block,
                               text("ZeroPoints::", zeros));
@@ -62,7 +60,7 @@ WeightParams Weights::params() const {
 }
 
 NormedInput::NormedInput(Builder& builder, const Node& node, int weight_index, int width)
-    : x(builder.read(node.input(0))),
+    : x(builder.read(node.input(In::kX))),
       weight_(read_constant(builder, node.input(weight_index), {width})),
       bias_(read_constant(builder, node.input(weight_index + 1), {width})),
       width_(width),
@@ -71,8 +69,6 @@ NormedInput::NormedInput(Builder& builder, const Node& node, int weight_index, i
   const std::string kind = node.string("norm");
   require(weight_ ? is_centred_ || kind == "rms" : kind.empty() && !bias_,
           "its norm is not supported");
-  for (int index : {0, weight_index, weight_index + 1})
-    expect_float(builder.value(node.input(index)));
 }
 
 NormInputs NormedInput::params() const {

@@ -1,7 +1,7 @@
 // The weights of a Project, an Embed or a Norm, checked against the node's attributes.
 #pragma once
 
-#include "runtime/stages/stages.h"
+#include "generated/gpu_ops.h"
 
 namespace kvfuse::gpu {
 

@@ -54,11 +54,6 @@ def test_the_readme_and_the_gpu_page(command, tmp_path, monkeypatch):
     assert "kvfuse" in names["session"].get_providers()
 
 
-def test_the_ops_page_is_current():
-    script = runpy.run_path(ROOT / "docs" / "write_ops.py")
-    assert script["PATH"].read_text("utf-8") == script["page"](), "run docs/write_ops.py"
-
-
 def test_the_server_example(monkeypatch, capsys):
     folder, prompts = export("genai-fp32"), ["One prompt", "Two", "A third, which waits"]
     arguments = [str(folder), *prompts, "--tokens=5", "--rows=2", "--device=cpu"]

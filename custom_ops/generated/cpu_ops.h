@@ -1,0 +1,38 @@
+// Written by custom_ops/generate.py; edit the definitions in src/kvfuse/format/ops.
+#pragma once
+
+#include "ort/cpu/kernel.h"
+
+namespace kvfuse::ort {
+
+MakeKernel make_append;
+MakeKernel make_attention;
+MakeKernel make_candidate_blocks;
+MakeKernel make_candidate_logits;
+MakeKernel make_check_operands;
+MakeKernel make_indexer_logits;
+MakeKernel make_locate;
+MakeKernel make_locate_pages;
+MakeKernel make_markov_sample;
+MakeKernel make_pack_slots;
+MakeKernel make_select_top;
+MakeKernel make_slot_attention;
+MakeKernel make_window_slots;
+
+inline constexpr CpuOp kCpuOps[] = {
+    {&ops::Append::kSignature, make_append},
+    {&ops::Attention::kSignature, make_attention},
+    {&ops::CandidateBlocks::kSignature, make_candidate_blocks},
+    {&ops::CandidateLogits::kSignature, make_candidate_logits},
+    {&ops::CheckOperands::kSignature, make_check_operands},
+    {&ops::IndexerLogits::kSignature, make_indexer_logits},
+    {&ops::Locate::kSignature, make_locate},
+    {&ops::LocatePages::kSignature, make_locate_pages},
+    {&ops::MarkovSample::kSignature, make_markov_sample},
+    {&ops::PackSlots::kSignature, make_pack_slots},
+    {&ops::SelectTop::kSignature, make_select_top},
+    {&ops::SlotAttention::kSignature, make_slot_attention},
+    {&ops::WindowSlots::kSignature, make_window_slots},
+};
+
+}  // namespace kvfuse::ort

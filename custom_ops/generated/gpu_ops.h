@@ -1,0 +1,54 @@
+// Written by custom_ops/generate.py; edit the definitions in src/kvfuse/format/ops.
+#pragma once
+
+#include "runtime/plan/gpu_op.h"
+
+namespace kvfuse::gpu {
+
+MakeStage make_append;
+MakeStage make_attention;
+MakeStage make_candidate_blocks;
+MakeStage make_candidate_logits;
+MakeStage make_check_operands;
+MakeFoldingStage make_embed;
+MakeStage make_indexer_logits;
+MakeStage make_last_token;
+MakeStage make_locate;
+MakeStage make_locate_pages;
+MakeStage make_markov_sample;
+MakeFoldingStage make_norm;
+MakeStage make_pack_slots;
+MakeStage make_pointwise;
+MakeFoldingStage make_project;
+MakeStage make_rotary_angles;
+MakeStage make_rotary_lookup;
+MakeStage make_sample;
+MakeStage make_select_top;
+MakeStage make_slot_attention;
+MakeStage make_window_slots;
+
+inline constexpr GpuOp kGpuOps[] = {
+    {&ops::Append::kSignature, make_append, nullptr},
+    {&ops::Attention::kSignature, make_attention, nullptr},
+    {&ops::CandidateBlocks::kSignature, make_candidate_blocks, nullptr},
+    {&ops::CandidateLogits::kSignature, make_candidate_logits, nullptr},
+    {&ops::CheckOperands::kSignature, make_check_operands, nullptr},
+    {&ops::Embed::kSignature, nullptr, make_embed},
+    {&ops::IndexerLogits::kSignature, make_indexer_logits, nullptr},
+    {&ops::LastToken::kSignature, make_last_token, nullptr},
+    {&ops::Locate::kSignature, make_locate, nullptr},
+    {&ops::LocatePages::kSignature, make_locate_pages, nullptr},
+    {&ops::MarkovSample::kSignature, make_markov_sample, nullptr},
+    {&ops::Norm::kSignature, nullptr, make_norm},
+    {&ops::PackSlots::kSignature, make_pack_slots, nullptr},
+    {&ops::Pointwise::kSignature, make_pointwise, nullptr},
+    {&ops::Project::kSignature, nullptr, make_project},
+    {&ops::RotaryAngles::kSignature, make_rotary_angles, nullptr},
+    {&ops::RotaryLookup::kSignature, make_rotary_lookup, nullptr},
+    {&ops::Sample::kSignature, make_sample, nullptr},
+    {&ops::SelectTop::kSignature, make_select_top, nullptr},
+    {&ops::SlotAttention::kSignature, make_slot_attention, nullptr},
+    {&ops::WindowSlots::kSignature, make_window_slots, nullptr},
+};
+
+}  // namespace kvfuse::gpu

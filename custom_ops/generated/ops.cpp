@@ -1,0 +1,380 @@
+// Written by custom_ops/generate.py; edit the definitions in src/kvfuse/format/ops.
+#include <cmath>
+
+#include "generated/ops.h"
+
+namespace kvfuse::ops {
+
+const Signature Append::kSignature{
+    "Append",
+    {
+        {"query", {DType::kFloat, DType::kHalf, DType::kBFloat}, kOwnType, 1, 1},
+        {"key", {}, 0, 0, 1},
+        {"value", {}, 0, 0, 1},
+        {"past_key",
+         {DType::kFloat, DType::kHalf, DType::kBFloat, DType::kFloat8, DType::kInt8},
+         kOwnType,
+         1,
+         1},
+        {"past_value", {}, 3, 1, 1},
+        {"spans", {DType::kInt32}, kOwnType, 1, 1},
+        {"occupied", {DType::kBool}, kOwnType, 0, 1},
+        {"cos", {DType::kFloat}, kOwnType, 0, 1},
+        {"sin", {DType::kFloat}, kOwnType, 0, 1},
+        {"q_norm_weight", {DType::kFloat, DType::kHalf, DType::kBFloat}, kOwnType, 0, 1},
+        {"k_norm_weight", {DType::kFloat, DType::kHalf, DType::kBFloat}, kOwnType, 0, 1},
+        {"k_scale", {DType::kFloat}, kOwnType, 0, 1},
+        {"v_scale", {DType::kFloat}, kOwnType, 0, 1},
+        {"pages", {DType::kInt32}, kOwnType, 0, 1},
+        {"offsets", {DType::kInt32}, kOwnType, 0, 1},
+        {"k_offset", {DType::kFloat}, kOwnType, 0, 1},
+    },
+    {
+        {"rotated_query", {}, 0, 1, 1},
+        {"present_key", {}, 3, 1, 1},
+        {"present_value", {}, 3, 1, 1},
+    },
+    {{"num_heads", 1, 4096, 1, "from 1 to 4096"},
+     {"kv_num_heads", 1, 4096, 1, "from 1 to 4096"},
+     {"head_size", 8, 512, 8, "a multiple of 8 from 8 to 512"},
+     {"rotary_size", 0, 512, 2, "a multiple of 2 from 0 to 512"},
+     {"q_epsilon", 0, INFINITY, kReal, "finite and at least 0"},
+     {"k_epsilon", 0, INFINITY, kReal, "finite and at least 0"}}};
+
+const Signature Attention::kSignature{
+    "Attention",
+    {
+        {"query", {DType::kFloat, DType::kHalf, DType::kBFloat}, kOwnType, 1, 1},
+        {"key_cache",
+         {DType::kFloat, DType::kHalf, DType::kBFloat, DType::kFloat8, DType::kInt8},
+         kOwnType,
+         1,
+         1},
+        {"value_cache", {}, 1, 1, 1},
+        {"spans", {DType::kInt32}, kOwnType, 1, 1},
+        {"occupied", {DType::kBool}, kOwnType, 0, 1},
+        {"bias", {DType::kFloat, DType::kHalf, DType::kBFloat}, kOwnType, 0, 1},
+        {"sinks", {DType::kFloat, DType::kHalf, DType::kBFloat}, kOwnType, 0, 1},
+        {"k_scale", {DType::kFloat}, kOwnType, 0, 1},
+        {"v_scale", {DType::kFloat}, kOwnType, 0, 1},
+        {"pages", {DType::kInt32}, kOwnType, 0, 1},
+        {"offsets", {DType::kInt32}, kOwnType, 0, 1},
+        {"k_offset", {DType::kFloat}, kOwnType, 0, 1},
+    },
+    {
+        {"output", {}, 0, 1, 1},
+    },
+    {{"num_heads", 1, 4096, 1, "from 1 to 4096"},
+     {"kv_num_heads", 1, 4096, 1, "from 1 to 4096"},
+     {"head_size", 8, 512, 8, "a multiple of 8 from 8 to 512"},
+     {"scale", -INFINITY, INFINITY, kReal, "finite"},
+     {"window", 0, 2147483647, 1, "from 0 to 2147483647"},
+     {"softcap", 0, INFINITY, kReal, "finite and at least 0"}}};
+
+const Signature CandidateBlocks::kSignature{"CandidateBlocks",
+                                            {
+                                                {"logits", {DType::kFloat}, kOwnType, 1, 1},
+                                                {"ends", {DType::kInt32}, kOwnType, 1, 1},
+                                            },
+                                            {
+                                                {"candidates", {DType::kInt32}, kOwnType, 1, 1},
+                                            },
+                                            {{"block_size", 1, 16777216, 1, "from 1 to 16777216"},
+                                             {"count", 1, 268435456, 1, "from 1 to 268435456"}}};
+
+const Signature CandidateLogits::kSignature{
+    "CandidateLogits",
+    {
+        {"query", {DType::kFloat, DType::kHalf, DType::kBFloat}, kOwnType, 1, 1},
+        {"weights", {DType::kFloat, DType::kHalf, DType::kBFloat}, kOwnType, 1, 1},
+        {"keys", {DType::kFloat, DType::kHalf, DType::kBFloat, DType::kFloat8}, kOwnType, 1, 1},
+        {"ends", {DType::kInt32}, kOwnType, 0, 1},
+        {"key_scale", {DType::kFloat}, kOwnType, 0, 1},
+        {"block_table", {DType::kInt32}, kOwnType, 0, 1},
+        {"requests", {DType::kInt32}, kOwnType, 0, 1},
+        {"candidates", {DType::kInt32}, kOwnType, 1, 1},
+    },
+    {
+        {"logits", {DType::kFloat}, kOwnType, 1, 1},
+        {"tokens", {DType::kInt32}, kOwnType, 1, 1},
+    },
+    {{"num_heads", 1, 4096, 1, "from 1 to 4096"},
+     {"head_size", 1, 512, 1, "from 1 to 512"},
+     {"block_size", 1, 16777216, 1, "from 1 to 16777216"}}};
+
+const Signature CheckOperands::kSignature{
+    "CheckOperands",
+    {
+        {"tokens", {}, kOwnType, 1, 1},
+        {"bias", {}, kOwnType, 0, 1},
+        {"located_bias", {}, kOwnType, 0, 1},
+        {"sinks", {DType::kFloat, DType::kHalf, DType::kBFloat}, kOwnType, 0, 1},
+        {"q_norm_weight", {DType::kFloat, DType::kHalf, DType::kBFloat}, kOwnType, 0, 1},
+        {"k_norm_weight", {DType::kFloat, DType::kHalf, DType::kBFloat}, kOwnType, 0, 1},
+        {"k_scale", {DType::kFloat}, kOwnType, 0, 1},
+        {"v_scale", {DType::kFloat}, kOwnType, 0, 1},
+    },
+    {
+        {"checked_tokens", {DType::kFloat}, kOwnType, 1, 1},
+    },
+    {{"num_heads", 1, 4096, 1, "from 1 to 4096"},
+     {"kv_num_heads", 1, 4096, 1, "from 1 to 4096"},
+     {"head_size", 8, 512, 8, "a multiple of 8 from 8 to 512"}}};
+
+const Signature Embed::kSignature{
+    "Embed",
+    {
+        {"ids", {DType::kInt64}, kOwnType, 1, 1},
+        {"weight", {DType::kFloat, DType::kHalf, DType::kBFloat, DType::kUint8}, kOwnType, 1, 1},
+        {"scales", {DType::kFloat, DType::kHalf, DType::kBFloat}, kOwnType, 0, 1},
+        {"zero_points", {DType::kUint8, DType::kFloat}, kOwnType, 0, 1},
+    },
+    {
+        {"y", {DType::kFloat, DType::kHalf, DType::kBFloat}, kOwnType, 1, 1},
+    },
+    {}};
+
+const Signature IndexerLogits::kSignature{
+    "IndexerLogits",
+    {
+        {"query", {DType::kFloat, DType::kHalf, DType::kBFloat}, kOwnType, 1, 1},
+        {"weights", {DType::kFloat, DType::kHalf, DType::kBFloat}, kOwnType, 1, 1},
+        {"keys", {DType::kFloat, DType::kHalf, DType::kBFloat, DType::kFloat8}, kOwnType, 1, 1},
+        {"ends", {DType::kInt32}, kOwnType, 0, 1},
+        {"key_scale", {DType::kFloat}, kOwnType, 0, 1},
+        {"block_table", {DType::kInt32}, kOwnType, 0, 1},
+        {"requests", {DType::kInt32}, kOwnType, 0, 1},
+    },
+    {
+        {"logits", {DType::kFloat}, kOwnType, 1, 1},
+    },
+    {{"num_heads", 1, 4096, 1, "from 1 to 4096"}, {"head_size", 1, 512, 1, "from 1 to 512"}}};
+
+const Signature LastToken::kSignature{"LastToken",
+                                      {
+                                          {"x", {}, kOwnType, 1, 1},
+                                          {"seeds", {DType::kInt64}, kOwnType, 1, 1},
+                                      },
+                                      {
+                                          {"y", {}, 0, 1, 1},
+                                      },
+                                      {}};
+
+const Signature Locate::kSignature{"Locate",
+                                   {
+                                       {"tokens", {}, kOwnType, 1, 1},
+                                       {"attention_mask", {DType::kInt64}, kOwnType, 0, 1},
+                                       {"seqlens_k", {DType::kInt32}, kOwnType, 0, 1},
+                                       {"total_sequence_length", {DType::kInt32}, kOwnType, 0, 1},
+                                       {"position_ids", {DType::kInt64}, kOwnType, 0, 1},
+                                       {"position_limit", {DType::kInt64}, kOwnType, 0, 1},
+                                       {"query_seqlens", {DType::kInt32}, kOwnType, 0, 1},
+                                       {"write_indices", {DType::kInt64}, kOwnType, 0, 1},
+                                       {"nonpad_kv_seqlen", {DType::kInt64}, kOwnType, 0, 1},
+                                       {"bias", {}, kOwnType, 0, 1},
+                                       {"caches", {}, kOwnType, 1, 2147483647},
+                                   },
+                                   {
+                                       {"spans", {DType::kInt32}, kOwnType, 1, 1},
+                                       {"positions", {DType::kInt64}, kOwnType, 1, 1},
+                                       {"occupied", {DType::kBool}, kOwnType, 1, 1},
+                                   },
+                                   {}};
+
+const Signature LocatePages::kSignature{"LocatePages",
+                                        {
+                                            {"tokens", {}, kOwnType, 1, 1},
+                                            {"offsets", {DType::kInt32}, kOwnType, 1, 1},
+                                            {"past_lengths", {DType::kInt32}, kOwnType, 1, 1},
+                                            {"pages", {DType::kInt32}, kOwnType, 1, 1},
+                                            {"position_limit", {DType::kInt64}, kOwnType, 0, 1},
+                                            {"caches", {}, kOwnType, 1, 2147483647},
+                                        },
+                                        {
+                                            {"spans", {DType::kInt32}, kOwnType, 1, 1},
+                                            {"positions", {DType::kInt64}, kOwnType, 1, 1},
+                                        },
+                                        {{"token_axis", 0, 1, 1, "from 0 to 1"}}};
+
+const Signature MarkovSample::kSignature{
+    "MarkovSample",
+    {
+        {"base", {DType::kFloat, DType::kHalf, DType::kBFloat}, kOwnType, 1, 1},
+        {"anchors", {DType::kInt64}, kOwnType, 1, 1},
+        {"embedding", {DType::kFloat, DType::kHalf, DType::kBFloat}, kOwnType, 1, 1},
+        {"projection", {}, 2, 1, 1},
+        {"temperatures", {DType::kFloat}, kOwnType, 1, 1},
+        {"seeds", {DType::kInt64}, kOwnType, 1, 1},
+        {"positions", {DType::kInt64}, kOwnType, 1, 1},
+    },
+    {
+        {"tokens", {DType::kInt64}, kOwnType, 1, 1},
+        {"logits", {}, 0, 1, 1},
+    },
+    {{"steps", 1, 1024, 1, "from 1 to 1024"}}};
+
+const Signature Norm::kSignature{
+    "Norm",
+    {
+        {"x", {DType::kFloat, DType::kHalf, DType::kBFloat}, kOwnType, 1, 1},
+        {"weight", {DType::kFloat, DType::kHalf, DType::kBFloat}, kOwnType, 1, 1},
+        {"bias", {DType::kFloat, DType::kHalf, DType::kBFloat}, kOwnType, 0, 1},
+    },
+    {
+        {"y", {}, 0, 1, 1},
+    },
+    {}};
+
+const Signature PackSlots::kSignature{"PackSlots",
+                                      {
+                                          {"indices", {DType::kInt64}, kOwnType, 1, 1},
+                                          {"requests", {DType::kInt32}, kOwnType, 1, 1},
+                                          {"block_table", {DType::kInt32}, kOwnType, 1, 1},
+                                          {"cache", {}, kOwnType, 1, 1},
+                                          {"valid", {DType::kBool}, kOwnType, 0, 1},
+                                      },
+                                      {
+                                          {"slots", {DType::kInt32}, kOwnType, 1, 1},
+                                          {"counts", {DType::kInt32}, kOwnType, 1, 1},
+                                          {"offsets", {DType::kInt32}, kOwnType, 1, 1},
+                                      },
+                                      {}};
+
+const Signature Pointwise::kSignature{
+    "Pointwise",
+    {
+        {"x", {DType::kFloat, DType::kHalf, DType::kBFloat}, kOwnType, 1, 8},
+    },
+    {
+        {"y", {DType::kFloat, DType::kHalf, DType::kBFloat}, kOwnType, 1, 1},
+    },
+    {}};
+
+const Signature Project::kSignature{
+    "Project",
+    {
+        {"x", {DType::kFloat, DType::kHalf, DType::kBFloat}, kOwnType, 1, 1},
+        {"weight", {DType::kFloat, DType::kHalf, DType::kBFloat, DType::kUint8}, kOwnType, 1, 1},
+        {"scales", {DType::kFloat, DType::kHalf, DType::kBFloat}, kOwnType, 0, 1},
+        {"zero_points", {DType::kUint8, DType::kFloat}, kOwnType, 0, 1},
+        {"bias", {DType::kFloat, DType::kHalf, DType::kBFloat}, kOwnType, 0, 1},
+        {"norm_weight", {DType::kFloat, DType::kHalf, DType::kBFloat}, kOwnType, 0, 1},
+        {"norm_bias", {DType::kFloat, DType::kHalf, DType::kBFloat}, kOwnType, 0, 1},
+    },
+    {
+        {"y", {}, 0, 1, 3},
+    },
+    {}};
+
+const Signature RotaryAngles::kSignature{
+    "RotaryAngles",
+    {
+        {"positions", {DType::kInt64}, kOwnType, 1, 1},
+        {"frequencies", {DType::kFloat}, kOwnType, 1, 1},
+        {"long_frequencies", {DType::kFloat}, kOwnType, 0, 1},
+        {"attention_mask", {}, kOwnType, 0, 1},
+        {"total_sequence_length", {DType::kInt32}, kOwnType, 0, 1},
+    },
+    {
+        {"cos", {DType::kFloat}, kOwnType, 1, 1},
+        {"sin", {DType::kFloat}, kOwnType, 1, 1},
+    },
+    {}};
+
+const Signature RotaryLookup::kSignature{
+    "RotaryLookup",
+    {
+        {"positions", {DType::kInt64}, kOwnType, 1, 1},
+        {"cos_table",
+         {DType::kFloat, DType::kHalf, DType::kBFloat, DType::kDouble},
+         kOwnType,
+         1,
+         1},
+        {"sin_table", {}, 1, 1, 1},
+        {"long_cos_table", {}, 1, 0, 1},
+        {"long_sin_table", {}, 1, 0, 1},
+        {"attention_mask", {}, kOwnType, 0, 1},
+        {"total_sequence_length", {DType::kInt32}, kOwnType, 0, 1},
+    },
+    {
+        {"cos", {DType::kFloat}, kOwnType, 1, 1},
+        {"sin", {DType::kFloat}, kOwnType, 1, 1},
+    },
+    {}};
+
+const Signature Sample::kSignature{
+    "Sample",
+    {
+        {"logits", {DType::kFloat, DType::kHalf, DType::kBFloat, DType::kDouble}, kOwnType, 1, 1},
+        {"seeds", {DType::kInt64}, kOwnType, 1, 1},
+        {"settings", {DType::kFloat}, kOwnType, 1, 1},
+        {"input_ids", {DType::kInt64}, kOwnType, 0, 1},
+        {"attention_mask", {DType::kInt64}, kOwnType, 0, 1},
+        {"position_ids", {DType::kInt64}, kOwnType, 0, 1},
+        {"cache", {}, kOwnType, 0, 1},
+    },
+    {
+        {"tokens", {DType::kInt64}, kOwnType, 1, 1},
+    },
+    {}};
+
+const Signature SelectTop::kSignature{
+    "SelectTop",
+    {
+        {"scores", {DType::kFloat, DType::kHalf, DType::kBFloat}, kOwnType, 1, 1},
+        {"ends", {DType::kInt32}, kOwnType, 0, 1},
+        {"labels", {DType::kInt32}, kOwnType, 0, 1},
+    },
+    {
+        {"values", {}, 0, 1, 1},
+        {"indices", {DType::kInt64}, kOwnType, 1, 1},
+    },
+    {{"k", 1, 268435456, 1, "from 1 to 268435456"}}};
+
+const Signature SlotAttention::kSignature{
+    "SlotAttention",
+    {
+        {"query", {DType::kFloat, DType::kHalf, DType::kBFloat}, kOwnType, 1, 1},
+        {"key_cache",
+         {DType::kFloat, DType::kHalf, DType::kBFloat, DType::kFloat8, DType::kInt8},
+         kOwnType,
+         1,
+         1},
+        {"value_cache", {}, 1, 1, 1},
+        {"slots", {DType::kInt32}, kOwnType, 1, 1},
+        {"offsets", {DType::kInt32}, kOwnType, 1, 1},
+        {"window_slots", {DType::kInt32}, kOwnType, 0, 1},
+        {"window_offsets", {DType::kInt32}, kOwnType, 0, 1},
+        {"sinks", {DType::kFloat, DType::kHalf, DType::kBFloat}, kOwnType, 0, 1},
+        {"k_scale", {DType::kFloat}, kOwnType, 0, 1},
+        {"v_scale", {DType::kFloat}, kOwnType, 0, 1},
+    },
+    {
+        {"output", {}, 0, 1, 1},
+    },
+    {{"num_heads", 1, 4096, 1, "from 1 to 4096"},
+     {"kv_num_heads", 1, 4096, 1, "from 1 to 4096"},
+     {"head_size", 8, 512, 8, "a multiple of 8 from 8 to 512"},
+     {"scale", -INFINITY, INFINITY, kReal, "finite"},
+     {"softcap", 0, INFINITY, kReal, "finite and at least 0"}}};
+
+const Signature WindowSlots::kSignature{"WindowSlots",
+                                        {
+                                            {"requests", {DType::kInt32}, kOwnType, 1, 1},
+                                            {"block_table", {DType::kInt32}, kOwnType, 1, 1},
+                                            {"cache", {}, kOwnType, 1, 1},
+                                            {"valid", {DType::kBool}, kOwnType, 0, 1},
+                                            {"positions", {DType::kInt64}, kOwnType, 0, 1},
+                                            {"replay_starts", {DType::kInt32}, kOwnType, 0, 1},
+                                            {"spans", {DType::kInt32}, kOwnType, 0, 1},
+                                        },
+                                        {
+                                            {"slots", {DType::kInt32}, kOwnType, 1, 1},
+                                            {"counts", {DType::kInt32}, kOwnType, 1, 1},
+                                            {"offsets", {DType::kInt32}, kOwnType, 1, 1},
+                                            {"dense", {DType::kInt32}, kOwnType, 1, 1},
+                                        },
+                                        {{"window", 1, 16777216, 1, "from 1 to 16777216"},
+                                         {"draft_tokens", 0, 16777216, 1, "from 0 to 16777216"}}};
+
+}  // namespace kvfuse::ops

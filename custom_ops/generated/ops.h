@@ -1,0 +1,210 @@
+// Written by custom_ops/generate.py; edit the definitions in src/kvfuse/format/ops.
+#pragma once
+
+#include "shared/signature.h"
+
+namespace kvfuse {
+
+constexpr const char* kDomain = "ai.kvfuse";
+constexpr int kFormatVersion = 2;
+
+constexpr int64_t kMostAxes = 6;
+constexpr int64_t kLongestCache = 16777216;
+constexpr int64_t kMostHeads = 4096;
+constexpr int64_t kLargestHeadSize = 512;
+constexpr int64_t kHeadSizeStep = 8;
+constexpr int64_t kMostPointwiseInputs = 8;
+constexpr int64_t kMostProjectOutputs = 3;
+constexpr int64_t kMostSparseRows = 1073741824;
+constexpr int64_t kWidestSparseRow = 268435456;
+constexpr int64_t kMostDraftSteps = 1024;
+constexpr int64_t kMostFeatures = 16777216;
+constexpr int64_t kLargestVocabulary = 16777216;
+constexpr int64_t kLargestGpuK = 4096;
+
+}  // namespace kvfuse
+
+namespace kvfuse::ops {
+
+struct Append {
+  enum {
+    kQuery,
+    kKey,
+    kValue,
+    kPastKey,
+    kPastValue,
+    kSpans,
+    kOccupied,
+    kCos,
+    kSin,
+    kQueryNormWeight,
+    kKeyNormWeight,
+    kKeyScale,
+    kValueScale,
+    kPages,
+    kOffsets,
+    kKeyOffset,
+    kCount
+  };
+  static const Signature kSignature;
+};
+
+struct Attention {
+  enum {
+    kQuery,
+    kKeyCache,
+    kValueCache,
+    kSpans,
+    kOccupied,
+    kBias,
+    kSinks,
+    kKeyScale,
+    kValueScale,
+    kPages,
+    kOffsets,
+    kKeyOffset,
+    kCount
+  };
+  static const Signature kSignature;
+};
+
+struct CandidateBlocks {
+  enum { kLogits, kEnds, kCount };
+  static const Signature kSignature;
+};
+
+struct CandidateLogits {
+  enum { kQuery, kWeights, kKeys, kEnds, kKeyScale, kBlockTable, kRequests, kCandidates, kCount };
+  static const Signature kSignature;
+};
+
+struct CheckOperands {
+  enum {
+    kTokens,
+    kBias,
+    kLocatedBias,
+    kSinks,
+    kQueryNormWeight,
+    kKeyNormWeight,
+    kKeyScale,
+    kValueScale,
+    kCount
+  };
+  static const Signature kSignature;
+};
+
+struct Embed {
+  enum { kIds, kWeight, kScales, kZeroPoints, kCount };
+  static const Signature kSignature;
+};
+
+struct IndexerLogits {
+  enum { kQuery, kWeights, kKeys, kEnds, kKeyScale, kBlockTable, kRequests, kCount };
+  static const Signature kSignature;
+};
+
+struct LastToken {
+  enum { kX, kSeeds, kCount };
+  static const Signature kSignature;
+};
+
+struct Locate {
+  enum {
+    kTokens,
+    kAttentionMask,
+    kSeqlensK,
+    kTotalSequenceLength,
+    kPositionIds,
+    kPositionLimit,
+    kQuerySeqlens,
+    kWriteIndices,
+    kNonpadKvSeqlen,
+    kBias,
+    kCaches,
+    kCount
+  };
+  static const Signature kSignature;
+};
+
+struct LocatePages {
+  enum { kTokens, kOffsets, kPastLengths, kPages, kPositionLimit, kCaches, kCount };
+  static const Signature kSignature;
+};
+
+struct MarkovSample {
+  enum { kBase, kAnchors, kEmbedding, kProjection, kTemperatures, kSeeds, kPositions, kCount };
+  static const Signature kSignature;
+};
+
+struct Norm {
+  enum { kX, kWeight, kBias, kCount };
+  static const Signature kSignature;
+};
+
+struct PackSlots {
+  enum { kIndices, kRequests, kBlockTable, kCache, kValid, kCount };
+  static const Signature kSignature;
+};
+
+struct Pointwise {
+  enum { kX, kCount };
+  static const Signature kSignature;
+};
+
+struct Project {
+  enum { kX, kWeight, kScales, kZeroPoints, kBias, kNormWeight, kNormBias, kCount };
+  static const Signature kSignature;
+};
+
+struct RotaryAngles {
+  enum { kPositions, kFrequencies, kLongFrequencies, kAttentionMask, kTotalSequenceLength, kCount };
+  static const Signature kSignature;
+};
+
+struct RotaryLookup {
+  enum {
+    kPositions,
+    kCosTable,
+    kSinTable,
+    kLongCosTable,
+    kLongSinTable,
+    kAttentionMask,
+    kTotalSequenceLength,
+    kCount
+  };
+  static const Signature kSignature;
+};
+
+struct Sample {
+  enum { kLogits, kSeeds, kSettings, kInputIds, kAttentionMask, kPositionIds, kCache, kCount };
+  static const Signature kSignature;
+};
+
+struct SelectTop {
+  enum { kScores, kEnds, kLabels, kCount };
+  static const Signature kSignature;
+};
+
+struct SlotAttention {
+  enum {
+    kQuery,
+    kKeyCache,
+    kValueCache,
+    kSlots,
+    kOffsets,
+    kWindowSlots,
+    kWindowOffsets,
+    kSinks,
+    kKeyScale,
+    kValueScale,
+    kCount
+  };
+  static const Signature kSignature;
+};
+
+struct WindowSlots {
+  enum { kRequests, kBlockTable, kCache, kValid, kPositions, kReplayStarts, kSpans, kCount };
+  static const Signature kSignature;
+};
+
+}  // namespace kvfuse::ops

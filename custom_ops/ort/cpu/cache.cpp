@@ -1,0 +1,103 @@
+// CheckOperands, Locate, LocatePages and Append: what checks a step and stores its tokens.
+#include "generated/cpu_ops.h"
+
+namespace kvfuse::ort {
+namespace {
+
+struct CheckOperandsKernel : Kernel {
+  explicit CheckOperandsKernel(const Attributes& attributes) : heads(attributes) {}
+
+  void compute(const Context& context) const override {
+    check_operands(context.inputs, heads);
+    const Shape& tokens = context.inputs[ops::CheckOperands::kTokens].shape;
+    context.output(0, DType::kFloat, {tokens[0], tokens[1], 0});
+  }
+
+  Heads heads;
+};
+
+struct LocateKernel : Kernel {
+  explicit LocateKernel(const Attributes& attributes)
+      : settings{attributes.integer("mask_counts") != 0,
+                 attributes.integer("prompt_from_first") != 0} {}
+
+  void compute(const Context& context) const override {
+    const auto& in = context.inputs;
+    const Tensor& total = in[ops::Locate::kTotalSequenceLength];
+    const StepSizes step = check_locate(
+        in, total.shape.elements() == 1 ? total.as<int32_t>() : nullptr, settings.mask_counts);
+    const int64_t batch = in[ops::Locate::kTokens].shape[0];
+    cpu::locate(settings, step, in, context.output(0, DType::kInt32, {batch, 2}).as<Span>(),
+                context.output(1, DType::kInt64, {batch, step.tokens}).as<int64_t>(),
+                context.output(2, DType::kBool, {batch, step.capacity()}).as<bool>());
+  }
+
+  cpu::LocateSettings settings;
+};
+
+struct LocatePagesKernel : Kernel {
+  explicit LocatePagesKernel(const Attributes& attributes)
+      : token_axis(attributes.integer("token_axis")) {}
+
+  void compute(const Context& context) const override {
+    const PagedSizes step = check_locate_pages(context.inputs, token_axis);
+    cpu::locate_pages(step, context.inputs,
+                      context.output(0, DType::kInt32, {step.batch, 2}).as<Span>(),
+                      context.output(1, DType::kInt64, {1, step.tokens}).as<int64_t>());
+  }
+
+  int64_t token_axis;
+};
+
+struct AppendKernel : Kernel {
+  using In = ops::Append;
+
+  AppendKernel(const Attributes& attributes, cpu::IsaLevel level)
+      : settings(attributes), isa(cpu::select_isa(level, settings.heads.size)) {}
+
+  void compute(const Context& context) const override {
+    settings.check(context.inputs);
+    const Tensor& query = context.inputs[In::kQuery];
+    const Shape rotated = query.shape.with(query.shape.rank() - 1, settings.heads.query_width());
+    cpu::append(
+        settings, context.inputs,
+        {context.output(0, query.type, rotated), {present(context, 1), present(context, 2)}}, isa,
+        context.pool());
+  }
+
+  // ORT shows a full shared buffer only by refusing a longer present.
+  static Tensor present(const Context& context, size_t index) {
+    const Tensor &past = context.inputs[In::kPastKey], &occupied = context.inputs[In::kOccupied];
+    const int64_t needed = occupied ? occupied.shape[1] : past.shape[2];
+    try {
+      return context.output(index, past.type, past.shape.with(2, needed));
+    } catch (const OutputRefused&) {
+      if (needed == past.shape[2]) throw;
+      const Span* spans = context.inputs[In::kSpans].as<Span>();
+      raise_overflow({spans, spans + past.shape[0]}, needed, past.shape[2]);
+    }
+  }
+
+  AppendSettings settings;
+  const cpu::Isa& isa;
+};
+
+}  // namespace
+
+std::unique_ptr<Kernel> make_check_operands(const Attributes& attributes, cpu::IsaLevel) {
+  return std::make_unique<CheckOperandsKernel>(attributes);
+}
+
+std::unique_ptr<Kernel> make_locate(const Attributes& attributes, cpu::IsaLevel) {
+  return std::make_unique<LocateKernel>(attributes);
+}
+
+std::unique_ptr<Kernel> make_locate_pages(const Attributes& attributes, cpu::IsaLevel) {
+  return std::make_unique<LocatePagesKernel>(attributes);
+}
+
+std::unique_ptr<Kernel> make_append(const Attributes& attributes, cpu::IsaLevel level) {
+  return std::make_unique<AppendKernel>(attributes, level);
+}
+
+}  // namespace kvfuse::ort
