@@ -8,7 +8,6 @@
 #include <fstream>
 #include <list>
 #include <numeric>
-#include <utility>
 #include <vector>
 
 #include "code_object.h"
@@ -28,7 +27,6 @@ struct Function {
   std::string name;
   const Entry* entry;
   const Module* module;
-  bool is_listed = false;
 };
 
 struct Module {
@@ -115,13 +113,6 @@ unsigned most_threads(const Function& function) {
   return std::min(bound, kMostThreads);
 }
 
-// For tests/amd, which compiles what the tests have launched.
-void list_launch(Function& function) {
-  const char* path = std::getenv("SIMULATOR_LAUNCHES");
-  if (path && !std::exchange(function.is_listed, true))
-    std::ofstream(path, std::ios::app) << std::string(function.entry->source_line) + '\n';
-}
-
 }  // namespace
 
 EXPORT int hipModuleLoadData(Module** module, const char* code) {
@@ -172,7 +163,6 @@ EXPORT int hipModuleLaunchKernel(Function* function, unsigned blocks_x, unsigned
             "a kind of launch that is not simulated");
     require(threads_x <= most_threads(*function), "more threads than the launch bounds allow");
     require(dynamic_shared_bytes <= kMostSharedBytes, "more shared memory than a block can have");
-    list_launch(*function);
     const char* given = static_cast<const char*>(arguments[0]);
     const std::vector<char> argument(given, given + function->entry->argument_size);
     const auto run = [=] {
