@@ -92,6 +92,8 @@ def stock_session(model: Path, options: "SessionOptions | None" = None) -> "Infe
 
 def cpu_nodes(gpu_session: "InferenceSession") -> Counter[str]:
     """The nodes of a GPU session that the provider left to the CPU, counted by op type."""
+    if not isinstance(gpu_session, runtime.onnxruntime().InferenceSession):
+        raise Error(f"cpu_nodes needs a session, as kvfuse.session returns; not {gpu_session!r}")
     if devices.PROVIDER not in gpu_session.get_providers():
         raise Error("this session does not run on a GPU")
     try:

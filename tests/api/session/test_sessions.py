@@ -48,6 +48,8 @@ def test_a_gpu_that_is_not_there(rewritten):
 def test_cpu_nodes_needs_a_gpu_session(opened):
     with pytest.raises(kvfuse.Error, match="does not run on a GPU"):
         kvfuse.cpu_nodes(opened())
+    with pytest.raises(kvfuse.Error, match="needs a session"):
+        kvfuse.cpu_nodes(None)
 
 
 def test_cpu_nodes_of_a_session_that_kept_no_record(rewritten, gpu):
