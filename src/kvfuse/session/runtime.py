@@ -1,4 +1,4 @@
-"""ONNX Runtime, imported on first use: rewriting needs none, and the wheel is the user's choice."""
+"""ONNX Runtime, imported on first use: most rewrites need none, and the user picks the wheel."""
 
 from importlib import metadata
 from types import ModuleType
