@@ -38,13 +38,15 @@ def files() -> dict[Path, str]:
         "gpu_ops.h": _gpu_ops(),
     }
     return {
-        **{ROOT / "custom_ops/generated" / name: _formatted(s) for name, s in sources.items()},
+        **{
+            ROOT / "custom_ops/generated" / name: _formatted(name, s) for name, s in sources.items()
+        },
         ROOT / "docs/ops.md": "\n".join([_INTRODUCTION, *map(_section, OPS.values())]),
     }
 
 
-def _formatted(source: str) -> str:
-    command = [Path(sys.executable).with_name("clang-format"), "--assume-filename=source.cpp"]
+def _formatted(name: str, source: str) -> str:
+    command = [Path(sys.executable).with_name("clang-format"), f"--assume-filename={name}"]
     return subprocess.check_output(command, input=f"// {_NOTICE}\n{source}", text=True, cwd=ROOT)
 
 

@@ -1,7 +1,7 @@
 // Written by custom_ops/generate.py; edit the definitions in src/kvfuse/format/ops.
-#include <cmath>
-
 #include "generated/ops.h"
+
+#include <cmath>
 
 namespace kvfuse::ops {
 
