@@ -170,7 +170,9 @@ def _append(sizes: Sizes, cache: ir.DataType) -> Check:
 
     def build(graph: Graph) -> None:
         gain = partial(graph.normal, "gain", dtype, sizes.head_size)
-        extra = _scales(graph, cache) or {"k_norm_weight": gain()}
+        offset = partial(graph.normal, "k_offset", _FP32, sizes.qkv_widths[1])
+        scales = _scales(graph, cache)
+        extra = scales | {"k_offset": offset()} if scales else {"k_norm_weight": gain()}
         query, keys, values = graph.node(
             ops.APPEND,
             [dtype, cache, cache],
