@@ -11,7 +11,7 @@ PINS := requirements-dev.txt
 ORT_INCLUDE = $(or $(KVFUSE_ORT_INCLUDE),$(abspath $(VENV))/native/ort/include/onnxruntime/core/session)
 # Folders too, so that removing a file also reinstalls.
 SOURCES := pyproject.toml CMakeLists.txt \
-	$(shell find src graph_passes custom_ops -name __pycache__ -prune -o -print)
+	$(shell find src graph_passes models custom_ops -name __pycache__ -prune -o -print)
 
 .PHONY: demo test test-quick test-amd test-exhaustive test-installs sanitize lint install clean
 

@@ -8,17 +8,19 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PARTS = (
-    *("version", "format", "graph_passes", "session", "cache", "engine"),
+    *("version", "format", "graph_passes", "models", "session", "cache", "engine"),
     *("rewriting", "store", "tools", "optimum", "cli"),
 )
 # The store runs the exporter, which writes and downloads as the store does.
 SAME_PART = {"export": "store"}
-ONLY = {"format": set(), "graph_passes": {"format"}}
+ONLY = {"format": set(), "graph_passes": {"format"}, "models": {"format"}}
 
 
 def _modules():
     """Each source file, and its name in parts."""
-    for home, prefix in ((ROOT / "src/kvfuse", ()), (ROOT / "graph_passes", ("graph_passes",))):
+    homes = {"src/kvfuse": (), "graph_passes": ("graph_passes",), "models": ("models",)}
+    for folder, prefix in homes.items():
+        home = ROOT / folder
         for file in home.rglob("*.py"):
             yield file, ("kvfuse", *prefix, *file.relative_to(home).with_suffix("").parts)
 

@@ -6,7 +6,7 @@
 namespace kvfuse {
 
 constexpr const char* kDomain = "ai.kvfuse";
-constexpr int kFormatVersion = 2;
+constexpr int kFormatVersion = 3;
 
 constexpr int64_t kMostAxes = 6;
 constexpr int64_t kLongestCache = 16777216;

@@ -3,6 +3,8 @@
 import hashlib
 from collections.abc import Sequence
 from functools import lru_cache
+from importlib import import_module
+from pkgutil import iter_modules
 
 import onnx_ir as ir
 from onnx_ir.serde import serialize_attribute
@@ -37,8 +39,10 @@ from .slot_attention import SLOT_ATTENTION as SLOT_ATTENTION
 from .slot_lists import PACK_SLOTS as PACK_SLOTS
 from .slot_lists import WINDOW_SLOTS as WINDOW_SLOTS
 
-# Importing an op above registers it.
-OPS = {op.name: op for _, op in sorted(globals().items()) if isinstance(op, Op)}
+# A definition in any file of this folder is an op.
+_MODULES = [import_module(f".{found.name}", __name__) for found in iter_modules(__path__)]
+_DEFINED = {name: value for module in _MODULES for name, value in vars(module).items()}
+OPS = {op.name: op for _, op in sorted(_DEFINED.items()) if isinstance(op, Op)}
 CPU_OPS = tuple(name for name, op in OPS.items() if Kernels.CPU in op.kernels)
 
 _IR_VERSION_WITH_OVERLOADS = 10

@@ -10,7 +10,7 @@ from onnxscript import OpBuilder
 from .signature import Bounded, Operand, Setting
 
 DOMAIN = "ai.kvfuse"
-VERSION = 2
+VERSION = 3
 OLDEST_ONNX_OPSET = 13
 CONTRIB = "com.microsoft"
 

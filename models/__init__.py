@@ -1,0 +1,1 @@
+"""Fused models, written straight from a checkpoint."""
