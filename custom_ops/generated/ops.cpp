@@ -126,7 +126,7 @@ const Signature Embed::kSignature{
     {
         {"ids", {DType::kInt64}, kOwnType, 1, 1},
         {"weight", {DType::kFloat, DType::kHalf, DType::kBFloat, DType::kUint8}, kOwnType, 1, 1},
-        {"scales", {DType::kFloat, DType::kHalf, DType::kBFloat}, kOwnType, 0, 1},
+        {"scales", {DType::kFloat, DType::kHalf, DType::kBFloat, DType::kUint8}, kOwnType, 0, 1},
         {"zero_points", {DType::kUint8, DType::kFloat}, kOwnType, 0, 1},
     },
     {
@@ -255,7 +255,7 @@ const Signature Project::kSignature{
     {
         {"x", {DType::kFloat, DType::kHalf, DType::kBFloat}, kOwnType, 1, 1},
         {"weight", {DType::kFloat, DType::kHalf, DType::kBFloat, DType::kUint8}, kOwnType, 1, 1},
-        {"scales", {DType::kFloat, DType::kHalf, DType::kBFloat}, kOwnType, 0, 1},
+        {"scales", {DType::kFloat, DType::kHalf, DType::kBFloat, DType::kUint8}, kOwnType, 0, 1},
         {"zero_points", {DType::kUint8, DType::kFloat}, kOwnType, 0, 1},
         {"bias", {DType::kFloat, DType::kHalf, DType::kBFloat}, kOwnType, 0, 1},
         {"norm_weight", {DType::kFloat, DType::kHalf, DType::kBFloat}, kOwnType, 0, 1},

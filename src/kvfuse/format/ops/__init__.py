@@ -64,6 +64,12 @@ def attach_functions(model: ir.Model, only: Sequence[Op] = ()) -> None:
         assert all(value is None or value.dtype for value in node.inputs), node
         types = [None if value is None else value.dtype for value in node.inputs]
         types += [None] * (len(op.inputs) - len(types))
+        # An older file lacks the attributes that an op has gained since.
+        absent = {
+            name: op.attributes[name] for name in op.attributes if name not in node.attributes
+        }
+        for attribute in ir.convenience.convert_attributes(absent):
+            node.attributes.add(attribute)
         settings = {name: node.attributes[name].value for name in op.attributes}
         # As saved, with floats in 32 bits, so that a second rewrite finds the same name.
         saved = [serialize_attribute(node.attributes[n]).SerializeToString() for n in settings]

@@ -6,12 +6,12 @@ from typing import Any
 import onnx_ir as ir
 from onnxscript import OpBuilder
 
+from ..codes import INT
 from .definition import CONTRIB, Kernels, Op, arange, cast, reduce, to_float
 from .limits import MOST_PROJECT_OUTPUTS
-from .signature import FLOATS, INT64, like, one_of, optional, repeated
+from .signature import FLOATS, INT64, like, optional, repeated
+from .weight_bodies import WEIGHT, WEIGHT_ATTRIBUTES, Layout, dequantised, product
 
-# A weight is [out_features, in_features], or MatMulNBits' blocks when `bits` is not 0.
-_WEIGHT_ATTRIBUTES = {"in_features": 0, "out_features": 0, "bits": 0, "block_size": 0}
 _OPSET_WITH_LAYER_NORM = 17
 
 
@@ -45,14 +45,6 @@ def _norm(
     return cast(op, _normalise(op, to_float(op, x), weight, bias, norm, epsilon), x.dtype)
 
 
-def _block_sums(op: OpBuilder, x: ir.Value, width: int, block_size: int) -> Any:
-    channels, blocks = (
-        arange(op, op.Constant(value_int=n)) for n in (width, -(-width // block_size))
-    )
-    is_in_block = op.Equal(op.Unsqueeze(op.Div(channels, block_size), [1]), blocks)
-    return op.MatMul(x, op.Cast(is_in_block, to=ir.DataType.FLOAT))
-
-
 def _project(
     op: OpBuilder,
     x: ir.Value,
@@ -67,6 +59,7 @@ def _project(
     out_features: int,
     bits: int,
     block_size: int,
+    format: str,
     accuracy_level: int,
     norm: str,
     epsilon: float,
@@ -75,36 +68,22 @@ def _project(
     """Norm(x) · weightᵀ + bias, the norm and the bias optional.
 
     The result is split along its last axis into one to three outputs of these `widths`.
-    `zero_points` are packed codes, or float32 numbers in the shape of `scales`.
+
+    Without `scales`, `weight` is [out_features, in_features]. With them it is uint8
+    [out_features, blocks, block_size * bits / 8], low nibble first, `scales` is
+    [out_features, blocks], and `format` says what a code stands for:
+
+    - "int", also if the attribute is absent: (code - zero point) * scale, as in MatMulNBits.
+      `zero_points` are packed codes, or float32 numbers in the shape of `scales`.
+    - "fp8": an e4m3fn number times its scale. `bits` is 8.
+    - "mxfp4": an e2m1 number times 2^(scale - 127), with uint8 `scales`. `bits` is 4 and
+      `block_size` 32.
     """
     y = to_float(op, x)
     if norm_weight is not None:
         y = _normalise(op, y, norm_weight, norm_bias, norm, epsilon)
-    if scales is None:
-        y = op.MatMul(y, op.Transpose(to_float(op, weight), perm=[1, 0]))
-    else:
-        # ORT's MatMulNBits takes float zero points only with fewer than 8 bits.
-        is_apart = bits == 8 and zero_points is not None and zero_points.dtype == ir.DataType.FLOAT
-        product = op.MatMulNBits(
-            y,
-            weight,
-            to_float(op, scales),
-            None if is_apart else zero_points,
-            K=in_features,
-            N=out_features,
-            bits=bits,
-            block_size=block_size,
-            accuracy_level=accuracy_level,
-            _domain=CONTRIB,
-            _version=1,
-        )
-        if is_apart:
-            shifts = op.Mul(
-                op.Sub(op.Constant(value_float=128.0), zero_points), to_float(op, scales)
-            )
-            sums = _block_sums(op, y, in_features, block_size)
-            product = op.Add(product, op.MatMul(sums, op.Transpose(shifts, perm=[1, 0])))
-        y = product
+    layout = Layout(in_features, bits, block_size, format)
+    y = product(op, y, weight, scales, zero_points, layout, out_features, accuracy_level)
     if bias is not None:
         y = op.Add(y, to_float(op, bias))
     parts = op.Split(y, list(widths), axis=-1, _outputs=len(widths)) if len(widths) > 1 else [y]
@@ -122,6 +101,7 @@ def _embed(
     out_features: int,
     bits: int,
     block_size: int,
+    format: str,
     offset: int,
     to: int,
 ) -> Any:
@@ -130,6 +110,10 @@ def _embed(
         ids = op.Add(ids, op.Constant(value_int=offset))
     if scales is None:
         return cast(op, op.Gather(weight, ids), ir.DataType(to))
+    if format != INT:
+        parts = op.Gather(weight, ids), op.Gather(scales, ids)
+        layout = Layout(in_features, bits, block_size, format)
+        return op.Cast(dequantised(op, *parts, None, layout), to=to)
     rows = op.GatherBlockQuantized(
         op.Reshape(weight, [out_features, -1]),
         op.Gather(arange(op, op.Constant(value_int=out_features)), ids),  # only Gather checks them
@@ -145,12 +129,6 @@ def _embed(
     return op.Cast(op.Slice(rows, [0], [in_features], [-1]), to=to)
 
 
-_WEIGHT = {
-    "weight": one_of(*FLOATS.types, ir.DataType.UINT8),
-    "scales": optional(FLOATS),
-    "zero_points": optional(one_of(ir.DataType.UINT8, ir.DataType.FLOAT)),
-}
-
 NORM = Op(
     "Norm",
     inputs={"x": FLOATS, "weight": FLOATS, "bias": optional(FLOATS)},
@@ -163,14 +141,14 @@ PROJECT = Op(
     "Project",
     inputs={
         "x": FLOATS,
-        **_WEIGHT,
+        **WEIGHT,
         "bias": optional(FLOATS),
         "norm_weight": optional(FLOATS),
         "norm_bias": optional(FLOATS),
     },
     outputs={"y": repeated(like("x"), MOST_PROJECT_OUTPUTS)},
     attributes={
-        **_WEIGHT_ATTRIBUTES,
+        **WEIGHT_ATTRIBUTES,
         "accuracy_level": 0,
         "norm": "",
         "epsilon": 0.0,
@@ -181,9 +159,9 @@ PROJECT = Op(
 )
 EMBED = Op(
     "Embed",
-    inputs={"ids": INT64, **_WEIGHT},
+    inputs={"ids": INT64, **WEIGHT},
     outputs={"y": FLOATS},
-    attributes={**_WEIGHT_ATTRIBUTES, "offset": 0, "to": int(ir.DataType.FLOAT)},
+    attributes={**WEIGHT_ATTRIBUTES, "offset": 0, "to": int(ir.DataType.FLOAT)},
     body=_embed,
     kernels=Kernels.FOLDING_GPU,
 )
