@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from ..format.errors import Declined
 from ..format.graph import attribute, is_constant, is_op, operand, producer
-from .dense.streamed import are_equal
+from ..format.streamed import are_equal
 from .dense.weights import tensor_of
 from .probes.evaluate import is_repeatable, operation
 from .probes.probe import Probes

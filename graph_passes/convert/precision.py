@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
+from ...format import streamed
 from ...format.errors import Error
 from ...format.graph import Array, is_op, operand
 from ...format.ops import APPEND, DOMAIN, EMBED, PROJECT
-from ..dense import streamed
 from ..dense.weights import tensor_of
 from ..editor import Editor
 from .fp8_cache import is_quantised

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from ...format import streamed
 from ...format.errors import Declined
 from ...format.graph import FLOAT_TYPES, Array, is_constant
 from ..editor import Editor
-from . import streamed
 from .weights import shape_of, tensor_of
 
 _CODE_TYPES = (ir.DataType.INT4, ir.DataType.UINT4, ir.DataType.INT8, ir.DataType.UINT8)

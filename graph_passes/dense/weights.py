@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from ...format import streamed
 from ...format.graph import FLOAT_TYPES, Array, attribute, constant, is_constant, operand, producer
 from ..editor import Editor
-from . import streamed
 
 _LARGEST_LOADED = 64 << 10  # bytes
 

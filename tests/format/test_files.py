@@ -13,8 +13,7 @@ import kvfuse
 from benchmarks.rewrite_scale import cost
 from fixtures import seeded
 from fixtures.exports import export
-from kvfuse.format import files
-from kvfuse.graph_passes.dense import streamed
+from kvfuse.format import files, streamed
 
 
 def _are_same(a, b):

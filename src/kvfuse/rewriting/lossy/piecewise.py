@@ -11,10 +11,10 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from ...format import streamed
 from ...format.errors import Error
 from ...format.graph import Array
 from ...format.ops import variants
-from ...graph_passes.dense import streamed
 from ...session import runtime
 
 PIECE_BYTES = 256 << 20
