@@ -41,6 +41,8 @@ void locate(const LocateSettings& settings, const StepSizes& step, const Inputs&
     }
     if (mask && !counts) {
       std::copy_n(mask, span.total, occupied);
+    } else if (mask) {
+      std::transform(mask, mask + span.total, occupied, [](long long entry) { return entry >= 0; });
     } else {
       std::fill_n(occupied, span.total, true);
     }

@@ -134,6 +134,33 @@ const Signature Embed::kSignature{
     },
     {}};
 
+const Signature GatedDelta::kSignature{
+    "GatedDelta",
+    {
+        {"qkv", {DType::kFloat, DType::kHalf, DType::kBFloat}, kOwnType, 1, 1},
+        {"past", {DType::kFloat, DType::kHalf, DType::kBFloat}, kOwnType, 1, 1},
+        {"spans", {DType::kInt32}, kOwnType, 1, 1},
+        {"occupied", {DType::kBool}, kOwnType, 1, 1},
+        {"cache", {}, kOwnType, 0, 1},
+        {"decay", {DType::kFloat, DType::kHalf, DType::kBFloat}, kOwnType, 1, 1},
+        {"beta", {DType::kFloat, DType::kHalf, DType::kBFloat}, kOwnType, 0, 1},
+        {"decay_rate", {DType::kFloat}, kOwnType, 0, 1},
+        {"decay_bias", {DType::kFloat}, kOwnType, 0, 1},
+        {"norm_weight", {DType::kFloat, DType::kHalf, DType::kBFloat}, kOwnType, 0, 1},
+        {"gate", {DType::kFloat, DType::kHalf, DType::kBFloat}, kOwnType, 0, 1},
+    },
+    {
+        {"y", {}, 0, 1, 1},
+        {"present", {}, 1, 1, 1},
+    },
+    {{"key_heads", 1, 4096, 1, "from 1 to 4096"},
+     {"value_heads", 1, 4096, 1, "from 1 to 4096"},
+     {"key_size", 4, 256, 4, "a multiple of 4 from 4 to 256"},
+     {"value_size", 4, 256, 4, "a multiple of 4 from 4 to 256"},
+     {"scale", -INFINITY, INFINITY, kReal, "finite"},
+     {"length_epsilon", 0, INFINITY, kReal, "finite and at least 0"},
+     {"epsilon", 0, INFINITY, kReal, "finite and at least 0"}}};
+
 const Signature IndexerLogits::kSignature{
     "IndexerLogits",
     {
@@ -302,6 +329,22 @@ const Signature RotaryLookup::kSignature{
     },
     {}};
 
+const Signature RotateHeads::kSignature{
+    "RotateHeads",
+    {
+        {"x", {DType::kFloat, DType::kHalf, DType::kBFloat}, kOwnType, 1, 1},
+        {"cos", {DType::kFloat}, kOwnType, 0, 1},
+        {"sin", {DType::kFloat}, kOwnType, 0, 1},
+        {"norm_weight", {DType::kFloat, DType::kHalf, DType::kBFloat}, kOwnType, 0, 1},
+    },
+    {
+        {"y", {}, 0, 1, 1},
+    },
+    {{"num_heads", 1, 4096, 1, "from 1 to 4096"},
+     {"head_size", 8, 512, 8, "a multiple of 8 from 8 to 512"},
+     {"rotary_size", 0, 512, 2, "a multiple of 2 from 0 to 512"},
+     {"epsilon", 0, INFINITY, kReal, "finite and at least 0"}}};
+
 const Signature Sample::kSignature{
     "Sample",
     {
@@ -330,6 +373,26 @@ const Signature SelectTop::kSignature{
         {"indices", {DType::kInt64}, kOwnType, 1, 1},
     },
     {{"k", 1, 268435456, 1, "from 1 to 268435456"}}};
+
+const Signature ShortConv::kSignature{
+    "ShortConv",
+    {
+        {"x", {DType::kFloat, DType::kHalf, DType::kBFloat}, kOwnType, 1, 1},
+        {"past", {}, 0, 1, 1},
+        {"spans", {DType::kInt32}, kOwnType, 1, 1},
+        {"occupied", {DType::kBool}, kOwnType, 1, 1},
+        {"cache", {}, kOwnType, 0, 1},
+        {"weight", {DType::kFloat, DType::kHalf, DType::kBFloat}, kOwnType, 1, 1},
+        {"bias", {DType::kFloat, DType::kHalf, DType::kBFloat}, kOwnType, 0, 1},
+        {"in_gate", {}, 0, 0, 1},
+        {"out_gate", {}, 0, 0, 1},
+    },
+    {
+        {"y", {}, 0, 1, 1},
+        {"present", {}, 0, 1, 1},
+    },
+    {{"channels", 1, 16777216, 1, "from 1 to 16777216"},
+     {"kernel_size", 2, 16, 1, "from 2 to 16"}}};
 
 const Signature SlotAttention::kSignature{
     "SlotAttention",

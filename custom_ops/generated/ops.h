@@ -13,6 +13,8 @@ constexpr int64_t kLongestCache = 16777216;
 constexpr int64_t kMostHeads = 4096;
 constexpr int64_t kLargestHeadSize = 512;
 constexpr int64_t kHeadSizeStep = 8;
+constexpr int64_t kLargestStateSide = 256;
+constexpr int64_t kLongestConvolution = 16;
 constexpr int64_t kMostPointwiseInputs = 8;
 constexpr int64_t kMostProjectOutputs = 3;
 constexpr int64_t kMostSparseRows = 1073741824;
@@ -98,6 +100,24 @@ struct Embed {
   static const Signature kSignature;
 };
 
+struct GatedDelta {
+  enum {
+    kQkv,
+    kPast,
+    kSpans,
+    kOccupied,
+    kCache,
+    kDecay,
+    kBeta,
+    kDecayRate,
+    kDecayBias,
+    kNormWeight,
+    kGate,
+    kCount
+  };
+  static const Signature kSignature;
+};
+
 struct IndexerLogits {
   enum { kQuery, kWeights, kKeys, kEnds, kKeyScale, kBlockTable, kRequests, kCount };
   static const Signature kSignature;
@@ -175,6 +195,11 @@ struct RotaryLookup {
   static const Signature kSignature;
 };
 
+struct RotateHeads {
+  enum { kX, kCos, kSin, kNormWeight, kCount };
+  static const Signature kSignature;
+};
+
 struct Sample {
   enum { kLogits, kSeeds, kSettings, kInputIds, kAttentionMask, kPositionIds, kCache, kCount };
   static const Signature kSignature;
@@ -182,6 +207,11 @@ struct Sample {
 
 struct SelectTop {
   enum { kScores, kEnds, kLabels, kCount };
+  static const Signature kSignature;
+};
+
+struct ShortConv {
+  enum { kX, kPast, kSpans, kOccupied, kCache, kWeight, kBias, kInGate, kOutGate, kCount };
   static const Signature kSignature;
 };
 

@@ -71,7 +71,8 @@ KVFUSE_DEVICE void locate(const LocateParams& p) {
 #pragma unroll 8
   for (int slot = threadIdx.x; slot < end; slot += kThreads)
     p.occupied[row * step.capacity() + slot] =
-        slot < span.total && (kLengths != Lengths::kMaskWidth || mask[slot]);
+        slot < span.total &&
+        (!kMask || (kLengths == Lengths::kMaskWidth ? mask[slot] != 0 : mask[slot] >= 0));
 }
 
 // Holds each of the step's tokens against the slots of `span`, which is that of `row`. Other rows'

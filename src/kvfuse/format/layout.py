@@ -12,6 +12,7 @@ from .findings import Findings
 from .graph import attribute, is_constant, is_op, operand, producer, scalar, upstream
 from .names import CACHE_POSITION, MASK, POSITIONS, TOKENS, role
 from .ops import APPEND, ATTENTION, DOMAIN, EMBED, LOCATE, PROJECT, ROTARY_ANGLES, ROTARY_LOOKUP
+from .ops.recurrent import GATED_DELTA, SHORT_CONV
 
 METADATA_KEY = "kvfuse.layout"
 STATES = "draft_states"  # an optional output [batch, tokens, width], which a draft head reads
@@ -23,6 +24,15 @@ class CacheTensor:
     present: str
     heads: int
     head_size: int
+
+
+@dataclass(frozen=True)
+class StateTensor:
+    """What a recurrent layer has made of all its tokens. It starts as zeros."""
+
+    past: str
+    present: str
+    shape: list[int]  # of one row
 
 
 @dataclass(frozen=True)
@@ -41,6 +51,7 @@ class Layout:
     mixes_rows: bool = False  # whether a row's logits depend on the other rows, or on padding
     lengths_from_positions: bool = False  # whether position_ids say how long each row is
     has_fp16: bool = True  # whether something may be computed in float16
+    states: list[StateTensor] = field(default_factory=list)
 
     @property
     def longest(self) -> int | None:
@@ -93,12 +104,15 @@ class Layout:
             or (pads_in_slots and any(map(_misreads_padding, nodes))),
             lengths_from_positions=any(POSITIONS in _length_sources(node) for node in nodes),
             has_fp16=any(v.dtype == ir.DataType.FLOAT16 for n in model.graph for v in n.outputs),
+            states=list(_states(nodes)),
         )
 
     @classmethod
     def from_json(cls, text: str) -> "Layout":
         fields = json.loads(text)
-        return cls(**fields | {"caches": [CacheTensor(**cache) for cache in fields["caches"]]})
+        caches = [CacheTensor(**cache) for cache in fields["caches"]]
+        states = [StateTensor(**state) for state in fields.get("states", [])]
+        return cls(**fields | {"caches": caches, "states": states})
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
@@ -116,6 +130,17 @@ def read_layout(metadata: dict[str, str]) -> Layout:
         return Layout.from_json(metadata[METADATA_KEY])
     except (ValueError, TypeError, KeyError) as error:
         raise Error(f"the model's {METADATA_KEY} is unreadable; rewrite the original") from error
+
+
+def _states(nodes: list[ir.Node]) -> Iterator[StateTensor]:
+    for node in nodes:
+        if SHORT_CONV.matches(node):
+            shape = [attribute(node, "channels"), attribute(node, "kernel_size") - 1]
+        elif GATED_DELTA.matches(node):
+            shape = [attribute(node, side) for side in ("value_heads", "key_size", "value_size")]
+        else:
+            continue
+        yield StateTensor(operand(node, 1).name or "", node.outputs[1].name or "", shape)
 
 
 def _position_limits(graph: ir.Graph) -> Iterator[int]:

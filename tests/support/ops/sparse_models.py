@@ -18,18 +18,25 @@ class OpModel:
     """Decorates a function that returns an OpGraph."""
 
     def __init__(self, build):
-        self._build, self._buffers = build, {}
+        self._build, self._sessions, self._buffers = build, {}, {}
 
     @functools.cached_property
     def rewritten(self):
         self._folder = tempfile.TemporaryDirectory(prefix="kvfuse-test-")
         return self._build().save(Path(self._folder.name, "model.onnx"))
 
+    def session(self, backend, config=()):
+        if (backend, config) not in self._sessions:
+            session = self._sessions[backend, config] = open_session(
+                self.rewritten, backend, config
+            )
+            assert not backend.startswith("gpu") or not kvfuse.cpu_nodes(session)
+        return self._sessions[backend, config]
+
     def run(self, backend, feed, like, config=()):
         """The outputs, which have the shapes and types of `like`. Shapes seen before replay."""
         if (backend, config) not in self._buffers:
-            session = open_session(self.rewritten, backend, config)
-            assert not backend.startswith("gpu") or not kvfuse.cpu_nodes(session)
+            session = self.session(backend, config)
             assert {output.name for output in session.get_outputs()} == set(like)
             self._buffers[backend, config] = Buffers(session)
         buffers = self._buffers[backend, config]

@@ -11,6 +11,7 @@ from onnx_ir.serde import serialize_attribute
 from onnxscript import build_function
 
 from .append import APPEND as APPEND
+from .append import ROTATE_HEADS as ROTATE_HEADS
 from .attention import ATTENTION as ATTENTION
 from .definition import CONTRIB as CONTRIB
 from .definition import DOMAIN as DOMAIN
@@ -28,6 +29,8 @@ from .pointwise import POINTWISE as POINTWISE
 from .project import EMBED as EMBED
 from .project import NORM as NORM
 from .project import PROJECT as PROJECT
+from .recurrent import GATED_DELTA as GATED_DELTA
+from .recurrent import SHORT_CONV as SHORT_CONV
 from .rotary import ROTARY_ANGLES as ROTARY_ANGLES
 from .rotary import ROTARY_LOOKUP as ROTARY_LOOKUP
 from .sample import LAST_TOKEN as LAST_TOKEN

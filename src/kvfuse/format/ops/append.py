@@ -1,4 +1,4 @@
-"""Append: head norms, rotary embedding, and the store of K and V into the cache."""
+"""Append: head norms, rotary embedding, and the store of K and V. RotateHeads stores nothing."""
 
 from typing import Any
 
@@ -139,6 +139,35 @@ def _body(
     )
 
 
+def _rotate_heads(
+    op: OpBuilder,
+    x: ir.Value,
+    cos: ir.Value | None,
+    sin: ir.Value | None,
+    norm_weight: ir.Value | None,
+    *,
+    num_heads: int,
+    head_size: int,
+    rotary_size: int,
+    interleaved: int,
+    epsilon: float,
+) -> Any:
+    """Normalises and rotates each head of x [B,S,heads*size], as Append does its query.
+
+    It makes the query of a layer that attends to another layer's presents.
+    """
+    y = op.Reshape(to_float(op, x), [0, 0, num_heads, head_size])
+    y = _normalise(op, y, norm_weight, epsilon)
+    if cos is not None and sin is not None:
+        y = _rotate(op, y, cos, sin, head_size, rotary_size, interleaved)
+    return cast(op, op.Reshape(y, op.Shape(x)), x.dtype)
+
+
+_ROTATION: dict[str, int | Bounded] = {
+    "rotary_size": Bounded(0, 0, LARGEST_HEAD_SIZE, step=2),
+    "interleaved": 0,
+}
+
 APPEND = Op(
     "Append",
     inputs={
@@ -166,11 +195,28 @@ APPEND = Op(
     },
     attributes={
         **HEADS,
-        "rotary_size": Bounded(0, 0, LARGEST_HEAD_SIZE, step=2),
-        "interleaved": 0,
+        **_ROTATION,
         "q_epsilon": Bounded(1e-6, lowest=0),
         "k_epsilon": Bounded(1e-6, lowest=0),
     },
     body=_body,
     kernels=Kernels.CPU | Kernels.GPU,
+)
+ROTATE_HEADS = Op(
+    "RotateHeads",
+    inputs={
+        "x": FLOATS,
+        "cos": optional(FLOAT32),
+        "sin": optional(FLOAT32),
+        "norm_weight": optional(FLOATS),
+    },
+    outputs={"y": like("x")},
+    attributes={
+        "num_heads": HEADS["num_heads"],
+        "head_size": HEADS["head_size"],
+        **_ROTATION,
+        "epsilon": Bounded(1e-6, lowest=0),
+    },
+    body=_rotate_heads,
+    kernels=Kernels.NONE,
 )

@@ -38,6 +38,8 @@ def _body(
 
     With `mask_counts=0`, a row whose last mask entry is -n ends n slots before the width. No
     exporter's mask is negative; this lets `KVCache` hold rows of different lengths without gaps.
+    With `mask_counts=1`, a negative entry is counted, but its slot is not occupied: that is how
+    `KVCache` keeps padding out of a recurrent layer's state.
 
     Outputs: `spans` [B,2], each row's first new slot and its total; `positions` [B,S], which are
     `position_ids` [B or 1, S or 1] or else the slots; `occupied` [B,C], the slots that hold a real
@@ -126,9 +128,10 @@ def _body(
         left_padded = op.Equal(op.Gather(attention_mask, [0], axis=1), 0)
         gap = op.Or(left_padded, op.And(is_prompt, op.Greater(end, total)))
         failures.append(failure(op, "attention_mask_must_be_right_padded", gap, total))
-    elif attention_mask is not None:
+    if attention_mask is not None:
+        holds = op.GreaterOrEqual(attention_mask, 0) if mask_counts else real
         last = op.Sub(width, 1)
-        occupied = op.And(occupied, op.Gather(real, op.Min(arange(op, capacity), last), axis=1))
+        occupied = op.And(occupied, op.Gather(holds, op.Min(arange(op, capacity), last), axis=1))
 
     spans = after(op, failures, op.Concat(start, total, axis=1))
     checked = op.Mul(op.Gather(spans, [0], axis=1), 0)
