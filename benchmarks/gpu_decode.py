@@ -123,7 +123,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--logits", action="store_true", help="times KVCache.step, not sample")
-    parser.add_argument("--monokernel", choices=("auto", "on", "off"), default="auto")
+    parser.add_argument("--monokernel", choices=("auto", "on", "off"), default="off")
     parser.add_argument("--no-peer", action="store_true")
     parser.add_argument("--trace", action="store_true", help="lists one step's kernels and copies")
     parser.add_argument("--folder", type=Path, help="keeps the rewritten models for later runs")

@@ -26,6 +26,7 @@ SAME_FIELD(architecture, gcnArchName);
 static_assert(hipSuccess == 0 && HIPRTC_SUCCESS == 0);
 static_assert(kPortableMapped == (hipHostMallocPortable | hipHostMallocMapped));
 static_assert(kHipCoherent == hipHostMallocCoherent);
+static_assert(kOrdinaryStream == hipStreamDefault && hipStreamCaptureStatusNone == 0);
 static_assert(kNonBlockingStream == hipStreamNonBlocking);
 static_assert(kRelaxedCapture == hipStreamCaptureModeRelaxed);
 static_assert(std::is_same_v<decltype(hipGetErrorString), const char*(hipError_t)>);
@@ -44,7 +45,9 @@ void look_up(const std::string& name, const std::string& declared) {
 
 int main() {
   using namespace kvfuse::gpu;
-  open_hip()->devices();
+  const auto backend = open_hip();
+  backend->devices();
+  backend->is_capturing(nullptr);
   Compiler compiler(Vendor::kAmd);
   compiler.compile("", "");
   compiles_fail = true;

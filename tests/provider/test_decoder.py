@@ -58,7 +58,7 @@ def test_a_decode_step_is_one_replay_with_no_copy_and_no_host_read(gpu, batch):
 
     # The ids, the mask and a table of their addresses go in before it; the logits come out after.
     outside = [kind for kind in trace.kinds() if kind not in ("replayed", "host_to_device")]
-    assert outside == ["graph_launch", "synchronise", "device_to_host"]
+    assert outside == ["graph_launch", "synchronise", "device_to_host", "synchronise"]
     assert "host_to_device" not in trace.kinds()[trace.kinds().index("graph_launch") :]
     ids, mask, table = map(int, trace.details("host_to_device"))
     assert (ids, mask) == (8 * batch, 8 * batch * (8 if batch > 1 else 6))

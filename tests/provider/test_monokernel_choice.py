@@ -65,13 +65,19 @@ def _generate(session, token, steps):
 
 
 def _in_a_process_of_its_own(folder):
-    model, options = Graph(_build, 1).save(folder), ort.SessionOptions()
-    options.add_session_config_entry("ep.kvfuse.monokernel", "off")
-    kvfuse.session(model, "gpu:0", options)  # caches the separate kernels
-    with faults.failing_compiles():
-        assert "monokernel" not in _generate(kvfuse.session(model, "gpu:0"), 3, STEPS)
+    model = Graph(_build, 1).save(folder)
 
-    session = kvfuse.session(model, "gpu:0")
+    def open_with_auto():
+        options = ort.SessionOptions()
+        options.add_session_config_entry("ep.kvfuse.monokernel", "auto")
+        return kvfuse.session(model, "gpu:0", options)
+
+    unasked = kvfuse.session(model, "gpu:0")  # caches the separate kernels
+    assert "monokernel" not in _generate(unasked, 3, STEPS)
+    with faults.failing_compiles():
+        assert "monokernel" not in _generate(open_with_auto(), 3, STEPS)
+
+    session = open_with_auto()
     timed = _generate(session, 3, STEPS)
     assert sorted(map(timed.count, ["monokernel", "sample"])) == [3, 3 + STEPS]
     kept = _generate(session, 9, STEPS)

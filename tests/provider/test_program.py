@@ -73,16 +73,15 @@ class Toy:
         return self.native.toy_log().decode()
 
 
-@pytest.fixture(params=["default stream", "own stream"])
-def toy(request):
+@pytest.fixture
+def toy():
+    """On a host's stream. Every other test of the provider uses the device's."""
     stream = c_void_p()
-    if request.param == "own stream":
-        library().hipStreamCreateWithFlags(byref(stream), 1)
+    library().hipStreamCreateWithFlags(byref(stream), 1)
     opened = Toy(stream)
     yield opened
     opened.native.toy_close()
-    if stream:
-        library().hipStreamDestroy(stream)
+    library().hipStreamDestroy(stream)
 
 
 @pytest.mark.parametrize("monokernel", ["off", "on"])
@@ -92,9 +91,7 @@ def test_a_step_stays_on_its_stream_until_it_is_finished(toy, monokernel):
         with tracing() as trace:
             toy.enqueue()
         assert "synchronise" not in trace.kinds()
-        if toy.stream:
-            assert "host_to_device" not in trace.kinds()
-            library().hipStreamSynchronize(None)
+        assert "null_stream" not in trace.kinds()
         toy.native.toy_enter_device()
         assert toy.total == done
         with tracing() as trace:

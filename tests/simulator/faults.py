@@ -1,7 +1,7 @@
 """Makes the simulator behave otherwise for the length of a `with` block."""
 
 from contextlib import contextmanager
-from ctypes import c_long
+from ctypes import c_char_p, c_long
 
 from .trace import library
 
@@ -9,7 +9,7 @@ from .trace import library
 @contextmanager
 def _setting(name, value):
     set_to = getattr(library(), name)
-    set_to(c_long(value))
+    set_to(c_char_p(value.encode()) if isinstance(value, str) else c_long(value))
     try:
         yield
     finally:
@@ -28,3 +28,19 @@ def failing_compiles():
 def skipped_kernels():
     """Everything but the kernels themselves still happens, so many steps take little time."""
     return _setting("simulator_skip_kernels", 1)
+
+
+def lost_kernel(function):
+    """Kernels of this function, such as "decode" or "gemm", write nothing."""
+    return _setting("simulator_lose_kernel", function)
+
+
+def failing_captures():
+    return _setting("simulator_refuse_captures", 1)
+
+
+REPLAY_FAULTS = ("loses its last node", "overtakes copies", "loses nodes past 200")
+
+
+def replay_that(fault):
+    return _setting("simulator_spoil_replays", 1 + REPLAY_FAULTS.index(fault))

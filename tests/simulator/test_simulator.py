@@ -164,8 +164,8 @@ def test_captured_launches_run_only_when_replayed(launch):
     executable = create("hipGraphInstantiateWithFlags", graph, c_size_t(0))
     call("hipGraphDestroy", graph)
     with tracing() as trace:
-        call("hipGraphLaunch", executable, None)
-        call("hipGraphLaunch", executable, None)
+        call("hipGraphLaunch", executable, stream)
+        call("hipGraphLaunch", executable, stream)
         assert (download(data, THREADS) == 2).all()
     replay = [("graph_launch", ""), ("replayed", "increment")]
     assert trace == [*replay, *replay, ("device_to_host", "1024")]

@@ -26,9 +26,10 @@ def library():
 class Trace(list):
     """(kind, detail) pairs, in order.
 
-    `launch`, `captured` and `replayed` name a kernel, `gemm`, or a queued `copy` or `fill`.
+    `launch`, `captured` and `replayed` name a kernel or `gemm`; in a graph also `copy` or `fill`.
     `host_to_device`, `device_to_host`, `device_to_device`, `fill` and `allocate` give bytes.
-    `graph_launch`, `synchronise`, `free` and `compile` have no detail.
+    `graph_launch`, `synchronise`, `free` and `compile` have no detail, nor has `null_stream`, which
+    comes before any work that is queued there.
     """
 
     def kinds(self):
@@ -75,6 +76,7 @@ class Usage(NamedTuple):
     allocations: int
     modules: int
     graphs: int
+    blas_handles: int
 
 
 def usage():

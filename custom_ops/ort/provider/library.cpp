@@ -150,7 +150,7 @@ KVFUSE_EXPORT const char* KvfuseCopy(int ordinal, uint32_t vendor, const uintptr
     const auto entered = device->enter();
     for (size_t index = 0; index < count; ++index) {
       const auto [to, from, bytes] = copies[index];
-      stream_of(*device).copy(reinterpret_cast<void*>(to), reinterpret_cast<void*>(from), bytes);
+      device->stream().copy(reinterpret_cast<void*>(to), reinterpret_cast<void*>(from), bytes);
     }
     return nullptr;
   } catch (const std::exception& error) {

@@ -22,10 +22,9 @@ void copy_tensor(const OrtValue* source, const OrtValue* target) {
   if (from && to) stale_copies::forget(data_of(target));
   gpu::Device& device = from ? *from : *to;
   const auto entered = device.enter();
-  const gpu::Stream stream = stream_of(device);
-  if (from && to) return stream.copy(data_of(target), data_of(source), bytes);
-  if (to) return stream.upload(data_of(target), data_of(source), bytes);
-  stream.download(data_of(target), data_of(source), bytes);
+  if (from && to) return device.stream().copy(data_of(target), data_of(source), bytes);
+  if (to) return device.upload(data_of(target), data_of(source), bytes);
+  device.download(data_of(target), data_of(source), bytes);
 }
 
 OrtStatus* create_copy_kernel(void*, const OrtKernelInfo*, OrtKernelImpl** created) {

@@ -15,11 +15,6 @@ inline const OrtEpApi* ep_api = nullptr;
 // The GPU of ours that holds this memory, or null.
 gpu::Device* device_of(const OrtMemoryDevice* memory);
 
-// Where all of the provider's work goes. ORT frees a copy's source at once, which only this allows.
-inline gpu::Stream stream_of(const gpu::Device& device) {
-  return device.stream(gpu::kDefaultStream);
-}
-
 struct Allocator : OrtAllocator {
   explicit Allocator(gpu::Device& gpu);
   Allocator(const Allocator&) = delete;

@@ -44,7 +44,7 @@ struct FusedNode : OrtNodeComputeInfo {
     const auto allocate = [&](size_t index, const Shape& shape) {
       return on_device(output(context, index, shape)).data;
     };
-    program.enqueue(stream_of(device), inputs, allocate).finish();
+    program.enqueue(device.stream(), inputs, allocate).finish();
   }
 
   gpu::Device& device;
@@ -64,19 +64,10 @@ std::vector<const OrtValueInfo*> all_inputs_of(const OrtNode* node) {
 
 Provider::Provider(gpu::Device& device, const OrtSessionOptions* options, const OrtLogger* logger)
     : OrtEp{}, device_(device), logger_(logger) {
-  const std::string blas = config_entry(options, "ep.kvfuse.blas");
-  require(blas.empty() || blas == "auto" || blas == "off", "the option blas is auto or off, not ",
-          blas);
-  const std::string use = config_entry(options, "ep.kvfuse.monokernel");
-  require(use.empty() || use == "auto" || use == "on" || use == "off",
-          "the option monokernel is auto, on or off, not ", use);
-  using Use = gpu::MonokernelUse;
-  options_ = {blas != "off",
-              use == "on"    ? Use::kOn
-              : use == "off" ? Use::kOff
-                             : Use::kAuto,
-              [this](const std::string& message) { warn(message); },
-              [this](const std::string& message) { log(ORT_LOGGING_LEVEL_INFO, message); }};
+  options_ = gpu::read_options(
+      [&](const char* name) { return config_entry(options, text("ep.kvfuse.", name).c_str()); });
+  options_.warn = [this](const std::string& message) { warn(message); };
+  options_.inform = [this](const std::string& message) { log(ORT_LOGGING_LEVEL_INFO, message); };
 
   ort_version_supported = kApiWithKernelRegistry;
   GetName = [](const OrtEp*) noexcept { return kProviderName; };

@@ -47,6 +47,12 @@ class Backend {
                       void** arguments) = 0;
   virtual void allow_shared_bytes(Handle /*kernel*/, int /*bytes*/) {}
 
+  bool is_capturing(Handle stream) const {
+    int status = 0;
+    call(Function<Handle, int*>(library_, either("StreamIsCapturing")), stream, &status);
+    return status != 0;
+  }
+
   template <class Callee, class... Arguments>
   void call(const Callee& function, Arguments... arguments) const {
     if (const int status = function(arguments...))
@@ -71,18 +77,10 @@ class Backend {
   const Function<void**, size_t, unsigned> allocate_host{
       library_, is_amd_ ? "hipHostMalloc" : "cuMemHostAlloc"};
   const Function<void*> free_host{library_, is_amd_ ? "hipHostFree" : "cuMemFreeHost"};
-  const Function<void*, const void*, size_t> upload{library_, second("MemcpyHtoD")};
-  const Function<void*, const void*, size_t> download{library_, second("MemcpyDtoH")};
-  const Function<void*, const void*, size_t> copy{library_, second("MemcpyDtoD")};
-  const Function<void*, unsigned char, size_t> fill{library_, second("MemsetD8")};
-  const Function<void*, const void*, size_t, Handle> queue_upload{library_,
-                                                                  second("MemcpyHtoDAsync")};
-  const Function<void*, const void*, size_t, Handle> queue_download{library_,
-                                                                    second("MemcpyDtoHAsync")};
-  const Function<void*, const void*, size_t, Handle> queue_copy{library_,
-                                                                second("MemcpyDtoDAsync")};
-  const Function<void*, unsigned char, size_t, Handle> queue_fill{library_,
-                                                                  either("MemsetD8Async")};
+  const Function<void*, const void*, size_t, Handle> upload{library_, second("MemcpyHtoDAsync")};
+  const Function<void*, const void*, size_t, Handle> download{library_, second("MemcpyDtoHAsync")};
+  const Function<void*, const void*, size_t, Handle> copy{library_, second("MemcpyDtoDAsync")};
+  const Function<void*, unsigned char, size_t, Handle> fill{library_, either("MemsetD8Async")};
   const Function<Handle*, unsigned> create_stream{
       library_, is_amd_ ? "hipStreamCreateWithFlags" : "cuStreamCreate"};
   const Function<Handle> synchronise{library_, either("StreamSynchronize")};

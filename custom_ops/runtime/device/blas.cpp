@@ -29,16 +29,21 @@ Blas::Blas(Device& device)
     : is_amd_(device.properties().vendor == Vendor::kAmd),
       library_(open_blas(device.properties().vendor)),
       gemm_(library_, is_amd_ ? hip_gemm(library_) : "cublasGemmEx") {
-  library_.call(is_amd_ ? "hipblasCreate" : "cublasCreate_v2", &handle_);
+  const Library::Function<Handle> destroy(library_,
+                                          is_amd_ ? "hipblasDestroy" : "cublasDestroy_v2");
+  Handle handle = nullptr;
+  library_.call(is_amd_ ? "hipblasCreate" : "cublasCreate_v2", &handle);
+  handle_ = {handle, destroy};
   if (!is_amd_) workspace_ = device.allocate(kWorkspaceBytes);
 }
 
 void Blas::send_to(const Stream& stream) {
   if (stream_ == stream.handle()) return;
-  library_.call(is_amd_ ? "hipblasSetStream" : "cublasSetStream_v2", handle_, stream.handle());
+  library_.call(is_amd_ ? "hipblasSetStream" : "cublasSetStream_v2", handle_.get(),
+                stream.handle());
   // Without a workspace of ours, cuBLAS would allocate inside a captured step.
   if (workspace_)
-    library_.call("cublasSetWorkspace_v2", handle_, workspace_.get(), kWorkspaceBytes);
+    library_.call("cublasSetWorkspace_v2", handle_.get(), workspace_.get(), kWorkspaceBytes);
   stream_ = stream.handle();
 }
 
@@ -48,10 +53,10 @@ void Blas::multiply(const Product& product) {
   const int type = type_code(product.type);
   // In the BLAS's column-major terms, the result is weights^T * x.
   const int status =
-      gemm_(handle_, names.transposed, names.plain, product.columns, product.rows, product.depth,
-            &one, product.weights, type, product.depth, product.x, type, product.depth, &zero,
-            product.result, type_code(product.result_type), product.result_stride,
-            names.compute_float, names.default_algorithm);
+      gemm_(handle_.get(), names.transposed, names.plain, product.columns, product.rows,
+            product.depth, &one, product.weights, type, product.depth, product.x, type,
+            product.depth, &zero, product.result, type_code(product.result_type),
+            product.result_stride, names.compute_float, names.default_algorithm);
   require(status == 0, gemm_.name(), " failed with status ", status);
 }
 

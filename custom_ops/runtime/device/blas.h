@@ -32,9 +32,8 @@ class Blas {
   const Library::Function<Handle, int, int, int, int, int, const float*, const void*, int, int,
                           const void*, int, int, const float*, void*, int, int, int, int>
       gemm_;
-  Handle handle_ = nullptr;
+  Owned workspace_, handle_;
   std::optional<Handle> stream_;
-  Owned workspace_;
 };
 
 // Throws if it is not installed.

@@ -9,7 +9,10 @@ namespace {
 
 constexpr size_t kSmallestBlock = 256, kLargestPooledBlock = size_t{32} << 20;
 constexpr size_t kMostSpareBytes = size_t{128} << 20;
-constexpr unsigned kPortableMapped = 3, kHipCoherent = 0x40000000, kNonBlockingStream = 1;
+constexpr unsigned kPortableMapped = 3, kHipCoherent = 0x40000000;
+// An ordinary stream keeps its order with the null stream, where other libraries make our inputs.
+constexpr unsigned kOrdinaryStream = 0, kNonBlockingStream = 1;
+constexpr size_t kMostUnreadBytes = size_t{1} << 20;
 constexpr int kRelaxedCapture = 2;
 
 Inventory discover() {
@@ -69,6 +72,7 @@ Device::Device(std::shared_ptr<Backend> backend, std::shared_ptr<Compiler> compi
 std::unique_lock<std::mutex> Device::enter() {
   std::unique_lock lock(mutex_);
   backend_->make_current(properties_.ordinal);
+  if (!stream_) backend_->call(backend_->create_stream, &stream_, kOrdinaryStream);
   return lock;
 }
 
@@ -98,8 +102,22 @@ Owned Device::allocate_mapped(size_t bytes) {
   return own(memory, backend_->free_host);
 }
 
+// A step's inputs are small, and a copy of them on the host costs far less than a wait.
+void Device::upload(void* to, const void* from, size_t bytes) {
+  unread_.reserve(kMostUnreadBytes);
+  if (unread_.size() + bytes > kMostUnreadBytes) {
+    stream().upload(to, from, bytes);
+    stream().synchronise();
+    return unread_.clear();
+  }
+  const char* first = static_cast<const char*>(from);
+  unread_.insert(unread_.end(), first, first + bytes);
+  stream().upload(to, unread_.data() + unread_.size() - bytes, bytes);
+}
+
 void Device::download(void* to, const void* from, size_t bytes) {
-  stream(kDefaultStream).download(to, from, bytes);
+  stream().download(to, from, bytes);
+  unread_.clear();
 }
 
 void* Device::acquire(size_t bytes) {
@@ -160,14 +178,10 @@ Owned Device::capture(const std::function<void(const Stream&)>& work) {
   return own(instance, backend_->destroy_instance);
 }
 
-Blas* Device::blas(const Stream& stream) {
-  std::shared_ptr<Blas>& own = blas_[stream.handle()];
-  try {
-    if (!own && blas_problem_.empty()) own = std::make_shared<Blas>(*this);
-  } catch (const Error& error) {
-    blas_problem_ = error.what();
-  }
-  return own.get();
+std::shared_ptr<Blas> Device::blas(const Stream& stream) {
+  if (stream.handle() != stream_) return std::make_shared<Blas>(*this);
+  if (!blas_) blas_ = std::make_shared<Blas>(*this);
+  return blas_;
 }
 
 }  // namespace kvfuse::gpu

@@ -19,6 +19,9 @@ class Device {
 
   const Properties& properties() const { return properties_; }
   const Compiler& compiler() const { return *compiler_; }
+  // Ours, for all copies and steps. It exists once the device has been entered.
+  Stream stream() const { return stream(stream_); }
+  // A host's.
   Stream stream(Handle handle) const { return {*backend_, properties_.ordinal, handle}; }
 
   // Makes the device current, and keeps other threads off it. Everything below needs this.
@@ -26,7 +29,9 @@ class Device {
 
   Owned allocate(size_t bytes);
   Owned allocate_mapped(size_t bytes);
-  // Of memory that no stream is still writing.
+  // On our stream. It has read `from` when this returns.
+  void upload(void* to, const void* from, size_t bytes);
+  // Of memory that no other stream is still writing.
   void download(void* to, const void* from, size_t bytes);
 
   // For ORT's tensors. Small blocks are kept for reuse, as each step allocates its inputs anew.
@@ -39,10 +44,9 @@ class Device {
   // Records the launches that `work` makes on the stream that it is given, without running them.
   Owned capture(const std::function<void(const Stream&)>& work);
 
-  // Each stream has its own, as a BLAS's calls share their scratch memory. Null if the vendor's is
-  // not installed; `blas_problem` then says why.
-  Blas* blas(const Stream& stream);
-  const std::string& blas_problem() const { return blas_problem_; }
+  // A BLAS's calls share scratch memory, so only those on our stream share one; for a host's stream
+  // the caller gets a new one. Throws if the vendor's cannot serve this GPU.
+  std::shared_ptr<Blas> blas(const Stream& stream);
 
  private:
   Owned own(void* handle, const Backend::Function<void*>& destroy) const;
@@ -51,12 +55,12 @@ class Device {
   std::shared_ptr<Compiler> compiler_;
   Properties properties_;
   std::mutex mutex_;
-  Handle capture_stream_ = nullptr;
+  Handle stream_ = nullptr, capture_stream_ = nullptr;
+  std::vector<char> unread_;  // copies of small uploads, which the stream may read late
   std::unordered_map<void*, size_t> lent_sizes_;
   std::multimap<size_t, void*> spare_;
   size_t spare_bytes_ = 0;
-  std::map<Handle, std::shared_ptr<Blas>> blas_;  // by stream
-  std::string blas_problem_;
+  std::shared_ptr<Blas> blas_;  // of our stream
 };
 
 struct Inventory {

@@ -2,29 +2,21 @@
 
 namespace kvfuse::gpu {
 
-template <class Blocking, class Queued, class From>
-void Stream::transfer(const Blocking& blocking, const Queued& queued, void* to, From from,
-                      size_t bytes) const {
-  if (!bytes) return;
-  if (handle_ == kDefaultStream) return backend_->call(blocking, to, from, bytes);
-  backend_->call(queued, to, from, bytes, handle_);
-}
-
 void Stream::upload(void* to, const void* from, size_t bytes) const {
-  transfer(backend_->upload, backend_->queue_upload, to, from, bytes);
+  if (bytes) backend_->call(backend_->upload, to, from, bytes, handle_);
 }
 
 void Stream::download(void* to, const void* from, size_t bytes) const {
-  transfer(backend_->download, backend_->queue_download, to, from, bytes);
-  if (handle_ != kDefaultStream) synchronise();
+  if (bytes) backend_->call(backend_->download, to, from, bytes, handle_);
+  synchronise();
 }
 
 void Stream::copy(void* to, const void* from, size_t bytes) const {
-  transfer(backend_->copy, backend_->queue_copy, to, from, bytes);
+  if (bytes) backend_->call(backend_->copy, to, from, bytes, handle_);
 }
 
-void Stream::clear(void* memory, size_t bytes) const {
-  transfer(backend_->fill, backend_->queue_fill, memory, '\0', bytes);
+void Stream::clear(void* memory, size_t bytes, unsigned char value) const {
+  if (bytes) backend_->call(backend_->fill, memory, value, bytes, handle_);
 }
 
 void Stream::launch(Handle kernel, Grid grid, BlockSize block, void* argument) const {

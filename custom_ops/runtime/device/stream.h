@@ -6,9 +6,6 @@
 
 namespace kvfuse::gpu {
 
-// The null handle is the default stream, which is in order with other libraries' default streams.
-constexpr Handle kDefaultStream = nullptr;
-
 class Stream {
  public:
   Stream(Backend& backend, int ordinal, Handle handle)
@@ -16,23 +13,19 @@ class Stream {
 
   Handle handle() const { return handle_; }
 
-  // The default stream has read `from` when this returns. Another may read it until it is waited
-  // for.
+  // It may read `from` until it is waited for.
   void upload(void* to, const void* from, size_t bytes) const;
   // Returns when `to` is filled.
   void download(void* to, const void* from, size_t bytes) const;
   void copy(void* to, const void* from, size_t bytes) const;
-  void clear(void* memory, size_t bytes) const;
+  void clear(void* memory, size_t bytes, unsigned char value = 0) const;
 
   void launch(Handle kernel, Grid grid, BlockSize block, void* argument) const;
   void replay(const Owned& graph) const;
   void synchronise() const;
+  bool is_capturing() const { return backend_->is_capturing(handle_); }
 
  private:
-  template <class Blocking, class Queued, class From>
-  void transfer(const Blocking& blocking, const Queued& queued, void* to, From from,
-                size_t bytes) const;
-
   Backend* backend_;
   int ordinal_;
   Handle handle_;

@@ -30,7 +30,7 @@ Launcher::Launcher(Device& device, Builder& plan, const std::string& binary, boo
   for (const auto& stage : plan.stages)
     zero_bytes_ = std::max(zero_bytes_, kFlagBytes + stage->zero_bytes());
   zeros_ = device.allocate(zero_bytes_);
-  device.stream(kDefaultStream).clear(zeros_.get(), zero_bytes_);
+  device.stream().clear(zeros_.get(), zero_bytes_);
   *verdict().fault = {};
 }
 
@@ -47,14 +47,16 @@ void Launcher::place(const std::function<void()>& before_moving) {
 // The BLAS of the stream that will run the step, sending its work to `target`.
 Blas* Launcher::blas(const Stream& stream, const Stream& target) {
   if (!use_blas_) return nullptr;
-  Blas* const found = device_.blas(stream);
-  if (found) {
-    found->send_to(target);
-  } else {
+  auto& found = stream.handle() == device_.stream().handle() ? shared_blas_ : own_blas_;
+  try {
+    if (!found) found = device_.blas(stream);
+  } catch (const Error& error) {
     use_blas_ = false;
-    warn_(text(device_.blas_problem(), ", so prompts run on slower kernels"));
+    warn_(text(error.what(), ", so prompts run on slower kernels"));
+    return nullptr;
   }
-  return found;
+  found->send_to(target);
+  return found.get();
 }
 
 void Launcher::launch(const Stream& target, size_t stage_count, std::function<Blas*()> blas,
@@ -77,15 +79,13 @@ void Launcher::launch(const Stream& stream, size_t stage_count) {
   launch(stream, stage_count, [&] { return blas(stream, stream); }, nullptr);
 }
 
-Owned Launcher::capture(const Stream& stream) {
-  return device_.capture([&](const Stream& capturing) {
-    launch(capturing, plan_.stages.size(), [&] { return blas(stream, capturing); }, nullptr);
-  });
+void Launcher::launch_for(const Stream& stream, const Stream& target) {
+  launch(target, plan_.stages.size(), [&] { return blas(stream, target); }, nullptr);
 }
 
 std::vector<Recorded> Launcher::record() {
   std::vector<Recorded> launches;
-  launch(device_.stream(kDefaultStream), plan_.stages.size(), [] { return nullptr; }, &launches);
+  launch(device_.stream(), plan_.stages.size(), [] { return nullptr; }, &launches);
   return launches;
 }
 

@@ -8,7 +8,7 @@ namespace kvfuse::gpu {
 
 class Launcher {
  public:
-  // Its memory is ready once the default stream has been waited for.
+  // Its memory is ready once the device's stream has been waited for.
   Launcher(Device& device, Builder& plan, const std::string& binary, bool use_blas, Warn warn);
 
   FeedSlots& slots() { return slots_; }
@@ -19,8 +19,8 @@ class Launcher {
   void place(const std::function<void()>& before_moving);
   // Launches the first stages of one step.
   void launch(const Stream& stream, size_t stage_count);
-  // One step as a graph, to be replayed on `stream`.
-  Owned capture(const Stream& stream);
+  // Launches one step on `target`, which is `stream` or is being captured for a replay there.
+  void launch_for(const Stream& stream, const Stream& target);
   std::vector<Recorded> record();
 
   // Waits for the stream, and throws what the steps' checks have found.
@@ -35,6 +35,7 @@ class Launcher {
   Builder& plan_;
   bool use_blas_;
   Warn warn_;
+  std::shared_ptr<Blas> shared_blas_, own_blas_;  // for the device's stream, and for any other
   int64_t zero_bytes_ = 0;
   Owned module_, zeros_, fault_;
   FeedSlots slots_;

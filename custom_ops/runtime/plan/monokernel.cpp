@@ -51,8 +51,8 @@ std::string Monokernel::reason_to_decline(const std::vector<Recorded>& launches)
   return tickets > kMostTickets ? "the step has too many blocks" : "";
 }
 
-Owned Monokernel::capture(const Stream& stream, const std::vector<Recorded>& recorded,
-                          const Verdict& verdict, Progress* progress) {
+Work Monokernel::prepare(const Stream& stream, const std::vector<Recorded>& recorded,
+                         const Verdict& verdict, Progress* progress) {
   const auto tables = std::make_shared<Tables>();
   std::vector<Launch>& launches = tables->launches.host;
   std::vector<int>& launch_of_ticket = tables->launch_of_ticket.host;
@@ -72,9 +72,9 @@ Owned Monokernel::capture(const Stream& stream, const std::vector<Recorded>& rec
                           .verdict = verdict};
   const Properties& gpu = device_.properties();
   const Grid grid{tuning_of(gpu).monokernel_blocks_each * gpu.multiprocessors};
-  const std::shared_ptr<void> graph = device_.capture(
-      [&](const Stream& capturing) { capturing.launch(kernel_, grid, {}, &params); });
-  return {graph.get(), [graph, tables](void*) {}};
+  return [kernel = kernel_, grid, params, tables](const Stream& target) mutable {
+    target.launch(kernel, grid, {}, &params);
+  };
 }
 
 }  // namespace kvfuse::gpu

@@ -6,7 +6,8 @@
 
 namespace kvfuse::gpu {
 
-enum class MonokernelUse { kAuto, kOn, kOff };
+// Puts one step on a stream.
+using Work = std::function<void(const Stream&)>;
 
 class Monokernel {
  public:
@@ -18,9 +19,9 @@ class Monokernel {
   // Why it cannot run these launches; empty if it can.
   static std::string reason_to_decline(const std::vector<Recorded>& launches);
 
-  // A graph of the one launch, for `stream`. It owns the tables that the launch reads.
-  Owned capture(const Stream& stream, const std::vector<Recorded>& launches, const Verdict& verdict,
-                Progress* progress);
+  // The one launch, which owns the tables that it reads. They are uploaded on `stream`.
+  Work prepare(const Stream& stream, const std::vector<Recorded>& launches, const Verdict& verdict,
+               Progress* progress);
 
  private:
   Device& device_;

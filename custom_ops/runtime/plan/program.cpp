@@ -19,8 +19,8 @@ std::string compile(const Device& device, const std::string& source, const Warn&
 // Empty if it is not used.
 std::string compile_monokernel(const Device& device, const Builder& plan,
                                const ProgramOptions& options) {
-  if (options.monokernel == MonokernelUse::kOff) return "";
-  if (options.monokernel == MonokernelUse::kOn)
+  if (options.monokernel == Use::kOff) return "";
+  if (options.monokernel == Use::kOn)
     return compile(device, plan.monokernel_source(), options.warn);
   const std::string reason = can_repeat(plan, plan.stages.size())
                                  ? Monokernel::reason_to_skip(device.properties())
@@ -47,12 +47,12 @@ struct Program::State {
   }
 
   void load(const std::string& binary, const std::string& monokernel) {
-    const Stream stream = device.stream(kDefaultStream);
+    const Stream stream = device.stream();
     constants = upload_constants(device, stream, plan);
     for (Value& value : graph.values) value.tensor.data = nullptr;  // ORT frees it
     launcher.emplace(device, plan, binary, options.use_blas, deferred(options.warn));
-    replayer.emplace(plan, *launcher);
-    const bool is_timed = options.monokernel == MonokernelUse::kAuto;
+    replayer.emplace(device, plan, *launcher, options.graphs, deferred(options.warn));
+    const bool is_timed = options.monokernel == Use::kAuto;
     if (!monokernel.empty())
       replayer->offer({device, monokernel}, is_timed,
                       deferred(is_timed ? options.inform : options.warn));

@@ -5,15 +5,9 @@
 #include <thread>
 
 #include "runtime/plan/binding.h"
-#include "runtime/plan/monokernel.h"
+#include "runtime/plan/options.h"
 
 namespace kvfuse::gpu {
-
-struct ProgramOptions {
-  bool use_blas = true;
-  MonokernelUse monokernel = MonokernelUse::kAuto;
-  Warn warn, inform;
-};
 
 class Program {
  public:

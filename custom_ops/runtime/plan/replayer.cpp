@@ -36,8 +36,9 @@ void Replayer::enqueue(const Stream& stream) {
     launcher_.slots().upload(stream);
     done = 0;
   }
-  if (!known->graph) known->graph = capture(stream);
-  for (; done < plan_.steps; ++done) stream.replay(known->graph);
+  if (!known->work || graphs_ == Use::kOff) place();
+  if (!known->work) known->work = prepare(stream);
+  for (; done < plan_.steps; ++done) known->work(stream);
 }
 
 void Replayer::enqueue_part(const Stream& stream, size_t stage_count) {
@@ -63,19 +64,19 @@ void Replayer::describe_step(const Stream& stream) {
 
 void Replayer::place() {
   launcher_.place([&] {
-    for (Remembered& step : remembered_) step.graph.reset();
+    for (Remembered& step : remembered_) step.work = nullptr;
   });
 }
 
-Owned Replayer::capture(const Stream& stream) {
-  place();
-  Owned separate = launcher_.capture(stream);
+Work Replayer::prepare(const Stream& stream) {
+  Work separate =
+      captured([this, stream](const Stream& target) { launcher_.launch_for(stream, target); });
   if (!monokernel_) return separate;
   const std::vector<Recorded> launches = launcher_.record();
   std::string reason = Monokernel::reason_to_decline(launches);
   if (reason.empty()) {
-    Owned single =
-        monokernel_->capture(stream, launches, launcher_.verdict(), launcher_.progress());
+    Work single =
+        captured(monokernel_->prepare(stream, launches, launcher_.verdict(), launcher_.progress()));
     if (!is_timed_ || seconds_of(single, stream) < seconds_of(separate, stream)) return single;
     reason = "the separate kernels are faster";
   }
@@ -83,11 +84,27 @@ Owned Replayer::capture(const Stream& stream) {
   return separate;
 }
 
-double Replayer::seconds_of(const Owned& graph, const Stream& stream) {
+// The same work as one replay, unless graphs are off or cannot be had.
+Work Replayer::captured(const Work& work) {
+  if (graphs_ == Use::kOff) return work;
+  try {
+    const auto graph = std::make_shared<Owned>(device_.capture(work));
+    return [graph, owner_of_tables = work](const Stream& stream) { stream.replay(*graph); };
+  } catch (const Error& error) {
+    if (graphs_ == Use::kOn) throw;
+    graphs_ = Use::kOff;
+    warn_(
+        text("a step could not be captured, so kernels are launched one by one, which is slower: ",
+             error.what()));
+    return work;
+  }
+}
+
+double Replayer::seconds_of(const Work& work, const Stream& stream) {
   std::chrono::duration<double> shortest = std::chrono::hours(1);
   for (int replay = 0; replay < kTimedReplays; ++replay) {
     const auto start = std::chrono::steady_clock::now();
-    stream.replay(graph);
+    work(stream);
     launcher_.wait(stream);
     shortest = std::min<decltype(shortest)>(shortest, std::chrono::steady_clock::now() - start);
     launcher_.slots().upload(stream);

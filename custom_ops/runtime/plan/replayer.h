@@ -6,12 +6,19 @@
 
 #include "runtime/plan/launcher.h"
 #include "runtime/plan/monokernel.h"
+#include "runtime/plan/options.h"
 
 namespace kvfuse::gpu {
 
 class Replayer {
  public:
-  Replayer(const Builder& plan, Launcher& launcher) : plan_(plan), launcher_(launcher) {}
+  // `warn` hears of a capture that has failed, after which steps are launched.
+  Replayer(Device& device, const Builder& plan, Launcher& launcher, Use graphs, Warn warn)
+      : device_(device),
+        plan_(plan),
+        launcher_(launcher),
+        graphs_(graphs),
+        warn_(std::move(warn)) {}
 
   // If `is_timed`, a step runs several times in both forms, so every stage must be repeatable.
   // `log` hears why a step does not take the monokernel.
@@ -25,16 +32,20 @@ class Replayer {
  private:
   struct Remembered {
     std::vector<int64_t> key;
-    Owned graph;
+    Work work;
   };
 
   void describe_step(const Stream& stream);
   void place();
-  Owned capture(const Stream& stream);
-  double seconds_of(const Owned& graph, const Stream& stream);
+  Work prepare(const Stream& stream);
+  Work captured(const Work& work);
+  double seconds_of(const Work& work, const Stream& stream);
 
+  Device& device_;
   const Builder& plan_;
   Launcher& launcher_;
+  Use graphs_;
+  Warn warn_;
   std::optional<Monokernel> monokernel_;
   bool is_timed_ = false;
   Warn log_;

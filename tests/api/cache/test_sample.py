@@ -85,7 +85,7 @@ def test_only_tokens_reach_the_host(opened):
         cache.sample(token, 8)
     assert prompt.details("device_to_host") == ["8"]
     assert steps.details("device_to_host") == ["64"]
-    assert (steps.kinds().count("graph_launch"), steps.kinds().count("synchronise")) == (8, 1)
+    assert (steps.kinds().count("graph_launch"), steps.kinds().count("synchronise")) == (8, 2)
     assert not [name for name in steps.details("replayed") if name.startswith("last_token")]
 
 

@@ -24,7 +24,7 @@ inline void require(bool condition, const char* message) {
 
 // What is held now. trace.py reads it.
 struct Usage {
-  long bytes, allocations, modules, graphs;
+  long bytes, allocations, modules, graphs, blas_handles;
 };
 inline Usage usage{};
 

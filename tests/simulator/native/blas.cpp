@@ -58,12 +58,12 @@ void store(void* data, int type, size_t index, float x) {
 EXPORT int hipblasCreate(Handle** handle) {
   return guarded([&] {
     forbid_in_capture("hipblasCreate");
-    *handle = new Handle;
+    *handle = new Handle, ++usage.blas_handles;
   });
 }
 
 EXPORT int hipblasDestroy(Handle* handle) {
-  return guarded([&] { delete handle; });
+  return guarded([&] { delete handle, --usage.blas_handles; });
 }
 
 EXPORT int hipblasSetStream(Handle* handle, Stream* stream) {

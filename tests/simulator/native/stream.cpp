@@ -20,12 +20,24 @@ namespace {
 
 auto& queues = immortal<std::map<Stream*, Graph>>();
 thread_local Stream* capturing;
-bool skips_work = false;
+bool skips_work = false, refuses_captures = false;
+std::string& lost_kernel = immortal<std::string>();
+
+// As faults.py lists them.
+enum ReplayFault { kNone, kLosesLastNode, kOvertakesCopies, kLosesLateNodes };
+int replay_fault = kNone;
+constexpr size_t kFirstLateNode = 200;
+
+std::string function_of(const Work& work) {
+  const size_t last = work.name.find_last_not_of("0123456789");
+  return work.name.substr(0, work.name[last] == '_' ? last : work.name.npos);
+}
 
 void run_queue(Stream* stream) {
   for (const Work& work : std::exchange(queues[stream], {})) {
     try {
-      if (!skips_work) work.run();
+      const bool is_lost = work.is_kernel && (skips_work || lost_kernel == function_of(work));
+      if (!is_lost) work.run();
     } catch (const std::exception& error) {
       throw std::runtime_error(work.name + ": " + error.what());
     }
@@ -33,11 +45,12 @@ void run_queue(Stream* stream) {
 }
 
 // It reads its source only when the stream is waited for.
-int queue_copy(void* to, const void* from, size_t bytes, Stream* stream,
+int queue_copy(const char* direction, void* to, const void* from, size_t bytes, Stream* stream,
                std::initializer_list<const void*> on_device) {
   return guarded([&] {
     for (const void* address : on_device) check_range(address, bytes);
-    submit(stream, {"copy", [=] { std::memmove(to, from, bytes); }});
+    submit(stream, {"copy", [=] { std::memmove(to, from, bytes); }, false},
+           direction + (' ' + std::to_string(bytes)));
   });
 }
 
@@ -47,14 +60,15 @@ void forbid_in_capture(const char* what) {
   if (capturing) throw std::runtime_error(std::string(what) + " during a capture");
 }
 
-void submit(Stream* stream, Work work) {
+void submit(Stream* stream, Work work, const std::string& event) {
   if (stream && stream == capturing) {
     trace("captured " + work.name);
     stream->captured.push_back(std::move(work));
     return;
   }
   forbid_in_capture("work on another stream");
-  trace("launch " + work.name);
+  if (!stream) trace("null_stream");
+  trace(event.empty() ? "launch " + work.name : event);
   queues[stream].push_back(std::move(work));
 }
 
@@ -63,6 +77,9 @@ void drain() {
 }
 
 EXPORT void simulator_skip_kernels(int on) { skips_work = on; }
+EXPORT void simulator_lose_kernel(const char* function) { lost_kernel = function ? function : ""; }
+EXPORT void simulator_refuse_captures(int on) { refuses_captures = on; }
+EXPORT void simulator_spoil_replays(int fault) { replay_fault = fault; }
 
 EXPORT int hipStreamCreateWithFlags(Stream** stream, unsigned) {
   return guarded([&] { *stream = new Stream; });
@@ -82,21 +99,22 @@ EXPORT int hipStreamSynchronize(Stream* stream) {
 }
 
 EXPORT int hipMemcpyHtoDAsync(void* to, const void* from, size_t bytes, Stream* stream) {
-  return queue_copy(to, from, bytes, stream, {to});
+  return queue_copy("host_to_device", to, from, bytes, stream, {to});
 }
 
 EXPORT int hipMemcpyDtoHAsync(void* to, const void* from, size_t bytes, Stream* stream) {
-  return queue_copy(to, from, bytes, stream, {from});
+  return queue_copy("device_to_host", to, from, bytes, stream, {from});
 }
 
 EXPORT int hipMemcpyDtoDAsync(void* to, const void* from, size_t bytes, Stream* stream) {
-  return queue_copy(to, from, bytes, stream, {to, from});
+  return queue_copy("device_to_device", to, from, bytes, stream, {to, from});
 }
 
 EXPORT int hipMemsetD8Async(void* to, unsigned char value, size_t bytes, Stream* stream) {
   return guarded([&] {
     check_range(to, bytes);
-    submit(stream, {"fill", [=] { std::memset(to, value, bytes); }});
+    submit(stream, {"fill", [=] { std::memset(to, value, bytes); }, false},
+           "fill " + std::to_string(bytes));
   });
 }
 
@@ -106,6 +124,10 @@ EXPORT int hipStreamBeginCapture(Stream* stream, int) {
     forbid_in_capture("a capture");
     capturing = stream;
   });
+}
+
+EXPORT int hipStreamIsCapturing(Stream* stream, int* status) {
+  return guarded([&] { *status = stream && stream == capturing; });
 }
 
 EXPORT int hipStreamEndCapture(Stream* stream, Graph** graph) {
@@ -118,17 +140,23 @@ EXPORT int hipStreamEndCapture(Stream* stream, Graph** graph) {
 }
 
 EXPORT int hipGraphInstantiateWithFlags(Graph** executable, Graph* graph, unsigned long long) {
+  if (refuses_captures) return kOutOfMemory;
   return guarded([&] { *executable = new Graph(*graph), ++usage.graphs; });
 }
 
 EXPORT int hipGraphLaunch(Graph* executable, Stream* stream) {
   return guarded([&] {
     forbid_in_capture("a graph launch");
+    if (!stream) trace("null_stream");
     trace("graph_launch");
-    for (const Work& work : *executable) {
-      trace("replayed " + work.name);
-      queues[stream].push_back(work);
-    }
+    Graph nodes = *executable, &queue = queues[stream];
+    for (const Work& work : nodes) trace("replayed " + work.name);
+    if (replay_fault == kLosesLastNode && !nodes.empty()) nodes.pop_back();
+    if (replay_fault == kLosesLateNodes) nodes.resize(std::min(nodes.size(), kFirstLateNode));
+    auto place = queue.end();
+    while (replay_fault == kOvertakesCopies && place != queue.begin() && place[-1].name == "copy")
+      --place;
+    queue.insert(place, nodes.begin(), nodes.end());
   });
 }
 

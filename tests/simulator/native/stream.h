@@ -11,10 +11,12 @@ struct Stream;
 struct Work {
   std::string name;
   std::function<void()> run;
+  bool is_kernel = true;
 };
 
-// Queues work, or records it if the stream is capturing. No stream waits for another.
-void submit(Stream* stream, Work work);
+// Queues work, or records it if the stream is capturing. No stream waits for another. The trace
+// gets `event`, or else the launch.
+void submit(Stream* stream, Work work, const std::string& event = "");
 
 // Runs every stream's queued work.
 void drain();

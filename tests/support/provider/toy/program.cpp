@@ -103,8 +103,9 @@ const char* toy_open(int is_repeatable, int monokernel, int threads, int shared_
       graph.values.push_back({name, {DType::kInt64, {}}});
     graph.inputs = {kAmount}, graph.outputs = {kResult};
     const Warn log = [](const std::string& message) { logged += message + '\n'; };
-    program = std::make_unique<Program>(device(), graph,
-                                        ProgramOptions{true, MonokernelUse(monokernel), log, log});
+    ProgramOptions options;
+    options.monokernel = Use(monokernel), options.warn = options.inform = log;
+    program = std::make_unique<Program>(device(), graph, options);
   });
 }
 

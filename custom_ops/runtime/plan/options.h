@@ -1,0 +1,19 @@
+// What a user can set for a session's programs. docs/gpus.md describes it.
+#pragma once
+
+#include "runtime/device/kernel_cache.h"
+
+namespace kvfuse::gpu {
+
+enum class Use { kAuto, kOn, kOff };
+
+struct ProgramOptions {
+  bool use_blas = true;
+  Use graphs = Use::kAuto, monokernel = Use::kOff;
+  Warn warn, inform;
+};
+
+// `entry(name)` gives an option's value, which is empty if it is not set. The caller adds the logs.
+ProgramOptions read_options(const std::function<std::string(const char*)>& entry);
+
+}  // namespace kvfuse::gpu
