@@ -6,6 +6,15 @@ import numpy as np
 import onnx_ir as ir
 
 from ...format import ops
+from ...format.draws import (
+    LAST_LOGITS,
+    LAST_ONLY_KEY,
+    LOGIT_COUNTS,
+    SEEDS,
+    SETTINGS,
+    TOKENS,
+    VOCABULARY_KEY,
+)
 from ...format.errors import Error
 from ...format.graph import (
     attribute,
@@ -22,12 +31,6 @@ from ...format.graph import (
 from ...format.names import MASK, POSITIONS, role
 from ..editor import Editor
 from ..report import Report
-
-SEEDS, SETTINGS, TOKENS = "kvfuse.seeds", "kvfuse.settings", "kvfuse.tokens"
-LAST_LOGITS = "kvfuse.last_logits"
-VOCABULARY_KEY = "kvfuse.vocabulary"
-LAST_ONLY_KEY = "kvfuse.last_only"  # present if only a step's last token can be drawn from
-LOGIT_COUNTS = ("logits_to_keep", "num_logits_to_keep")
 
 _END = 2**31 - 1
 _QUANTISERS = ("QuantizeLinear", "DequantizeLinear")

@@ -7,12 +7,12 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import onnx_ir as ir
 from numpy.typing import DTypeLike, NDArray
 
 from ..format.errors import Error
 from ..format.layout import CacheTensor
 from ..format.ops.limits import LONGEST_CACHE
+from ..format.types import DataType
 from ..session import devices, runtime
 from .slots import Integers
 
@@ -27,7 +27,7 @@ class Kind(NamedTuple):
     """What a buffer is, whatever its batch and capacity."""
 
     tensor: CacheTensor
-    type: ir.DataType
+    type: DataType
     gpu: devices.GpuMemory | None
 
     @property
@@ -44,7 +44,7 @@ class Places(NamedTuple):
 
 
 def kinds_of(
-    session: "InferenceSession", tensors: Sequence[CacheTensor], types: Sequence[ir.DataType]
+    session: "InferenceSession", tensors: Sequence[CacheTensor], types: Sequence[DataType]
 ) -> list[Kind]:
     gpus = devices.input_memories(session)
     return [Kind(t, dtype, gpus.get(t.past)) for t, dtype in zip(tensors, types, strict=True)]

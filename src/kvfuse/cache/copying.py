@@ -95,7 +95,7 @@ class CopyingCache:
         keys, queries = np.arange(width), np.arange(step.past, step.total)[:, None]
         seen = (mask[:, None, None] == 1) & (keys < queries) | (keys == queries)
         if tensor.type.is_floating_point():
-            return np.where(seen, 0, tensor.type.min).astype(dtype)
+            return np.where(seen, 0, ir.DataType(tensor.type).min).astype(dtype)
         return np.asarray(seen, dtype)
 
 

@@ -4,9 +4,9 @@ import math
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 from numpy.typing import NDArray
 
+from ..format.types import DataType
 from .slots import Flags, Step
 
 _BLOCK = 2**20  # numbers that are moved at a time
@@ -16,7 +16,7 @@ _FP16_INFINITY, _FP16_MINUS_INFINITY = 0x7C00, 0xFC00
 def widen(values: NDArray[np.float32], count: int) -> None:
     """Makes float32s of the `count` bfloat16s with which the memory of `values` starts."""
     wide = values.reshape(-1)
-    narrow = wide.view(ir.DataType.BFLOAT16.numpy())
+    narrow = wide.view(DataType.BFLOAT16.numpy())
     for start in reversed(range(0, count, _BLOCK)):
         block = slice(start, min(start + _BLOCK, count))
         wide[block] = narrow[block].astype(np.float32)

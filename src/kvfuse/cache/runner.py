@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import onnx_ir as ir
 from numpy.typing import NDArray
 
+from ..format.draws import SEEDS, SETTINGS, TOKENS
 from ..format.errors import Error
 from ..format.findings import Findings
 from ..format.layout import STATES, read_layout
-from ..graph_passes.convert.sampling import SEEDS, SETTINGS, TOKENS
+from ..format.types import DataType
 from ..session import runtime
 from . import buffers, logits
 from .buffers import Buffers, empty
@@ -71,7 +71,7 @@ class Runner:
         self._state_width = self._states and _fixed_width(self._states, "width")
         types = [signature.inputs[cache.past].type for cache in layout.caches]
         self.kinds = buffers.kinds_of(session, layout.caches, types)
-        self._widens = signature.logits.type == ir.DataType.BFLOAT16
+        self._widens = signature.logits.type == DataType.BFLOAT16
         self._logit_dtype = np.dtype(np.float32) if self._widens else signature.logits.type.numpy()
         self._logit_type = int(signature.logits.type)
         self._run_options = runtime.run_options()
@@ -141,7 +141,7 @@ class Runner:
         ORT's conversion of arrays knows neither bfloat16 and fp8, nor inputs that have defaults.
         """
         if value.dtype.isbuiltin == _NOT_NUMPYS or name in self.signature.defaults:
-            kind = int(ir.DataType.from_numpy(value.dtype))
+            kind = int(DataType.from_numpy(value.dtype))
             binding.bind_input(name, "cpu", 0, kind, value.shape, value.ctypes.data)
         else:
             binding.bind_cpu_input(name, value)
@@ -158,7 +158,7 @@ class Runner:
             else:
                 seeds = sampler.seeds(step.after.lengths + np.arange(request.steps))
             inputs[SEEDS], inputs[SETTINGS] = seeds, sampler.settings
-            return TOKENS, int(ir.DataType.INT64), seeds.shape
+            return TOKENS, int(DataType.INT64), seeds.shape
         shape: tuple[int, ...] = batch, count, self.vocabulary
         if signature.narrows:
             inputs[SEEDS] = np.zeros((batch * count, 1), np.int64)

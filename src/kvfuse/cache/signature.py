@@ -6,18 +6,18 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import onnx_ir as ir
 from numpy.typing import NDArray
 
-from ..format.errors import Error
-from ..format.layout import Layout
-from ..graph_passes.convert.sampling import (
+from ..format.draws import (
     LAST_LOGITS,
     LAST_ONLY_KEY,
     LOGIT_COUNTS,
     TOKENS,
     VOCABULARY_KEY,
 )
+from ..format.errors import Error
+from ..format.layout import Layout
+from ..format.types import DataType
 from .slots import Step
 
 if TYPE_CHECKING:
@@ -53,16 +53,17 @@ class Tensor:
     """An input or output. A size that is not fixed is None."""
 
     name: str
-    type: ir.DataType
+    type: DataType
     shape: tuple[int | None, ...]
     axes: tuple[int | str | None, ...]  # as declared: a size or a name
 
     @classmethod
     def of(cls, value: Any) -> "Tensor":
-        if not (match := re.fullmatch(r"tensor\((\w+)\)", value.type)):
-            raise Error(f"the model's {value.name} is a {value.type}, not a tensor")
+        match = re.fullmatch(r"tensor\((\w+)\)", value.type)
+        if not match or match[1].upper() not in DataType.__members__:
+            raise Error(f"the model's {value.name} is a {value.type}, not a tensor of a usual type")
         shape = tuple(size if isinstance(size, int) else None for size in value.shape)
-        return cls(value.name, ir.DataType[match[1].upper()], shape, tuple(value.shape))
+        return cls(value.name, DataType[match[1].upper()], shape, tuple(value.shape))
 
 
 class Signature:
@@ -98,7 +99,7 @@ class Signature:
         logits = [tensor for tensor in self.outputs.values() if _role(tensor.name) == "logits"]
         if self.narrows:
             shape = None, None, int(metadata[VOCABULARY_KEY])
-            dtype = ir.DataType.FLOAT if self.samples else self.outputs[LAST_LOGITS].type
+            dtype = DataType.FLOAT if self.samples else self.outputs[LAST_LOGITS].type
             logits = [Tensor(LAST_LOGITS, dtype, shape, shape)]
         if not logits:
             raise Error("the model has no output named logits")
@@ -132,7 +133,7 @@ class Signature:
         """Whether Sample can work out all of a step's inputs from those of the step before."""
         return "attention_mask" in self.step_inputs and all(
             tensor.name.rpartition(".")[2] in ("input_ids", "attention_mask", "position_ids")
-            and tensor.type == ir.DataType.INT64
+            and tensor.type == DataType.INT64
             for tensor in self.step_inputs.values()
             if tensor is not self._logit_count
         )

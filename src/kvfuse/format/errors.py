@@ -1,6 +1,9 @@
 """The package's exceptions."""
 
-import onnx_ir as ir
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 
 class Error(Exception):
@@ -10,7 +13,7 @@ class Error(Exception):
 class Declined(Exception):
     """A matcher could not show that a fusion is exact. Passes turn it into a report entry."""
 
-    def __init__(self, node: ir.Node | None, reason: str) -> None:
+    def __init__(self, node: "ir.Node | None", reason: str) -> None:
         super().__init__(reason)
         self.node = node
         self.reason = reason

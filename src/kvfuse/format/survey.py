@@ -1,0 +1,156 @@
+"""Works out a model's layout from its graph."""
+
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from .findings import Findings
+from .graph import attribute, is_constant, is_op, operand, producer, scalar, upstream
+from .layout import CacheTensor, Layout, StateTensor
+from .names import CACHE_POSITION, MASK, POSITIONS, TOKENS, role
+from .ops import APPEND, ATTENTION, DOMAIN, EMBED, LOCATE, PROJECT, ROTARY_ANGLES, ROTARY_LOOKUP
+from .ops.recurrent import GATED_DELTA, SHORT_CONV
+
+
+def layout_of(model: ir.Model, unfused_layers: int, positions: int | None = None) -> Layout:
+    nodes = [node for node in model.graph if node.domain == DOMAIN]
+    caches = [
+        CacheTensor(
+            operand(node, APPEND.inputs.index(name)).name or "",
+            present.name or "",
+            attribute(node, "kv_num_heads"),
+            attribute(node, "head_size"),
+        )
+        for node in filter(APPEND.matches, nodes)
+        for name, present in zip(("past_key", "past_value"), node.outputs[1:], strict=True)
+    ]
+    by_width = all(
+        LOCATE.input(node, "attention_mask") and not attribute(node, "mask_counts")
+        for node in filter(LOCATE.matches, nodes)
+    )
+    weight_bytes = sum(
+        value.const_value.nbytes
+        for node in filter(PROJECT.matches, nodes)
+        for value in node.inputs
+        if value is not None and value.const_value is not None and is_constant(value)
+    )
+    found = Findings.read(model.metadata_props)
+    changes = {attribute(node, "switch_above") for node in nodes} | {found.changes_above}
+    first_change, *later_changes = sorted(filter(None, changes)) or [None]
+    is_switch = not later_changes and (found.changes_above is None or found.changes_once)
+    takes_row_ends = by_width and _only_locate_knows_slots(model.graph)
+    pads_in_slots = by_width and not takes_row_ends
+    return Layout(
+        caches,
+        "anywhere" if by_width else "right",
+        unfused_layers,
+        weight_bytes,
+        positions=min(filter(None, [positions, *_position_limits(model.graph)]), default=None),
+        takes_row_ends=takes_row_ends,
+        causal=all(attribute(node, "causal") for node in filter(ATTENTION.matches, nodes)),
+        in_place=all(map(_ignores_capacity, nodes)),
+        rotary_switch=first_change if is_switch else None,
+        idle_inputs=[value.name or "" for value in filter(_is_idle, model.graph.inputs)],
+        steady_length=None if is_switch else first_change,
+        mixes_rows=found.counts_slots
+        or any(map(_pools_rows, model.graph.all_nodes()))
+        or (pads_in_slots and any(map(_misreads_padding, nodes))),
+        lengths_from_positions=any(POSITIONS in _length_sources(node) for node in nodes),
+        has_fp16=any(v.dtype == ir.DataType.FLOAT16 for n in model.graph for v in n.outputs),
+        states=list(_states(nodes)),
+    )
+
+
+def _states(nodes: list[ir.Node]) -> Iterator[StateTensor]:
+    for node in nodes:
+        if SHORT_CONV.matches(node):
+            shape = [attribute(node, "channels"), attribute(node, "kernel_size") - 1]
+        elif GATED_DELTA.matches(node):
+            shape = [attribute(node, side) for side in ("value_heads", "key_size", "value_size")]
+        else:
+            continue
+        yield StateTensor(operand(node, 1).name or "", node.outputs[1].name or "", shape)
+
+
+def _position_limits(graph: ir.Graph) -> Iterator[int]:
+    for node in graph:
+        if LOCATE.matches(node) and (limit := scalar(LOCATE.input(node, "position_limit"))):
+            yield int(limit)
+        elif EMBED.matches(node) and _are_positions(operand(node, 0)):
+            yield attribute(node, "out_features") - attribute(node, "offset")
+        elif is_op(node, "Gather") and _are_positions(operand(node, 1)):
+            yield from _size(node.inputs[0], attribute(node, "axis", 0))
+        elif ROTARY_LOOKUP.matches(node):
+            yield from _size(ROTARY_LOOKUP.input(node, "long_cos_table"), 0)
+
+
+def _size(table: ir.Value | None, axis: int) -> Iterator[int]:
+    if table is not None and table.shape and isinstance(size := table.shape[axis], int):
+        yield size
+
+
+def _are_positions(value: ir.Value) -> bool:
+    return value.name == POSITIONS or LOCATE.matches(value.producer())
+
+
+def _only_locate_knows_slots(graph: ir.Graph) -> bool:
+    """Whether the mask, negative entries and all, reaches kvfuse's ops and nothing else."""
+
+    def is_passed_on(value: ir.Value) -> bool:
+        is_signed = value.dtype in (ir.DataType.INT32, ir.DataType.INT64, ir.DataType.FLOAT)
+        return is_signed and all(
+            any(op.matches(reader) for op in (LOCATE, ROTARY_ANGLES, ROTARY_LOOKUP))
+            or (is_op(reader, "Cast") and is_passed_on(reader.outputs[0]))
+            for reader in value.consumers()
+        )
+
+    inputs = {role(value): value for value in graph.inputs}
+    has_slots = CACHE_POSITION in inputs and inputs[CACHE_POSITION].consumers()
+    return MASK in inputs and is_passed_on(inputs[MASK]) and not has_slots
+
+
+def _is_idle(value: ir.Value) -> bool:
+    is_scalar = value.shape is not None and len(value.shape) == 0
+    readers = value.consumers()
+    is_handed_back = all(is_op(r, "Identity") and not r.outputs[0].uses() for r in readers)
+    return is_scalar and bool(readers) and is_handed_back
+
+
+def _pools_rows(node: ir.Node) -> bool:
+    """Dynamic quantisation takes one scale from all of a step's tokens."""
+    if node.op_type in ("DynamicQuantizeLinear", "DynamicQuantizeMatMul"):
+        return not is_constant(node.inputs[0])
+    if not is_op(node, "ReduceMax", "ReduceMin") or any(node.inputs[1:]) or attribute(node, "axes"):
+        return False
+    behind = upstream([operand(node, 0)], _is_shape)
+    return any(value.is_graph_input() and role(value) in TOKENS for value in behind)
+
+
+def _misreads_padding(node: ir.Node) -> bool:
+    """Whether it attends to padding, or looks up learned positions by slots that count it."""
+    if ATTENTION.matches(node):
+        return not any(ATTENTION.input(node, name) for name in ("occupied", "bias"))
+    source = operand(node, 0).producer() if EMBED.matches(node) else None
+    return source is not None and LOCATE.matches(source) and not LOCATE.input(source, POSITIONS)
+
+
+def _length_sources(node: ir.Node) -> set[str]:
+    """The graph inputs from whose contents a Locate's seqlens_k is computed."""
+    lengths = LOCATE.input(node, "seqlens_k") if LOCATE.matches(node) else None
+    return {role(v) for v in upstream(filter(None, [lengths]), _is_shape) if v.is_graph_input()}
+
+
+def _is_shape(value: ir.Value) -> bool:
+    return producer(value, "Shape") is not None
+
+
+def _ignores_capacity(node: ir.Node) -> bool:
+    if LOCATE.matches(node):
+        lengths = [LOCATE.input(node, name) for name in ("seqlens_k", "total_sequence_length")]
+        are_given = all(value is not None and value.is_graph_input() for value in lengths)
+        are_counted = bool(_length_sources(node) & {MASK, POSITIONS})
+        return are_given or are_counted or LOCATE.input(node, "attention_mask") is not None
+    if APPEND.matches(node):
+        caches = [*(APPEND.input(node, n) for n in ("past_key", "past_value")), *node.outputs[1:]]
+        return all(r.domain == DOMAIN for cache in caches if cache for r in cache.consumers())
+    return True
