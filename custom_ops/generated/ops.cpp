@@ -240,6 +240,22 @@ const Signature MarkovSample::kSignature{
     },
     {{"steps", 1, 1024, 1, "from 1 to 1024"}}};
 
+const Signature MixExperts::kSignature{
+    "MixExperts",
+    {
+        {"x", {DType::kFloat, DType::kHalf, DType::kBFloat}, kOwnType, 1, 1},
+        {"weight", {DType::kFloat, DType::kHalf, DType::kBFloat, DType::kUint8}, kOwnType, 1, 1},
+        {"scales", {DType::kFloat, DType::kHalf, DType::kBFloat, DType::kUint8}, kOwnType, 0, 1},
+        {"zero_points", {DType::kUint8, DType::kFloat}, kOwnType, 0, 1},
+        {"bias", {DType::kFloat, DType::kHalf, DType::kBFloat}, kOwnType, 0, 1},
+        {"experts", {DType::kInt32}, kOwnType, 1, 1},
+        {"shares", {DType::kFloat}, kOwnType, 1, 1},
+    },
+    {
+        {"y", {}, 0, 1, 1},
+    },
+    {}};
+
 const Signature Norm::kSignature{
     "Norm",
     {
@@ -290,6 +306,24 @@ const Signature Project::kSignature{
     },
     {
         {"y", {}, 0, 1, 3},
+    },
+    {}};
+
+const Signature ProjectExperts::kSignature{
+    "ProjectExperts",
+    {
+        {"x", {DType::kFloat, DType::kHalf, DType::kBFloat}, kOwnType, 1, 1},
+        {"weight", {DType::kFloat, DType::kHalf, DType::kBFloat, DType::kUint8}, kOwnType, 1, 1},
+        {"scales", {DType::kFloat, DType::kHalf, DType::kBFloat, DType::kUint8}, kOwnType, 0, 1},
+        {"zero_points", {DType::kUint8, DType::kFloat}, kOwnType, 0, 1},
+        {"bias", {DType::kFloat, DType::kHalf, DType::kBFloat}, kOwnType, 0, 1},
+        {"norm_weight", {DType::kFloat, DType::kHalf, DType::kBFloat}, kOwnType, 0, 1},
+        {"norm_bias", {DType::kFloat, DType::kHalf, DType::kBFloat}, kOwnType, 0, 1},
+        {"experts", {DType::kInt32}, kOwnType, 1, 1},
+    },
+    {
+        {"gate", {}, 0, 1, 1},
+        {"up", {}, 0, 1, 1},
     },
     {}};
 
@@ -344,6 +378,28 @@ const Signature RotateHeads::kSignature{
      {"head_size", 8, 512, 8, "a multiple of 8 from 8 to 512"},
      {"rotary_size", 0, 512, 2, "a multiple of 2 from 0 to 512"},
      {"epsilon", 0, INFINITY, kReal, "finite and at least 0"}}};
+
+const Signature Route::kSignature{
+    "Route",
+    {
+        {"logits", {DType::kFloat, DType::kHalf, DType::kBFloat}, kOwnType, 1, 1},
+        {"bias", {DType::kFloat, DType::kHalf, DType::kBFloat}, kOwnType, 0, 1},
+        {"expert_scales", {DType::kFloat, DType::kHalf, DType::kBFloat}, kOwnType, 0, 1},
+    },
+    {
+        {"experts", {DType::kInt32}, kOwnType, 1, 1},
+        {"shares", {DType::kFloat}, kOwnType, 1, 1},
+    },
+    {{"num_experts", 1, 1024, 1, "from 1 to 1024"},
+     {"k", 1, 32, 1, "from 1 to 32"},
+     {"sigmoid", 0, 1, 1, "from 0 to 1"},
+     {"renormalise", 0, 1, 1, "from 0 to 1"},
+     {"scale", -INFINITY, INFINITY, kReal, "finite"},
+     {"groups", 1, 1024, 1, "from 1 to 1024"},
+     {"kept_groups", 1, 1024, 1, "from 1 to 1024"},
+     {"group_best", 1, 2, 1, "from 1 to 2"},
+     {"shared", 0, 32, 1, "from 0 to 32"},
+     {"shared_gate", 0, 1, 1, "from 0 to 1"}}};
 
 const Signature Sample::kSignature{
     "Sample",

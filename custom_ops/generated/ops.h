@@ -17,6 +17,8 @@ constexpr int64_t kLargestStateSide = 256;
 constexpr int64_t kLongestConvolution = 16;
 constexpr int64_t kMostPointwiseInputs = 8;
 constexpr int64_t kMostProjectOutputs = 3;
+constexpr int64_t kMostExperts = 1024;
+constexpr int64_t kMostChosenExperts = 32;
 constexpr int64_t kMostSparseRows = 1073741824;
 constexpr int64_t kWidestSparseRow = 268435456;
 constexpr int64_t kMostDraftSteps = 1024;
@@ -156,6 +158,11 @@ struct MarkovSample {
   static const Signature kSignature;
 };
 
+struct MixExperts {
+  enum { kX, kWeight, kScales, kZeroPoints, kBias, kExperts, kShares, kCount };
+  static const Signature kSignature;
+};
+
 struct Norm {
   enum { kX, kWeight, kBias, kCount };
   static const Signature kSignature;
@@ -173,6 +180,11 @@ struct Pointwise {
 
 struct Project {
   enum { kX, kWeight, kScales, kZeroPoints, kBias, kNormWeight, kNormBias, kCount };
+  static const Signature kSignature;
+};
+
+struct ProjectExperts {
+  enum { kX, kWeight, kScales, kZeroPoints, kBias, kNormWeight, kNormBias, kExperts, kCount };
   static const Signature kSignature;
 };
 
@@ -197,6 +209,11 @@ struct RotaryLookup {
 
 struct RotateHeads {
   enum { kX, kCos, kSin, kNormWeight, kCount };
+  static const Signature kSignature;
+};
+
+struct Route {
+  enum { kLogits, kBias, kExpertScales, kCount };
   static const Signature kSignature;
 };
 

@@ -33,6 +33,7 @@ enum class FaultKind : int {
   kDraftSpan,
   kListOffsets,
   kSlotOutside,
+  kExpertOutside,
 };
 
 struct Fault {

@@ -90,6 +90,9 @@ std::string describe(const Fault& fault) {
     case FaultKind::kTokenOutside:
       return text("token id ", fault.value, " at index ", fault.row,
                   " is outside the vocabulary of ", fault.limit);
+    case FaultKind::kExpertOutside:
+      return text("experts is ", fault.value, " in row ", fault.row, ": there are ", fault.limit,
+                  " experts");
     case FaultKind::kStalled: return "a GPU kernel gave up waiting for its other blocks";
     case FaultKind::kQueryLength:
       return text(length, "query_seqlens is ", fault.position, ", outside 0 to ", fault.limit);

@@ -19,6 +19,9 @@ from .definition import OLDEST_ONNX_OPSET as OLDEST_ONNX_OPSET
 from .definition import VERSION as VERSION
 from .definition import Kernels as Kernels
 from .definition import Op as Op
+from .experts import MIX_EXPERTS as MIX_EXPERTS
+from .experts import PROJECT_EXPERTS as PROJECT_EXPERTS
+from .experts import ROUTE as ROUTE
 from .indexer import CANDIDATE_LOGITS as CANDIDATE_LOGITS
 from .indexer import INDEXER_LOGITS as INDEXER_LOGITS
 from .locate import LOCATE as LOCATE
@@ -115,7 +118,7 @@ def _function(
         opset_imports={"": onnx_opset},
     )
     function.doc_string = op.body.__doc__
-    for node in function:
+    for node in function.all_nodes():
         node.metadata_props.clear()
         while node.inputs and node.inputs[-1] is None:  # ORT's optimiser crashes on them
             node.resize_inputs(len(node.inputs) - 1)

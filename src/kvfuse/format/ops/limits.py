@@ -9,6 +9,8 @@ LARGEST_STATE_SIDE = 256  # of a head of GatedDelta
 LONGEST_CONVOLUTION = 16
 MOST_POINTWISE_INPUTS = 8
 MOST_PROJECT_OUTPUTS = 3
+MOST_EXPERTS = 1024  # of a layer, shared ones included
+MOST_CHOSEN_EXPERTS = 32  # for a token, likewise
 
 # Of the sparse ops.
 MOST_SPARSE_ROWS = 2**30

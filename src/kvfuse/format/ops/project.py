@@ -15,7 +15,7 @@ from .weight_bodies import WEIGHT, WEIGHT_ATTRIBUTES, Layout, dequantised, produ
 _OPSET_WITH_LAYER_NORM = 17
 
 
-def _normalise(
+def normalise(
     op: OpBuilder, x: ir.Value, weight: ir.Value, bias: ir.Value | None, norm: str, epsilon: float
 ) -> Any:
     gain, shift = to_float(op, weight), bias and to_float(op, bias)
@@ -42,7 +42,7 @@ def _norm(
 
     `norm` is "rms", or "layer" to subtract the mean from x first.
     """
-    return cast(op, _normalise(op, to_float(op, x), weight, bias, norm, epsilon), x.dtype)
+    return cast(op, normalise(op, to_float(op, x), weight, bias, norm, epsilon), x.dtype)
 
 
 def _project(
@@ -81,7 +81,7 @@ def _project(
     """
     y = to_float(op, x)
     if norm_weight is not None:
-        y = _normalise(op, y, norm_weight, norm_bias, norm, epsilon)
+        y = normalise(op, y, norm_weight, norm_bias, norm, epsilon)
     layout = Layout(in_features, bits, block_size, format)
     y = product(op, y, weight, scales, zero_points, layout, out_features, accuracy_level)
     if bias is not None:

@@ -1,0 +1,45 @@
+"""A layer of experts in each format of weights, against float64."""
+
+import numpy as np
+import pytest
+
+from tests.support.graphs import TOLERANCES, assert_close
+from tests.support.ops.experts import Layer
+
+GIVEN = Layer("fp16", "int4", hidden=288, width=160, zero_points=True, bias=True, k=3)
+LAYERS = [
+    GIVEN,
+    Layer("fp32", hidden=40, width=24, bias=True, route={"renormalise": 1}),
+    Layer("bf16", hidden=72, width=136, norm=False, route={"shared": 1, "shared_gate": 1}),
+    Layer("fp32", "int8", hidden=48, width=80, k=1),
+    Layer("fp16", "fp8", hidden=128, width=64, block=64, route={"sigmoid": 1}),
+    Layer("bf16", "mxfp4", hidden=96, width=96, bias=True, k=4, route={"renormalise": 1}),
+]
+
+
+@pytest.mark.parametrize("layer", LAYERS, ids=str)
+def test_a_layer_gives_its_formula(backend, layer):
+    # The second and third steps are replayed, with other experts.
+    for seed, rows in enumerate([(1, 1), (1, 1), (1, 1), (2, 1), (2, 37)]):
+        feed = layer.feed(rows, seed)
+        assert_close(layer.run(backend, feed), layer.expected(feed), TOLERANCES[layer.dtype], rows)
+
+
+@pytest.mark.parametrize("tokens", [1, 40])
+@pytest.mark.parametrize("expert", [-1, GIVEN.experts, 2**31 - 1])
+def test_a_bad_expert_raises_and_the_session_goes_on(backend, tokens, expert):
+    feed = GIVEN.feed((1, tokens))
+    bad = feed["_e"].copy()
+    bad[0, -1, 1] = expert
+    message = f"experts is {expert} in row {tokens - 1}: there are 6|experts_is_out_of_bounds"
+    with pytest.raises(Exception, match=message):
+        GIVEN.run(backend, {**feed, "_e": bad})
+    assert_close(GIVEN.run(backend, feed), GIVEN.expected(feed), TOLERANCES["fp16"], "after")
+
+
+def test_one_expert_may_take_every_token_and_runs_repeat_exactly(backend):
+    feed = GIVEN.feed((1, 70))
+    feed["_e"][..., :2] = 4
+    first = GIVEN.run(backend, feed).copy()
+    assert_close(first, GIVEN.expected(feed), TOLERANCES["fp16"], "crowded")
+    np.testing.assert_array_equal(GIVEN.run(backend, feed), first)
