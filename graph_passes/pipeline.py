@@ -71,13 +71,13 @@ def fuse_dense(editor: Editor) -> None:
 
 
 def check_conversion(
-    model: ir.Model, report: Report, dtype: str | None, kv_cache: str | None
+    model: ir.Model, report: Report, dtype: str | None, kv_cache: str | None, quantize: str | None
 ) -> None:
     """Raises unless a rewritten model can take these types. It is quick, and fitting is not."""
     editor = Editor(model, report)
     if not any(editor.nodes(APPEND)):
         cause = f"Left {report.declined[0]}" if report.declined else report
-        raise Error(f"cannot convert to {dtype or kv_cache}. {cause}")
+        raise Error(f"cannot convert to {dtype or kv_cache or quantize}. {cause}")
     if dtype:
         check_precision(editor, dtype)
     if kv_cache:

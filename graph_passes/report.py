@@ -62,6 +62,22 @@ class Damage:
         )
 
 
+@dataclass(frozen=True)
+class Quantised:
+    """The weight matrices that were given codes."""
+
+    matrices: dict[str, int]  # how many are "int4", "int8" or "fp8"
+    bytes_before: int
+    bytes_after: int
+    kept_codes: int  # how many others came with codes of their own
+
+    def __str__(self) -> str:
+        counts = " and ".join(f"{count} in {kind}" for kind, count in self.matrices.items())
+        sizes = f"{self.bytes_before / 1e6:.1f} MB became {self.bytes_after / 1e6:.1f} MB"
+        kept = f" {self.kept_codes} others keep their own codes." if self.kept_codes else ""
+        return f"Quantised matrices: {counts}; {sizes}.{kept}"
+
+
 @dataclass
 class Report:
     """The attention layers found and fused, and everything that was declined."""
@@ -74,6 +90,7 @@ class Report:
     details: list[LayerDetail] = field(default_factory=list)  # one for each of `layers`
     sparse_ops: int = 0  # TopK nodes and indexers that were rewritten
     damage: Damage | None = None  # of a rewrite to 8 bits or fewer
+    quantised: Quantised | None = None
 
     def __str__(self) -> str:
         lines = [f"Rewrote {self.sparse_ops} TopK or indexer nodes."] if self.sparse_ops else []
@@ -83,8 +100,7 @@ class Report:
                 f"Fused {self.fused_layers} of {self.layers} attention layers; "
                 f"{self.nodes_before} nodes became {self.nodes_after}.",
             )
-        if self.damage:
-            lines.append(str(self.damage))
+        lines += map(str, filter(None, (self.quantised, self.damage)))
         if not lines:
             lines = [NOTHING_TO_FUSE]
         return "\n".join([*lines, *(f"  left {refusal}" for refusal in self.declined)])

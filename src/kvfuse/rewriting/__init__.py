@@ -14,10 +14,10 @@ from ..engine.text.tokenizer import companions_folder
 from ..format import files
 from ..format.errors import Error
 from ..format.record import Record
-from ..graph_passes import Report
+from ..graph_passes import Report, rewrite_model
 from ..session.libraries import library_path
 from . import companions, genai
-from .lossy import Conversion
+from .lossy import Conversion, Progress
 from .outputs import RECORDED_KEY, Companions, Content, Output, is_in
 
 
@@ -28,6 +28,8 @@ def rewrite(
     kv_cache: str | None = None,
     calibrate: files.StrPath | None = None,
     max_kl: float | None = None,
+    quantize: str | None = None,
+    progress: Progress | None = None,
 ) -> Report:
     """Rewrites the ONNX file or folder `src` into `dst`, and reports what fused and what did not.
 
@@ -35,12 +37,13 @@ def rewrite(
     draft head come along. Only files that kvfuse wrote are replaced: another in the way raises.
 
     `dtype`, "fp16" or "bf16", stores a float32 model's weights and cache in that type.
-    `kv_cache="fp8"` stores the cache in 8 bits, fitted to the text file `calibrate` if there is
-    one. `max_kl` is the KL divergence that this may cause.
+    `kv_cache="fp8"` stores the cache in 8 bits, and `quantize` the weights in "int4", "int8" or
+    "fp8". An fp8 cache and int4 are fitted to the text file `calibrate` if there is one. `max_kl`
+    is the KL divergence that all this may cause. `progress(done, total)` counts quantised weights.
     """
     source = files.find_model(src)
     companions.check(source)
-    conversion = Conversion(source, dtype, kv_cache, calibrate, max_kl)
+    conversion = Conversion(companions_folder(source), dtype, kv_cache, calibrate, max_kl, quantize)
     model = files.load(source)
     positions = position_limits.position_limit(companions_folder(source), _vocabulary(model))
     files.open_external_data(source, model)
@@ -48,7 +51,8 @@ def rewrite(
     with files.blamed_on(files.as_path(dst), "cannot be written"):
         output = _output(source, Path(src).is_dir(), os.fspath(dst), inputs)
     with files.blamed_on(source, "cannot be rewritten; it is damaged, or this is a bug in kvfuse"):
-        report = conversion.apply(model, positions)
+        report = rewrite_model(model, positions)
+        conversion.convert(model, report, Path(dst), progress)
         model.metadata_props[RECORDED_KEY] = "1"
         output.write(partial(files.save, model))
     return report

@@ -180,7 +180,7 @@ def test_the_report_has_the_figures_that_stock_onnxruntime_gives(tmp_path):
     source, result = written(ROTATIONS["angles"], tmp_path / "in", POSITIONS), tmp_path / "fp8.onnx"
     report = kvfuse.rewrite(source, result, kv_cache="fp8")
     rewrite_model(model := files.load(source), POSITIONS)
-    sample = sample_text.SampleText(source, None).sample(Trial(model))
+    sample = sample_text.SampleText(source.parent, None).sample(Trial(model))
     assert not {*map(bytes, sample.fitted)} & {*map(bytes, sample.measured)}
     p, q = (
         log_softmax(
@@ -434,7 +434,7 @@ def test_a_given_text_is_fitted_to_and_not_measured_on(tmp_path):
     rewrite_model(model := files.load(source))
     (tmp_path / "short.txt").write_text("Brief.")
     built_in, short, long = (
-        sample_text.SampleText(source, file).sample(Trial(model))
+        sample_text.SampleText(source.parent, file).sample(Trial(model))
         for file in (None, tmp_path / "short.txt", ALICE)
     )
     encode = Tokenizer(source.parent).encode

@@ -72,9 +72,7 @@ def refused(monkeypatch, tmp_path):
     def check(name, *arguments):
         before = contents(tmp_path)
         with monkeypatch.context() as patch:
-            patch.setattr(
-                "kvfuse.rewriting.lossy.Conversion.apply", lambda *_: pytest.fail("too late")
-            )
+            patch.setattr("kvfuse.rewriting.rewrite_model", lambda *_: pytest.fail("too late"))
             with pytest.raises(kvfuse.Error, match=name):
                 kvfuse.rewrite(*arguments)
         assert contents(tmp_path) == before

@@ -66,6 +66,10 @@ class Tokenizer:
         # A template spells out the special tokens itself.
         return list(self._tokenizer.encode(text, add_special_tokens=not chat).ids)
 
+    def lead(self, tokens: list[int]) -> list[int]:
+        """The first of an encoded text's `tokens`, if the tokenizer puts it before every text."""
+        return [token for token in self.encode("", chat=False)[:1] if token in tokens[:1]]
+
     def stream(self, tokens: Iterable[int], prompt: list[int]) -> Iterator[str]:
         """The text of `tokens` as they come, never cut inside a character."""
         decode = self._tokenizer.decode

@@ -1,10 +1,11 @@
 """Runs a model that is not saved yet, on the CPU, with a piece of its weights in memory at a time.
 
 Weights go to ONNX Runtime as inputs, so it neither widens nor repacks them, and no file is written.
+The CPU library's kernels read them as they are stored.
 """
 
 import ctypes
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,11 +15,14 @@ import onnx_ir as ir
 from ...format import streamed
 from ...format.errors import Error
 from ...format.graph import Array
-from ...format.ops import variants
+from ...format.ops import CPU_OPS, variants
 from ...session import runtime
+from ...session.libraries import library_path
 
 PIECE_BYTES = 256 << 20
 _LARGEST_EMBEDDED = 4096  # bytes; some ops need their shapes and axes to be constants
+
+Watchers = Mapping[ir.Value, Callable[[ir.Value, Array], None]]
 
 
 class RunError(Error):
@@ -26,11 +30,16 @@ class RunError(Error):
 
 
 class Piecewise:
-    """Computes `wanted`, which may be any values of the model. Declared shapes do not bind it."""
+    """Computes `wanted`, which may be any values of the model. Declared shapes do not bind it.
 
-    def __init__(self, model: ir.Model, wanted: Sequence[ir.Value]) -> None:
-        self._wanted = wanted
-        needed = set(wanted)
+    `watchers` are shown their values as these come, and so need not all fit in memory.
+    """
+
+    def __init__(
+        self, model: ir.Model, wanted: Sequence[ir.Value], watchers: Watchers | None = None
+    ) -> None:
+        self._wanted, self._watchers = wanted, watchers or {}
+        needed = {*wanted, *self._watchers}
         nodes = []
         for node in reversed(model.graph):
             if needed.intersection(node.outputs):
@@ -39,24 +48,35 @@ class Piecewise:
         self.inputs = [v for v in needed if v.producer() is None and v.const_value is None]
         self._pieces: list[_Piece] = []
         later = set(wanted)
+        most = max(variants.most(model, CPU_OPS), 1)
         with variants.numbered(model):
             for group in _groups(nodes):
-                self._pieces.insert(0, _Piece(model, group[::-1], later))
+                self._pieces.insert(0, _Piece(model, group[::-1], later, self._watchers, most))
                 later = later | set(self._pieces[0].inputs)
 
     def run(self, feed: Mapping[ir.Value, Array]) -> dict[ir.Value, Array]:
         values = {value: _ort_value(array) for value, array in feed.items()}
+        for value in filter(self._watchers.__contains__, feed):
+            self._watchers[value](value, feed[value])
         for piece in self._pieces:
             values = piece.run(values)
         return {value: _array(values[value]) for value in self._wanted}
 
 
 class _Piece:
-    def __init__(self, model: ir.Model, nodes: list[ir.Node], later: set[ir.Value]) -> None:
+    def __init__(
+        self,
+        model: ir.Model,
+        nodes: list[ir.Node],
+        later: set[ir.Value],
+        watchers: Watchers,
+        most_variants: int,
+    ) -> None:
         made = dict.fromkeys(value for node in nodes for value in node.outputs)
         read = dict.fromkeys(value for node in nodes for value in _reads(node))
         self.inputs = [value for value in read if value not in made and not _is_small(value)]
-        self._outputs, self._later = [value for value in made if value in later], later
+        self._outputs = [value for value in made if value in later or value in watchers]
+        self._later, self._watchers = later, watchers
         graph = onnx.helper.make_graph(
             [_serialised(node) for node in nodes],
             "piece",
@@ -70,6 +90,7 @@ class _Piece:
             opset_imports=[onnx.helper.make_opsetid(*each) for each in model.opset_imports.items()],
             functions=[ir.serde.serialize_function(each) for each in model.functions.values()],
         )
+        self._most_variants = most_variants
         self._session: Any = None
 
     def run(self, values: dict[ir.Value, Any]) -> dict[ir.Value, Any]:
@@ -83,8 +104,10 @@ class _Piece:
             results = self._session.run_with_ort_values(None, feed, runtime.run_options())
         except Exception as error:  # ORT's exceptions share no narrower base
             raise RunError(runtime.cause(error)) from error
-        kept = {value: held for value, held in values.items() if value in self._later}
-        return kept | dict(zip(self._outputs, results, strict=True))
+        made = dict(zip(self._outputs, results, strict=True))
+        for value in filter(self._watchers.__contains__, made):
+            self._watchers[value](value, _array(made[value]))
+        return {value: held for value, held in (values | made).items() if value in self._later}
 
     def _open(self, feed: Mapping[Any, Any]) -> Any:
         """The passes leave some values without a type; the first feed has them all."""
@@ -97,6 +120,8 @@ class _Piece:
         options.log_severity_level = runtime.FATAL_ONLY
         options.enable_cpu_mem_arena = options.enable_mem_pattern = False
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        options.add_session_config_entry("kvfuse.variants", str(self._most_variants))
+        options.register_custom_ops_library(library_path())
         return ort.InferenceSession(
             self._proto.SerializeToString(),
             options,

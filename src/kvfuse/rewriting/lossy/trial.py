@@ -12,7 +12,7 @@ from ...format.layout import read_layout
 from ...format.names import role
 from ...graph_passes.probes.made_up_steps import fixed_size
 from .key_rotation import assumed_positions, has_constant_turns, turned_outside
-from .piecewise import Piecewise
+from .piecewise import Piecewise, Watchers
 from .trial_feeds import Feeds, Step, origin
 
 _PASS_TOKENS = 512  # bounds the memory that activations and logits take
@@ -70,14 +70,23 @@ class Trial:
             parts = [each[logits] for each in self.run([logits], rows, starts)]
         return np.concatenate([part.reshape(-1, part.shape[-1]) for part in parts])
 
+    def watch(self, watchers: Watchers, rows: Array) -> None:
+        """Shows each watcher its value, for a few of `rows` at a time."""
+        for _ in self.run([], rows, np.zeros(len(rows), np.int64), watchers):
+            pass
+
     def run(
-        self, wanted: Sequence[ir.Value], rows: Array, starts: Array
+        self,
+        wanted: Sequence[ir.Value],
+        rows: Array,
+        starts: Array,
+        watchers: Watchers | None = None,
     ) -> Iterator[dict[ir.Value, Array]]:
         """`wanted` as [rows, tokens, width], for a few of `rows` at a time, from an empty cache."""
         length = rows.shape[1]
         count, batch = self._step_tokens or length, self._batch or max(_PASS_TOKENS // length, 1)
         carried = self._feeds.presents if count < length else {}
-        pieces = Piecewise(self.model, [*wanted, *carried.values()])
+        pieces = Piecewise(self.model, [*wanted, *carried.values()], watchers)
         for top in range(0, len(rows), batch):
             real = min(batch, len(rows) - top)
             chosen = np.arange(top, top + (self._batch or real)) % len(rows)
