@@ -9,9 +9,9 @@ from typing import Any
 import torch
 import transformers
 
+from .engine import companions
 from .engine.settings.configs import CONFIG, GENERATION_CONFIG
 from .format.files import DEFAULT_NAME, StrPath
-from .rewriting import companions
 from .rewriting.outputs import Companions, Output, files_under
 from .store import hub
 

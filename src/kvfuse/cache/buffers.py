@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from ..format.errors import Error
 from ..format.layout import CacheTensor
-from ..format.ops.limits import LONGEST_CACHE
+from ..format.sizes import LONGEST_CACHE
 from ..format.types import DataType
 from ..session import devices, runtime
 from .slots import Integers

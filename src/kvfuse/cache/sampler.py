@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..format.errors import Error
-from ..format.ops.limits import LARGEST_VOCABULARY
+from ..format.sizes import LARGEST_VOCABULARY
 from .slots import Integers
 
 _LOWEST_TEMPERATURE, _HIGHEST_TEMPERATURE = 1e-30, 1e30  # both, and their inverses, are float32s

@@ -11,11 +11,11 @@ from typing import Annotated
 import typer
 
 from .. import store
+from ..engine import companions
 from ..engine.settings.configs import CONFIG, read_json, text_config
 from ..format import files
 from ..format.errors import Error
 from ..graph_passes import Report
-from ..rewriting import companions
 from ..session import devices, runtime
 from .terminal import note, progress
 

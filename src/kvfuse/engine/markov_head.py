@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ..cache.sampler import Sampler
 from ..format.errors import Error
-from ..format.files import HEAD_FILE
+from ..format.paths import HEAD_FILE
 from ..session import opening, runtime
 from .drafts import LONGEST_DRAFT
 

@@ -1,10 +1,7 @@
 """Reading and writing model files."""
 
 import os
-import re
-import reprlib
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import onnx_ir as ir
@@ -12,61 +9,22 @@ import onnx_ir as ir
 from . import validity
 from .errors import Error
 from .ops import DOMAIN, VERSION, variants
-from .record import Record
+from .paths import DEFAULT_NAME as DEFAULT_NAME
+from .paths import HEAD_FILE as HEAD_FILE
+from .paths import StrPath as StrPath
+from .paths import as_path as as_path
+from .paths import blamed_on as blamed_on
+from .paths import check_data, check_file
+from .paths import find_model as find_model
+from .paths import last_written as last_written
 
-StrPath = str | os.PathLike[str]
-
-HEAD_FILE = "markov_head.onnx"  # a draft head, beside its model
-DEFAULT_NAME = "model.onnx"
-_HUB_FOLDER = "onnx"  # where a Hugging Face repository keeps its exports
 _SMALLEST_EXTERNAL_TENSOR = 4096  # bytes; ORT's shape inference cannot read external ones
-_LARGEST_PROTOBUF = 2**31
-_LFS_POINTER = re.compile(rb"version \S+git-lfs")
-_LONGEST_CAUSE = 200
-
-
-def as_path(value: object) -> Path:
-    if not isinstance(value, str | os.PathLike):
-        raise Error(f"a file or folder is named by a str or a Path, not {reprlib.repr(value)}")
-    return Path(value)
-
-
-def find_model(path: StrPath) -> Path:
-    """The ONNX file that `path` is, or that the folder `path` holds."""
-    with blamed_on(path := as_path(path), "cannot be opened"):
-        return _model_at(path)
-
-
-def _model_at(path: Path) -> Path:
-    if not path.exists():
-        raise Error(f"{path}: no such file or folder")
-    if not path.is_dir():
-        return path
-    if last := last_written(path):
-        return last
-    if (path / DEFAULT_NAME).exists():
-        return path / DEFAULT_NAME
-    found = sorted(path.glob("*.onnx"))
-    found = [file for file in found if file.name != HEAD_FILE] or found
-    if not found and (path / _HUB_FOLDER).is_dir():
-        return _model_at(path / _HUB_FOLDER)
-    if len(found) != 1:
-        names = ", ".join(file.name for file in found)
-        raise Error(f"{path}: " + (f"name one of {names}" if found else "holds no .onnx file"))
-    return found[0]
-
-
-def last_written(folder: Path) -> Path | None:
-    """The model that kvfuse last wrote in `folder`, unless the user has a model.onnx there."""
-    record, models = Record.for_opening(folder), {file.name: file for file in folder.glob("*.onnx")}
-    is_users = DEFAULT_NAME in models and DEFAULT_NAME not in record.models
-    return None if is_users else models.get(record.last)
 
 
 def load(path: Path) -> ir.Model:
     """Loads the graph. External weights stay on disk."""
     with blamed_on(path, "not a readable ONNX model; is it cut off?"):
-        _check_file(path)
+        check_file(path)
         # With no folder in the path, onnx-ir would let external data be anywhere.
         model = ir.load(path.absolute(), format="protobuf")
         if not model.graph.outputs or not model.opset_imports:
@@ -81,42 +39,12 @@ def load(path: Path) -> ir.Model:
         variants.drop_numbers(model)
         if defect := next(validity.defects(model), None):
             raise Error(f"{path}: the model is damaged: {defect}")
-        for location, size in _data_sizes(model).items():
-            _check_data(path, location, size)
+        for location, size in data_sizes(model).items():
+            check_data(path, location, size)
     return model
 
 
-@contextmanager
-def blamed_on(path: Path, problem: str) -> Iterator[None]:
-    """A damaged model can make protobuf, onnx-ir or numpy raise any kind of exception."""
-    try:
-        yield
-    except Error:
-        raise
-    except OSError as error:
-        raise Error(f"{error.filename or path}: {error.strerror or error}") from error
-    except Exception as error:
-        cause = f"{type(error).__name__}: {error}".splitlines()[0][:_LONGEST_CAUSE]
-        raise Error(f"{path}: {problem} ({cause})") from error
-
-
-def _check_file(path: Path) -> None:
-    if not path.is_file():
-        raise Error(f"{path}: not a regular file")
-    if (size := path.stat().st_size) == 0:
-        raise Error(f"{path}: the file is empty")
-    if size >= _LARGEST_PROTOBUF:
-        raise Error(f"{path}: not an ONNX model, as those are under 2 GiB without external data")
-    _refuse_lfs_pointer(path)
-
-
-def _refuse_lfs_pointer(path: Path) -> None:
-    with path.open("rb") as file:
-        if _LFS_POINTER.match(file.read(64)):
-            raise Error(f"{path}: a Git LFS pointer, not the file itself; run `git lfs pull`")
-
-
-def _data_sizes(model: ir.Model) -> dict[str, int]:
+def data_sizes(model: ir.Model) -> dict[str, int]:
     """The bytes that each file of external data must have."""
     sizes: dict[str, int] = {}
     for tensor in _external_tensors(model):
@@ -125,22 +53,9 @@ def _data_sizes(model: ir.Model) -> dict[str, int]:
     return sizes
 
 
-def _check_data(path: Path, location: str, size: int) -> None:
-    """In the Hugging Face cache, a model and its data are links into one other folder."""
-    file = path.parent / location
-    homes = path.parent.resolve(), path.resolve().parent
-    if not any(file.resolve().is_relative_to(home) for home in homes):
-        raise Error(f"{path}: its external data {location!r} is outside the model's folder")
-    if not file.is_file():
-        raise Error(f"{path}: its external data {file} is missing")
-    _refuse_lfs_pointer(file)
-    if (found := file.stat().st_size) < size:
-        raise Error(f"{path}: its external data {file} is cut off, at {found} of {size} bytes")
-
-
 def open_external_data(path: Path, model: ir.Model) -> None:
     """Makes a loaded model's weights readable: onnx-ir follows no link out of their folder."""
-    files = {name: (path.parent / name).resolve() for name in _data_sizes(model)}
+    files = {name: (path.parent / name).resolve() for name in data_sizes(model)}
 
     def resolved(tensor: ir.ExternalTensor) -> ir.ExternalTensor:
         file, extent = files[os.fspath(tensor.location)], (tensor.offset, tensor.length)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from ..engine import companions
 from ..engine.settings import position_limits
 from ..engine.settings.configs import GENAI_CONFIG
 from ..engine.text.tokenizer import companions_folder
@@ -16,7 +17,7 @@ from ..format.errors import Error
 from ..format.record import Record
 from ..graph_passes import Report, rewrite_model
 from ..session.libraries import library_path
-from . import companions, genai
+from . import genai
 from .lossy import Conversion, Progress
 from .outputs import RECORDED_KEY, Companions, Content, Output, is_in
 

@@ -10,12 +10,13 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from ..format import files, record
+from ..engine import companions
+from ..format import files, record, staging
 from ..format.errors import Error
 from ..format.files import DEFAULT_NAME, HEAD_FILE
 from ..format.layout import METADATA_KEY
 from ..format.record import Record
-from . import companions, genai, staging
+from . import genai
 
 # In a model's metadata: it was written with a record, so where none lists it, a user put it.
 RECORDED_KEY = "kvfuse.recorded"

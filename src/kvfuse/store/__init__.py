@@ -11,11 +11,12 @@ from functools import cache, partial
 from pathlib import Path
 
 from .. import graph_passes
-from ..format import files, record
+from ..engine import companions
+from ..format import files, record, staging
 from ..format.errors import Error
 from ..format.layout import METADATA_KEY
 from ..graph_passes import Report
-from ..rewriting import companions, rewrite, staging
+from ..rewriting import rewrite
 from ..rewriting.outputs import put
 from ..session import runtime
 from . import entries, hub

@@ -6,9 +6,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from ..format import record
+from ..format import record, staging
 from ..format.record import Record
-from ..rewriting import staging
 from ..rewriting.outputs import files_under
 
 _SEAL = ".seal"  # each file's digest, and its stamp when it last had that digest

@@ -1,7 +1,9 @@
 """The sizes that the kernels take. Each is also a C++ constant: MOST_HEADS is kMostHeads."""
 
+from .. import sizes
+
 MOST_AXES = 6
-LONGEST_CACHE = 2**24  # slots a row
+LONGEST_CACHE = sizes.LONGEST_CACHE
 MOST_HEADS = 4096
 LARGEST_HEAD_SIZE = 512
 HEAD_SIZE_STEP = 8
@@ -19,5 +21,5 @@ MOST_DRAFT_STEPS = 1024
 
 # Only on a GPU.
 MOST_FEATURES = 2**24  # of a weight, in or out
-LARGEST_VOCABULARY = 2**24  # that Sample draws from
+LARGEST_VOCABULARY = sizes.LARGEST_VOCABULARY
 LARGEST_GPU_K = 4096  # of SelectTop and CandidateBlocks

@@ -3,11 +3,11 @@
 import os
 from pathlib import Path
 
-from ..engine.settings.configs import CONFIG, GENAI_CONFIG, GENERATION_CONFIG
-from ..engine.text.tokenizer import companions_folder
 from ..format.errors import Error
-from ..format.files import HEAD_FILE
+from ..format.paths import HEAD_FILE
 from ..format.record import Record
+from .settings.configs import CONFIG, GENAI_CONFIG, GENERATION_CONFIG
+from .text.tokenizer import companions_folder
 
 # These belong to one export, so a repository keeps them beside the ONNX file.
 _OF_THE_EXPORT = (GENAI_CONFIG, HEAD_FILE, f"{HEAD_FILE}.data", f"{HEAD_FILE}_data")

@@ -1,0 +1,4 @@
+"""The limits that Python checks as a model runs. Importing `ops` for them would take a second."""
+
+LONGEST_CACHE = 2**24  # slots a row
+LARGEST_VOCABULARY = 2**24  # that Sample draws from on a GPU
