@@ -36,6 +36,8 @@ KVFUSE_DEVICE unsigned multiply_add_halves(unsigned pair, unsigned factors, unsi
                                 __builtin_bit_cast(Pair, terms));
 }
 
+constexpr bool kHasBFloatPairs = false;
+
 KVFUSE_DEVICE float widen(Half x) { return __builtin_bit_cast(_Float16, x.bits); }
 KVFUSE_DEVICE Half to_half(float x) { return {__builtin_bit_cast(unsigned short, _Float16(x))}; }
 

@@ -49,7 +49,14 @@ KVFUSE_DEVICE unsigned multiply_add_halves(unsigned pair, unsigned factors, unsi
   return pair;
 }
 
+constexpr bool kHasBFloatPairs = __CUDA_ARCH__ >= 800;
+
 #if __CUDA_ARCH__ >= 800
+KVFUSE_DEVICE unsigned multiply_add_pairs(BFloat, unsigned pair, unsigned factors, unsigned terms) {
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(factors), "r"(terms));
+  return pair;
+}
+
 KVFUSE_DEVICE unsigned to_pair(Half, float first, float second) {
   unsigned pair;
   asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "hip/core/pointwise.h"
+#include "hip/matmul/codes.h"
 #include "hip/matmul/params.h"
 
 namespace kvfuse {
@@ -32,18 +33,15 @@ struct Dense {
   }
 };
 
-// The middle code; codes, packed as the weights are; or float32 numbers.
-enum class ZeroPoints { kMiddle, kCodes, kNumbers };
-
-// MatMulNBits' layout: (code - zero point) * scale, with a scale and zero point a block.
-template <class Scale, int kInFeatures, int kOutFeatures, int kBits, int kBlock, ZeroPoints kZeros>
+// MatMulNBits' layout: each code's number times a scale, with a scale and zero point a block.
+template <class T, int kInFeatures, int kOutFeatures, class Coding, class Scale, int kBlock>
 struct Quantised {
   static constexpr int kIn = kInFeatures, kOut = kOutFeatures, kChunks = kIn / kChunk;
+  static constexpr int kBits = Coding::kBits;
   static constexpr int kBlocks = parts_of(kIn, kBlock), kWords = kChunk * kBits / 32;
   static constexpr int kRowWords = kBlocks * (kBlock / kChunk) * kWords;
   static constexpr int kRunChunks = run_chunks(kIn, kBits, kBlock);
-  static constexpr unsigned kCodeMask = (1u << kBits) - 1;
-  using Element = Scale;
+  using Element = T;
 
   // kCount chunks of one block.
   template <int kCount>
@@ -53,13 +51,7 @@ struct Quantised {
     Scale scale;
 
     KVFUSE_DEVICE float operator[](int i) const {
-      // A small integer in the low bits of 2^23 converts without the slow conversion unit.
-      constexpr unsigned kTwoTo23 = 0x4b000000;
-      const unsigned code = (codes[i * kBits / 32] >> (i * kBits % 32)) & kCodeMask;
-      if constexpr (kZeros == ZeroPoints::kNumbers)
-        return (float(code) - __uint_as_float(zero_point)) * widen(scale);
-      return (__uint_as_float(kTwoTo23 | code) - __uint_as_float(kTwoTo23 | zero_point)) *
-             widen(scale);
+      return Coding::number(codes, i, zero_point) * widen(scale);
     }
   };
   using Held = Codes<1>;
@@ -81,12 +73,12 @@ struct Quantised {
     }
     loaded.scale = static_cast<const Scale*>(weights.scales)[row * kBlocks + block];
     loaded.zero_point = 1u << (kBits - 1);
-    if constexpr (kZeros == ZeroPoints::kNumbers) {
+    if constexpr (Coding::kZeros == ZeroPoints::kNumbers) {
       loaded.zero_point = __float_as_uint(load<float>(weights.zero_points, row * kBlocks + block));
-    } else if constexpr (kZeros == ZeroPoints::kCodes) {
+    } else if constexpr (Coding::kZeros == ZeroPoints::kCodes) {
       const unsigned byte = static_cast<const unsigned char*>(
           weights.zero_points)[row * parts_of(kBlocks * kBits, 8) + block * kBits / 8];
-      loaded.zero_point = (byte >> (block * kBits % 8)) & kCodeMask;
+      loaded.zero_point = (byte >> (block * kBits % 8)) & ((1u << kBits) - 1);
     }
     return loaded;
   }
@@ -95,18 +87,18 @@ struct Quantised {
     return fetch<kRunChunks, kWholeLine>(weights, row, run);
   }
 
-  // One mask takes two codes from a word, 16 bits apart.
-  static constexpr int order(int i) { return kBits == 4 ? i / 2 + i % 2 * 4 : i; }
+  static constexpr int order(int i) { return order_of_codes(kBits, i); }
 
   static KVFUSE_DEVICE Packed<4> unpack(const Run& run, int chunk) {
     Packed<4> result;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      if constexpr (kSame<Scale, Half> && kZeros != ZeroPoints::kNumbers) {
-        result.words[i] =
-            multiply_add_halves(centred(run, chunk, i), run.scale.bits * 0x10001u, kMinusZeros);
+      if constexpr (Coding::template kPairsOf<T> && (kSame<Scale, T> || kSame<Scale, PowerOfTwo>)) {
+        const unsigned numbers =
+            Coding::template pair<T>(run.codes + chunk * kWords, i, run.zero_point);
+        result.words[i] = multiply_add_pairs(T{}, numbers, as_pair(run.scale), kMinusZeros);
       } else {
-        result.words[i] = to_pair(Scale{}, run[chunk * kChunk + order(2 * i)],
+        result.words[i] = to_pair(T{}, run[chunk * kChunk + order(2 * i)],
                                   run[chunk * kChunk + order(2 * i + 1)]);
       }
     }
@@ -114,24 +106,11 @@ struct Quantised {
   }
 
  private:
-  static constexpr unsigned kMinusZeros = 0x80008000, kOnes = 0x3c003c00, k1024s = 0x64006400;
-
-  // Pair i's codes less the zero point, exactly: in the low bits of the half 1024, a code adds to
-  // it.
-  static KVFUSE_DEVICE unsigned centred(const Run& run, int chunk, int i) {
-    constexpr unsigned kSixteenths = 0x2c002c00, k64s = 0x54005400;
-    const unsigned zeros = run.zero_point * 0x10001u;
-    if constexpr (kBits == 8) {
-      const unsigned word = run.codes[2 * chunk + i / 2];
-      return multiply_add_halves(
-          i % 2 ? pick_bytes<2, 5, 3, 5>(word, k1024s) : pick_bytes<0, 5, 1, 5>(word, k1024s),
-          kOnes, kMinusZeros | k1024s | zeros);
+  static KVFUSE_DEVICE unsigned as_pair(Scale scale) {
+    if constexpr (kSame<Scale, T>) {
+      return twice(scale.bits);
     } else {
-      const unsigned word = run.codes[chunk] >> i / 2 * 8;
-      return i % 2 ? multiply_add_halves(mask_and_set(word, 0x00f000f0, k1024s), kSixteenths,
-                                         kMinusZeros | k64s | zeros << 4)
-                   : multiply_add_halves(mask_and_set(word, 0x000f000f, k1024s), kOnes,
-                                         kMinusZeros | k1024s | zeros);
+      return to_pair(T{}, widen(scale), widen(scale));
     }
   }
 };

@@ -11,6 +11,27 @@ int features(const Node& node, const char* name) {
   return static_cast<int>(count);
 }
 
+bool is_narrow(DType type) { return type == DType::kHalf || type == DType::kBFloat; }
+
+// That of the scales, if it has 16 bits; else that of the input, as the model declares it.
+DType product_type(DType scales, DType input) {
+  return is_narrow(scales) ? scales : is_narrow(input) ? input : DType::kFloat;
+}
+
+// The kernels' IntegerCodes, Fp8Codes or Fp4Codes.
+std::string coding(const std::string& format, int bits, const Operand& zero_points) {
+  if (format == "int") {
+    const char* zeros = zero_points.type == DType::kFloat ? "kNumbers"
+                        : zero_points                     ? "kCodes"
+                                                          : "kMiddle";
+    return Builder::instance("IntegerCodes", bits, text("ZeroPoints::", zeros));
+  }
+  require(format == (bits == 8 ? "fp8" : "mxfp4"), "there is no format ", format, " of ", bits,
+          " bits");
+  require(!zero_points, format, " weights have no zero points");
+  return bits == 8 ? "Fp8Codes" : "Fp4Codes";
+}
+
 }  // namespace
 
 const Operand& read_constant(Builder& builder, ValueId id, const Shape& shape) {
@@ -25,7 +46,9 @@ Weights::Weights(Builder& builder, const Node& node)
       out_features(features(node, "out_features")),
       data_(builder.shape_of(node.input(In::kWeight))),
       scales_(builder.shape_of(node.input(In::kScales))),
-      zero_points_(builder.shape_of(node.input(In::kZeroPoints))) {
+      zero_points_(builder.shape_of(node.input(In::kZeroPoints))),
+      type_(scales_ ? product_type(scales_.type, builder.value(node.input(In::kX)).tensor.type)
+                    : data_.type) {
   require(in_features % kChunk == 0, "in_features is ", in_features, ", not a multiple of ",
           kChunk);
   if (!is_quantised()) {
@@ -46,9 +69,12 @@ Weights::Weights(Builder& builder, const Node& node)
   read_constant(builder, node.input(In::kZeroPoints),
                 {out_features, are_numbers ? blocks : ceil_div(blocks * bits, 8)});
   require(data_.type == DType::kUint8, "a weight with scales must be uint8");
-  const char* zeros = are_numbers ? "kNumbers" : zero_points_ ? "kCodes" : "kMiddle";
-  format_ = Builder::instance("Quantised", type(), in_features, out_features, bits, block,
-                              text("ZeroPoints::", zeros));
+  const std::string format = node.string("format");
+  const bool has_powers = scales_.type == DType::kUint8;
+  require(has_powers == (format == "mxfp4"), "only mxfp4 weights have uint8 scales, and all do");
+  format_ = Builder::instance("Quantised", type_, in_features, out_features,
+                              coding(format, bits, zero_points_),
+                              has_powers ? "PowerOfTwo" : Builder::spell(scales_.type), block);
 }
 
 WeightParams Weights::params() const {

@@ -12,7 +12,8 @@ class Weights {
   WeightParams params() const;
   int64_t bytes() const { return data_.bytes(); }
   bool is_quantised() const { return bool(scales_); }
-  DType type() const { return is_quantised() ? scales_.type : data_.type; }
+  // In which they are multiplied.
+  DType type() const { return type_; }
   // The kernels' Dense or Quantised.
   const std::string& format() const { return format_; }
 
@@ -21,6 +22,7 @@ class Weights {
 
  private:
   const Operand &data_, &scales_, &zero_points_;
+  DType type_;
   std::string format_;
 };
 
