@@ -1,4 +1,4 @@
-"""Perplexity with an fp8 cache, beside the original's under stock ONNX Runtime.
+"""Perplexity with an fp8 cache or quantised weights, beside the original's on stock ONNX Runtime.
 
 The texts are in the public domain, from Project Gutenberg, with their lines rejoined. The
 calibrated row is fitted to the start of "Workshop on Electronic Texts: Proceedings" (Library of
@@ -9,6 +9,7 @@ Adventures in Wonderland" are scored, as one sequence.
 import argparse
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnxruntime as ort
@@ -22,6 +23,11 @@ from kvfuse.session.opening import stock_session
 
 _TEXTS = Path(__file__).with_name("texts")
 _STEP_TOKENS = 256
+_FORMS: dict[str, dict[str, Any]] = {
+    "fp8 cache": {"kv_cache": "fp8"},
+    "fp8 cache, calibrated": {"kv_cache": "fp8", "calibrate": _TEXTS / "workshop.txt"},
+    **{f"{kind} weights": {"quantize": kind} for kind in ("int8", "fp8", "int4")},
+}
 
 
 def log_probabilities(cache: kvfuse.KVCache | CopyingCache, tokens: Array) -> Array:
@@ -52,6 +58,7 @@ def main() -> None:
     parser.add_argument("--exporter", choices=EXPORTERS, default="optimum")
     parser.add_argument("--tokens", type=int, default=2048)
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--forms", nargs="+", choices=_FORMS, default=list(_FORMS))
     args = parser.parse_args()
 
     source = export(args.exporter, args.source)
@@ -60,21 +67,23 @@ def main() -> None:
     inputs, targets = tokens[:-1], tokens[1:]
     print(f"{args.source}, {len(targets)} tokens, {args.device}, ORT {ort.__version__}\n")
     figures = "Perplexity | Change, ± one standard error | KL divergence | Same top token"
-    print(f"| Cache | {figures} | The rewrite's own figures |")
-    print("|---" * 6 + "|")
+    print(f"| Form | {figures} | The rewrite's own figures | MB |")
+    print("|---" * 7 + "|")
     original = None
-    for name, calibrate in (("fp8", None), ("fp8, calibrated", _TEXTS / "workshop.txt")):
+    for name in args.forms:
         with tempfile.TemporaryDirectory() as folder:
-            damage = kvfuse.rewrite(source, folder, kv_cache="fp8", calibrate=calibrate).damage
+            damage = kvfuse.rewrite(source, folder, **_FORMS[name]).damage
             assert damage is not None
             # This calibration text holds the built-in one, on which the rewrite measures.
-            own = "" if calibrate else f"{damage.kl_divergence:.4f}, {damage.same_top_token:.1%}"
+            own = f"{damage.kl_divergence:.4f}, {damage.same_top_token:.1%}"
+            size = sum(file.stat().st_size for file in Path(folder).glob("model.onnx*"))
+            note = f"{'' if 'calibrate' in _FORMS[name] else own} | {size / 1e6:.0f}"
             cache = kvfuse.KVCache(kvfuse.session(folder, args.device), capacity=len(inputs))
             if original is None:
                 stock = CopyingCache(stock_session(source / "model.onnx"), cache.layout)
                 original = log_probabilities(stock, inputs)
-                print_row("the original's", original, original, targets, "")
-            print_row(name, log_probabilities(cache, inputs), original, targets, own)
+                print_row("the original's", original, original, targets, " | ")
+            print_row(name, log_probabilities(cache, inputs), original, targets, note)
 
 
 if __name__ == "__main__":

@@ -69,7 +69,7 @@ Weights::Weights(Builder& builder, const Node& node)
   read_constant(builder, node.input(In::kZeroPoints),
                 {out_features, are_numbers ? blocks : ceil_div(blocks * bits, 8)});
   require(data_.type == DType::kUint8, "a weight with scales must be uint8");
-  const std::string format = node.string("format");
+  const std::string format = node.attributes.count("format") ? node.string("format") : "int";
   const bool has_powers = scales_.type == DType::kUint8;
   require(has_powers == (format == "mxfp4"), "only mxfp4 weights have uint8 scales, and all do");
   format_ = Builder::instance("Quantised", type_, in_features, out_features,
