@@ -74,7 +74,7 @@ if(NOT SKBUILD_PROJECT_VERSION)
   set(SKBUILD_PROJECT_VERSION 0.0.0)
 endif()
 file(GLOB_RECURSE provider_sources CONFIGURE_DEPENDS custom_ops/ort/provider/*.cpp
-     custom_ops/runtime/*.cpp)
+     custom_ops/ort/hosted/*.cpp custom_ops/ort/exports.cpp custom_ops/runtime/*.cpp)
 add_library(kvfuse_provider MODULE ${provider_sources})
 target_compile_definitions(kvfuse_provider PRIVATE KVFUSE_VERSION="${SKBUILD_PROJECT_VERSION}")
 target_link_libraries(kvfuse_provider PRIVATE contracts Threads::Threads ${CMAKE_DL_LIBS})

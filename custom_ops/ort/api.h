@@ -13,7 +13,11 @@
 namespace kvfuse::ort {
 
 constexpr uint32_t kApiWithParallelFor = 17;
+constexpr uint32_t kApiWithKernelAllocator = 18;
 constexpr uint32_t kApiWithKernelRegistry = 24;
+
+// Of the Program nodes that kvfuse/format/programs.py writes.
+constexpr const char* kHostedDomain = "ai.kvfuse.hosted";
 
 inline const OrtApi* api = nullptr;
 

@@ -139,23 +139,4 @@ KVFUSE_EXPORT const char* KvfuseSoftware() {
   return lines.c_str();
 }
 
-// Makes `count` copies within one GPU, each given as target, source and size in bytes. ORT copies
-// only whole tensors. Returns null, or what went wrong.
-KVFUSE_EXPORT const char* KvfuseCopy(int ordinal, uint32_t vendor, const uintptr_t (*copies)[3],
-                                     size_t count) {
-  static thread_local std::string failure;
-  try {
-    gpu::Device* device = gpu::inventory().find(static_cast<gpu::Vendor>(vendor), ordinal);
-    require(device, "the device is not one of this provider's");
-    const auto entered = device->enter();
-    for (size_t index = 0; index < count; ++index) {
-      const auto [to, from, bytes] = copies[index];
-      device->stream().copy(reinterpret_cast<void*>(to), reinterpret_cast<void*>(from), bytes);
-    }
-    return nullptr;
-  } catch (const std::exception& error) {
-    return (failure = error.what()).c_str();
-  }
-}
-
 }  // namespace kvfuse::ort

@@ -64,10 +64,8 @@ std::vector<const OrtValueInfo*> all_inputs_of(const OrtNode* node) {
 
 Provider::Provider(gpu::Device& device, const OrtSessionOptions* options, const OrtLogger* logger)
     : OrtEp{}, device_(device), logger_(logger) {
-  options_ = gpu::read_options(
-      [&](const char* name) { return config_entry(options, text("ep.kvfuse.", name).c_str()); });
-  options_.warn = [this](const std::string& message) { warn(message); };
-  options_.inform = [this](const std::string& message) { log(ORT_LOGGING_LEVEL_INFO, message); };
+  options_ = logger_.hearing(gpu::read_options(
+      [&](const char* name) { return config_entry(options, text("ep.kvfuse.", name).c_str()); }));
 
   ort_version_supported = kApiWithKernelRegistry;
   GetName = [](const OrtEp*) noexcept { return kProviderName; };
@@ -112,7 +110,8 @@ bool Provider::can_run(const OrtNode* node) {
     gpu::plan(builder);
   } catch (const Error& error) {
     check_version(version);
-    warn(text(get<const char*>(api->Node_GetName, node), " runs on the CPU: ", error.what()));
+    logger_.warn(
+        text(get<const char*>(api->Node_GetName, node), " runs on the CPU: ", error.what()));
     return false;
   }
   check_version(version);
@@ -130,7 +129,9 @@ void Provider::claim(const OrtGraph* graph, OrtEpGraphSupportInfo* support) {
   std::unordered_map<std::string, Origin> origins;
   std::map<size_t, std::vector<const OrtNode*>> rounds;
   std::map<std::string, int> declined;
+  bool has_programs = false;  // ORT inlines them, and then offers their nodes
   for (const OrtNode* node : nodes_of(graph)) {
+    has_programs |= std::string(get<const char*>(api->Node_GetDomain, node)) == kHostedDomain;
     Origin origin{0, can_run(node)};
     for (const OrtValueInfo* input : all_inputs_of(node)) {
       const auto source = origins.find(input ? get<const char*>(api->GetValueInfoName, input) : "");
@@ -150,8 +151,8 @@ void Provider::claim(const OrtGraph* graph, OrtEpGraphSupportInfo* support) {
   const OrtNodeFusionOptions options{kApiWithKernelRegistry, /*drop_constant_initializers=*/true};
   for (const auto& [round, nodes] : rounds)
     check(ep_api->EpGraphSupportInfo_AddNodesToFuse(support, nodes.data(), nodes.size(), &options));
-  if (rounds.empty())
-    warn("no node can run on the GPU; has the model been through kvfuse rewrite?");
+  if (rounds.empty() && !has_programs)
+    logger_.warn("no node can run on the GPU; has the model been through kvfuse rewrite?");
   left_on_cpu_.clear();
   for (const auto& [op, count] : declined)
     left_on_cpu_ += text(left_on_cpu_.empty() ? "" : ", ", count, ' ', op);
@@ -159,14 +160,8 @@ void Provider::claim(const OrtGraph* graph, OrtEpGraphSupportInfo* support) {
 
 OrtNodeComputeInfo* Provider::compile(const OrtGraph* graph, const OrtNode* fused_node) {
   if (!left_on_cpu_.empty())
-    warn("these nodes have no GPU kernel and run on the CPU: " + left_on_cpu_);
+    logger_.warn("these nodes have no GPU kernel and run on the CPU: " + left_on_cpu_);
   return new FusedNode(device_, read_subgraph(graph, fused_node), options_);
-}
-
-void Provider::log(OrtLoggingLevel level, const std::string& message) {
-  const std::lock_guard lock(logging_);
-  if (logged_.insert(message).second)
-    check(api->Logger_LogMessage(logger_, level, message.c_str(), "kvfuse", 0, "provider"));
 }
 
 }  // namespace kvfuse::ort

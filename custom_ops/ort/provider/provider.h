@@ -1,8 +1,7 @@
 // The execution provider of one session: it claims nodes, and compiles each claim to a Program.
 #pragma once
 
-#include <set>
-
+#include "ort/logger.h"
 #include "ort/provider/memory.h"
 #include "runtime/plan/program.h"
 
@@ -16,16 +15,12 @@ class Provider : public OrtEp {
   void claim(const OrtGraph* graph, OrtEpGraphSupportInfo* support);
   bool can_run(const OrtNode* node);
   OrtNodeComputeInfo* compile(const OrtGraph* graph, const OrtNode* fused_node);
-  void log(OrtLoggingLevel level, const std::string& message);  // once
-  void warn(const std::string& message) { log(ORT_LOGGING_LEVEL_WARNING, message); }
 
   gpu::Device& device_;
-  const OrtLogger* logger_;
+  Logger logger_;
   gpu::ProgramOptions options_;
   KernelRegistry copy_kernels_ = make_copy_kernels();
   std::string left_on_cpu_;  // by the latest claim; ORT asks again as it inlines functions
-  std::set<std::string> logged_;
-  std::mutex logging_;
 };
 
 }  // namespace kvfuse::ort

@@ -20,6 +20,13 @@ std::vector<Owned> upload_constants(Device& device, const Stream& stream, Builde
     Operand& operand = plan.operands[id];
     const Tensor& host = plan.value(id).tensor;
     if (!plan.value(id).is_constant || !operand.is_addressed) continue;
+    if ((operand.data = plan.value(id).on_device)) {
+      check_alignment(operand);
+      int32_t value = 0;
+      if (operand.needs_host_value) stream.download(&value, operand.data, sizeof value);
+      operand.host_value = value;
+      continue;
+    }
     operand.data = constants.emplace_back(device.allocate(host.bytes())).get();
     stream.upload(operand.data, host.data, host.bytes());
     if (operand.needs_host_value && host.bytes()) operand.host_value = *host.as<int32_t>();

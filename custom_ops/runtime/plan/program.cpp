@@ -103,6 +103,8 @@ Program::~Program() {
   }
 }
 
+const Builder& Program::plan() const { return state_->plan; }
+
 Program::Enqueued Program::enqueue(const Stream& stream, const std::vector<Tensor>& inputs,
                                    const Allocate& allocate) {
   require(enqueuer_ != std::this_thread::get_id(), "the step before has not been finished");

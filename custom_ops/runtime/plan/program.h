@@ -40,6 +40,9 @@ class Program {
   Enqueued enqueue(const Stream& stream, const std::vector<Tensor>& inputs,
                    const Allocate& allocate);
 
+  // Its operands are those of the latest step.
+  const Builder& plan() const;
+
  private:
   struct State;
 

@@ -15,6 +15,7 @@ struct Value {
   std::string name;
   Tensor tensor;  // a type; for a constant also a shape and, when compiling, its data on the host
   bool is_constant = false;
+  void* on_device = nullptr;  // a constant's data instead, if a host has uploaded it and keeps it
 };
 
 struct Node : Attributes {

@@ -1,9 +1,9 @@
 """A cache's tensors, on the device that the session wants them on, and copies of their slots."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from functools import cached_property
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from ..format.errors import Error
 from ..format.layout import CacheTensor
 from ..format.sizes import LONGEST_CACHE
 from ..format.types import DataType
-from ..session import devices, runtime
+from ..session import devices, memory
 from .slots import Integers
 
 if TYPE_CHECKING:
@@ -29,6 +29,7 @@ class Kind(NamedTuple):
     tensor: CacheTensor
     type: DataType
     gpu: devices.GpuMemory | None
+    is_copied: bool = False  # whether ORT may copy it when it is bound
 
     @property
     def slot_bytes(self) -> int:
@@ -47,7 +48,17 @@ def kinds_of(
     session: "InferenceSession", tensors: Sequence[CacheTensor], types: Sequence[DataType]
 ) -> list[Kind]:
     gpus = devices.input_memories(session)
-    return [Kind(t, dtype, gpus.get(t.past)) for t, dtype in zip(tensors, types, strict=True)]
+    copied = devices.copied_when_bound(session, [tensor.past for tensor in tensors])
+    if copied and not gpus:
+        warnings.warn(
+            f"kvfuse's GPU kernels are not in this session's {session.get_providers()[0]}, so the "
+            "cache stays in host memory; open the model with kvfuse.session",
+            stacklevel=2,
+        )
+    return [
+        Kind(tensor, dtype, gpus.get(tensor.past), tensor.past in copied)
+        for tensor, dtype in zip(tensors, types, strict=True)
+    ]
 
 
 class Buffers:
@@ -60,27 +71,29 @@ class Buffers:
                 f"the limits are {_MOST_ROWS} and {LONGEST_CACHE}"
             )
         self.kinds, self.batch, self.capacity = kinds, batch, capacity
-        allocate = runtime.onnxruntime().OrtValue.ortvalue_from_shape_and_type
         try:
             self._values = [
-                allocate(
-                    [batch, tensor.heads, capacity, tensor.head_size],
-                    int(dtype),
-                    *(("gpu", *gpu) if gpu else ()),
-                )
-                for tensor, dtype, gpu in kinds
+                memory.allocate([batch, tensor.heads, capacity, tensor.head_size], dtype, gpu)
+                for tensor, dtype, gpu, _ in kinds
             ]
-        except Exception as error:  # ORT's exceptions share no narrower base
+        except Error as error:
             size = batch * capacity * bytes_per_token(kinds) / 1e9
             raise Error(f"cannot allocate a cache of {size:.1f} GB: {error}") from error
+        pairs = zip(kinds, self._values, strict=True)
+        self._copied = [(kind.tensor.past, value) for kind, value in pairs if kind.is_copied]
 
     def binding(self, session: "InferenceSession") -> Any:
         """An I/O binding in which each buffer is both a past and its present."""
         binding = session.io_binding()
         for kind, value in zip(self.kinds, self._values, strict=True):
-            binding.bind_ortvalue_input(kind.tensor.past, value)
-            binding.bind_ortvalue_output(kind.tensor.present, value)
+            value.bind_input(binding, kind.tensor.past)
+            value.bind_output(binding, kind.tensor.present)
         return binding
+
+    def refresh(self, binding: Any) -> None:
+        """Before each run: ORT copies an input to another device only when it is bound."""
+        for name, value in self._copied:
+            value.bind_input(binding, name)
 
     def copy(self, to: Places, source: "Buffers", origin: Places, sizes: Integers) -> None:
         """Copies runs of `sizes` slots, of which none overlaps another."""
@@ -113,13 +126,7 @@ class Buffers:
     @cached_property
     def _host_arrays(self) -> list[NDArray[np.uint8]]:
         """[batch, heads, capacity, bytes] views of the buffers that are not on a GPU."""
-        arrays = []
-        for kind, value in zip(self.kinds, self._values, strict=True):
-            if not kind.gpu:
-                shape = self.batch, kind.tensor.heads, self.capacity, kind.slot_bytes
-                view = {"data": (value.data_ptr(), False), "shape": shape, "typestr": "|u1"}
-                arrays.append(np.asarray(SimpleNamespace(__array_interface__=view)))
-        return arrays
+        return [value.read().view(np.uint8) for value in self._values if not value.gpu]
 
     def _addresses(self, index: int, places: Places, sizes: Integers) -> Integers:
         """[runs, heads]: where each run starts."""
@@ -128,7 +135,7 @@ class Buffers:
         assert is_inside.all(), "nothing else checks a copy by address"
         kind, heads = self.kinds[index], self.kinds[index].tensor.heads
         slots = (rows * heads + np.arange(heads)) * self.capacity + starts
-        addresses: Integers = self._values[index].data_ptr() + slots * kind.slot_bytes
+        addresses: Integers = self._values[index].address + slots * kind.slot_bytes
         return addresses
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from . import validity
+from . import programs, validity
 from .errors import Error
 from .ops import DOMAIN, VERSION, variants
 from .paths import DEFAULT_NAME as DEFAULT_NAME
@@ -29,6 +29,7 @@ def load(path: Path) -> ir.Model:
         model = ir.load(path.absolute(), format="protobuf")
         if not model.graph.outputs or not model.opset_imports:
             raise Error(f"{path}: not an ONNX model, or a cut-off one")
+        programs.dissolve(model)
         # A model that ORT has optimised imports every domain that its process knew.
         has_our_ops = any(node.domain == DOMAIN for node in model.graph.all_nodes())
         if has_our_ops and (version := model.opset_imports.get(DOMAIN, VERSION)) > VERSION:

@@ -1,38 +1,39 @@
 """Choosing the device that a session runs on, and reaching its memory."""
 
+import contextlib
 import ctypes
-import functools
 import re
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..format.errors import Error
-from . import runtime
-from .libraries import provider_path
+from . import hosts, libraries, runtime
+from .memory import GpuMemory as GpuMemory
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession
 
 PROVIDER = "kvfuse"
+CPU_PROVIDER = "CPUExecutionProvider"
 
 
 @dataclass(frozen=True)
 class Device:
     id: str  # "cpu" or "gpu:N"
     name: str
-    ep_device: Any = None  # ORT's handle of a GPU
+    architecture: str = ""
+    memory: GpuMemory | None = None
+    # A GPU has one of these: ORT's handle in kvfuse's provider, or a provider of ORT's own.
+    ep_device: Any = None
+    host: hosts.Host | None = None
 
 
 CPU = Device("cpu", "CPU")
-
-
-class GpuMemory(NamedTuple):
-    ordinal: int
-    vendor: int
 
 
 def choose(device: str) -> Device:
@@ -62,12 +63,14 @@ def gpus() -> list[Device]:
     """The usable GPUs, or an Error that says what is missing."""
     if missing := _probe()[1]:
         raise Error(missing)
+    if host := hosts.installed():
+        return _hosted_gpus(host)
     return _registered_gpus() or _register()
 
 
 def vendor_software() -> list[tuple[str, bool, str]]:
     """The runtimes, compilers and BLAS: whether each was found, and where, or else what to do."""
-    lines = _provider().KvfuseSoftware().decode(errors="replace").splitlines()
+    lines = _inventory("KvfuseSoftware").decode(errors="replace").splitlines()
     fields = (line.split("\t", 2) for line in lines)
     return [(subject, found == "1", detail) for subject, found, detail in fields]
 
@@ -75,7 +78,8 @@ def vendor_software() -> list[tuple[str, bool, str]]:
 def input_memories(session: "InferenceSession") -> dict[str, GpuMemory]:
     """The inputs that the session wants on a GPU."""
     if PROVIDER not in session.get_providers():
-        return {}
+        hosted = hosts.programs_of(session)
+        return dict.fromkeys(hosted[1].inputs, hosted[0]) if hosted else {}
     memories = zip(session.get_inputs(), session.get_input_memory_infos(), strict=True)
     return {
         value.name: GpuMemory(memory.device_id, memory.device_vendor_id)
@@ -84,36 +88,63 @@ def input_memories(session: "InferenceSession") -> dict[str, GpuMemory]:
     }
 
 
+def copied_when_bound(session: "InferenceSession", names: Iterable[str]) -> set[str]:
+    """The inputs that ORT may want elsewhere than `input_memories` says, and so read a copy of."""
+    providers = set(session.get_providers()) - {CPU_PROVIDER, "AzureExecutionProvider"}
+    if not providers or PROVIDER in providers:
+        return set()
+    hosted = hosts.programs_of(session)
+    return set(names) - ({*hosted[1].inputs} - {*hosted[1].shared_inputs} if hosted else set())
+
+
 def copy_on(gpu: GpuMemory, copies: NDArray[np.int64]) -> None:
     """Each row of `copies` is a target address, a source address and a size in bytes."""
-    if failure := _provider().KvfuseCopy(*gpu, copies.tobytes(), ctypes.c_size_t(len(copies))):
-        raise Error(failure.decode(errors="replace"))
+    libraries.call("KvfuseCopy", *gpu, copies.tobytes(), ctypes.c_size_t(len(copies)))
+    gpu.publish()
 
 
-@functools.cache
-def _provider() -> ctypes.CDLL:
-    """For what ORT's interface has no place for."""
-    library = ctypes.CDLL(provider_path())
-    for function in (library.KvfuseMissingGpu, library.KvfuseSoftware, library.KvfuseCopy):
-        function.restype = ctypes.c_char_p
-    return library
+def _inventory(name: str, *arguments: object) -> bytes:
+    """Calls a function that looks for GPUs, and returns text."""
+    with contextlib.suppress(Error):  # with no ONNX Runtime, the GPUs can still be listed
+        if host := hosts.installed():
+            hosts.load(host)
+    function = getattr(libraries.gpu_library(), name)
+    function.restype = ctypes.c_char_p
+    return bytes(function(*arguments))
 
 
 def _probe() -> tuple[bool, str]:
     """Whether a GPU exists, and what is missing to use one."""
     is_present = ctypes.c_int()
-    missing = _provider().KvfuseMissingGpu(ctypes.byref(is_present))
+    missing = _inventory("KvfuseMissingGpu", ctypes.byref(is_present))
     return bool(is_present.value), missing.decode(errors="replace")
+
+
+def _hosted_gpus(host: hosts.Host) -> list[Device]:
+    if failure := hosts.load(host):
+        raise Error(failure)
+    if not (found := hosts.usable_gpus(host)):
+        raise Error(f"none is of the make that {host.provider} takes; install onnxruntime instead")
+    return [
+        Device(f"gpu:{index}", name, architecture, memory, host=host)
+        for index, (memory, name, architecture) in enumerate(found)
+    ]
 
 
 def _registered_gpus() -> list[Device]:
     return [
-        Device(f"gpu:{device.ep_metadata['index']}", device.ep_metadata["name"], device)
-        for device in runtime.onnxruntime(runtime.PROVIDER_VERSION).get_ep_devices()
-        if device.ep_name == PROVIDER
+        Device(
+            f"gpu:{gpu.ep_metadata['index']}",
+            gpu.ep_metadata["name"],
+            gpu.ep_metadata["architecture"],
+            GpuMemory(gpu.device.device_id, gpu.device.vendor_id),
+            gpu,
+        )
+        for gpu in runtime.onnxruntime(runtime.PROVIDER_VERSION).get_ep_devices()
+        if gpu.ep_name == PROVIDER
     ]
 
 
 def _register() -> list[Device]:
-    runtime.onnxruntime().register_execution_provider_library(PROVIDER, provider_path())
+    runtime.onnxruntime().register_execution_provider_library(PROVIDER, libraries.provider_path())
     return _registered_gpus()

@@ -1,5 +1,7 @@
-"""Where the native libraries are."""
+"""Where the native libraries are, and calling the GPU's."""
 
+import ctypes
+import functools
 import sys
 from pathlib import Path
 
@@ -12,8 +14,24 @@ def library_path() -> str:
 
 
 def provider_path() -> str:
-    """The GPU provider, for `onnxruntime.register_execution_provider_library`."""
+    """The GPU kernels, for `onnxruntime.register_execution_provider_library`.
+
+    Under ORT's own ROCm or CUDA provider, give it to `register_custom_ops_library` instead.
+    """
     return _find("libkvfuse_provider.so")
+
+
+def call(name: str, *arguments: object) -> None:
+    """Calls a function of the GPU library that returns null, or what went wrong."""
+    function = getattr(gpu_library(), name)
+    function.restype = ctypes.c_char_p
+    if failure := function(*arguments):
+        raise Error(failure.decode(errors="replace"))
+
+
+@functools.cache
+def gpu_library() -> ctypes.CDLL:
+    return ctypes.CDLL(provider_path())
 
 
 def _find(name: str) -> str:

@@ -11,13 +11,13 @@ from ..format.errors import Error
 from ..format.layout import read_layout
 from ..format.ops import CPU_OPS, variants
 from ..graph_passes.convert.sampling import end_with_last_logits, end_with_sample
-from . import devices, runtime
-from .libraries import library_path
+from . import devices, gathering, hosts, runtime
+from .devices import CPU_PROVIDER
+from .libraries import library_path, provider_path
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession, SessionOptions
 
-_CPU_PROVIDER = "CPUExecutionProvider"
 _RECORDS_NODES = "session.record_ep_graph_assignment_info"
 
 
@@ -38,22 +38,30 @@ def session(
         raise Error(f'samples must be True, False or "host", not {samples!r}')
     if options is not None and not isinstance(options, ort.SessionOptions):
         raise Error(f"options must be an onnxruntime.SessionOptions, not {options!r}")
-    gpu = devices.choose(device).ep_device
+    chosen = devices.choose(device)
     model = _openable(files.find_model(path))
     loaded = files.load(model)  # names a damaged or too new file more clearly than ORT does
     if options is None:
         options = ort.SessionOptions()
-    library, variant_count = library_path(), variants.most(loaded, CPU_OPS)
-    source = _sampling_form(loaded, model, options, samples == "host") if samples else model
+    variant_count = variants.most(loaded, CPU_OPS)
+    if samples:
+        read_layout(loaded.metadata_props)
+        (end_with_last_logits if samples == "host" else end_with_sample)(loaded)
+    if chosen.host:
+        gathering.gather(loaded)
+    source = _serialised(loaded, model, options) if samples or chosen.host else None
     del loaded
     try:
+        if chosen.host and chosen.memory and source:
+            options.register_custom_ops_library(provider_path())
+            return hosts.open_on(chosen.host, chosen.memory.ordinal, source, options)
         options.add_session_config_entry("kvfuse.variants", str(max(variant_count, 1)))
-        options.register_custom_ops_library(library)
-        if gpu is not None:
+        options.register_custom_ops_library(library_path())
+        if chosen.ep_device is not None:
             options.add_session_config_entry(_RECORDS_NODES, "1")
-            options.add_provider_for_devices([gpu], {})
-        providers = [_CPU_PROVIDER] if gpu is None else None
-        return ort.InferenceSession(source, options, providers, enable_fallback=False)
+            options.add_provider_for_devices([chosen.ep_device], {})
+        providers = [CPU_PROVIDER] if chosen is devices.CPU else None
+        return ort.InferenceSession(source or model, options, providers, enable_fallback=False)
     except Exception as error:  # ORT's exceptions share no narrower base
         if "Domain already set" in str(error):
             raise Error("options already hold the kvfuse library; pass new ones") from error
@@ -68,9 +76,7 @@ def _openable(model: Path) -> Path:
     return model
 
 
-def _sampling_form(loaded: ir.Model, path: Path, options: "SessionOptions", on_host: bool) -> bytes:
-    read_layout(loaded.metadata_props)
-    (end_with_last_logits if on_host else end_with_sample)(loaded)
+def _serialised(loaded: ir.Model, path: Path, options: "SessionOptions") -> bytes:
     folder = files.point_at_external_data(path, loaded)
     options.add_session_config_entry(
         "session.model_external_initializers_file_folder_path", str(folder)
@@ -85,16 +91,21 @@ def stock_session(model: Path, options: "SessionOptions | None" = None) -> "Infe
     options = options or ort.SessionOptions()
     options.log_severity_level = runtime.FATAL_ONLY
     try:
-        return ort.InferenceSession(model, options, [_CPU_PROVIDER], enable_fallback=False)
+        return ort.InferenceSession(model, options, [CPU_PROVIDER], enable_fallback=False)
     except Exception as error:
         raise Error(f"{model}: {runtime.cause(error)}") from error
 
 
 def cpu_nodes(gpu_session: "InferenceSession") -> Counter[str]:
-    """The nodes of a GPU session that the provider left to the CPU, counted by op type."""
+    """The nodes of a GPU session that the provider left to the CPU, counted by op type.
+
+    Under onnxruntime-rocm, those left to ORT: its provider runs the ones that it has kernels for.
+    """
     if not isinstance(gpu_session, runtime.onnxruntime().InferenceSession):
         raise Error(f"cpu_nodes needs a session, as kvfuse.session returns; not {gpu_session!r}")
     if devices.PROVIDER not in gpu_session.get_providers():
+        if hosted := hosts.programs_of(gpu_session):
+            return Counter(hosted[1].other_nodes)
         raise Error("this session does not run on a GPU")
     try:
         subgraphs = gpu_session.get_provider_graph_assignment_info()
@@ -105,10 +116,11 @@ def cpu_nodes(gpu_session: "InferenceSession") -> Counter[str]:
     return Counter(
         node.op_type
         for subgraph in subgraphs
-        if subgraph.ep_name == _CPU_PROVIDER
+        if subgraph.ep_name == CPU_PROVIDER
         for node in subgraph.get_nodes()
     )
 
 
 def is_all_on_gpu(opened: "InferenceSession") -> bool:
-    return devices.PROVIDER in opened.get_providers() and not cpu_nodes(opened)
+    is_on_gpu = devices.PROVIDER in opened.get_providers() or hosts.programs_of(opened)
+    return bool(is_on_gpu) and not cpu_nodes(opened)

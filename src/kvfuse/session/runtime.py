@@ -8,7 +8,6 @@ from ..format.errors import Error
 
 LIBRARY_VERSION = (1, 22)
 PROVIDER_VERSION = (1, 24)
-_LAST_ROCM_WHEEL = (1, 22)
 FATAL_ONLY = 4  # ORT's log severity
 
 
@@ -18,10 +17,18 @@ def onnxruntime(oldest: tuple[int, int] = LIBRARY_VERSION) -> ModuleType:
         import onnxruntime as ort
     except ImportError as error:
         raise Error(f"ONNX Runtime cannot be imported ({error}): {_remedy(oldest)}") from error
-    if tuple(map(int, ort.__version__.split(".")[:2])) < oldest:
+    if _numbers(ort) < oldest:
         raise Error(f"ONNX Runtime {ort.__version__} is too old: {_remedy(oldest)}")
     module: ModuleType = ort
     return module
+
+
+def version() -> tuple[int, ...]:
+    return _numbers(onnxruntime())
+
+
+def _numbers(ort: ModuleType) -> tuple[int, ...]:
+    return tuple(map(int, ort.__version__.split(".")[:2]))
 
 
 def wheels() -> list[str]:
@@ -32,8 +39,6 @@ def wheels() -> list[str]:
 def _remedy(oldest: tuple[int, int]) -> str:
     """Installing a second wheel would overwrite files of the first."""
     wheel, version = next(iter(wheels()), "onnxruntime"), f">={oldest[0]}.{oldest[1]}"
-    if wheel == "onnxruntime-rocm" and oldest > _LAST_ROCM_WHEEL:
-        return f"pip uninstall {wheel} && pip install 'onnxruntime{version}'"
     return f"pip install --upgrade '{wheel}{version}'"
 
 

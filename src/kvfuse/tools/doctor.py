@@ -65,7 +65,7 @@ def self_test(announce: Callable[[str], None]) -> SelfTest:
         raise Error(f"the self-test needs a usable GPU: {error}") from error
     kinds: dict[tuple[str, str], devices.Device] = {}
     for gpu in gpus:
-        kinds.setdefault((gpu.name, gpu.ep_device.ep_metadata["architecture"]), gpu)
+        kinds.setdefault((gpu.name, gpu.architecture), gpu)
     return SelfTest(diagnose().findings, [check_gpu(gpu, announce) for gpu in kinds.values()])
 
 
@@ -103,7 +103,7 @@ def _gpus() -> Iterator[Finding]:
         for subject, found, detail in devices.vendor_software():
             yield Finding(subject, found, detail)
         for gpu in devices.gpus():
-            yield Finding(gpu.id, True, f"{gpu.name} ({gpu.ep_device.ep_metadata['architecture']})")
+            yield Finding(gpu.id, True, f"{gpu.name} ({gpu.architecture})")
     except Error as error:
         yield Finding("GPU", False, str(error))
 

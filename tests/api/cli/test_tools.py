@@ -35,7 +35,7 @@ def test_the_timed_cache_is_full_of_real_keys(opened):
     cache = CacheDecoder(opened(), context=21, steps=1).cache
     assert cache.lengths.tolist() == [21]
     for buffer in cache._rows.buffers._values:
-        slots = buffer.numpy()
+        slots = buffer.read()
         assert np.array_equal(slots[:, :, :21], slots[:, :, np.arange(21) % 8])
 
 

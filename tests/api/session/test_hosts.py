@@ -60,7 +60,7 @@ def test_the_oldest_wheel_with_plugin_providers(rewritten):
 def test_the_rocm_wheel_runs_the_cpu_library_and_says_what_a_gpu_needs(rewritten):
     version, cpu, gpu = decode_with("onnxruntime-rocm==1.22.2.post3", rewritten("genai-fp32"))
     assert (version, cpu) == ("1.22.2", stock.greedy(PROMPT, 6, "genai-fp32"))
-    assert gpu.endswith("pip uninstall onnxruntime-rocm && pip install 'onnxruntime>=1.24'")
+    assert gpu.startswith("no usable GPU: ROCMExecutionProvider does not load")
 
 
 def genai_tokens(folder, prompt=PROMPT):

@@ -15,17 +15,24 @@ from .definition import DOMAIN
 
 @contextmanager
 def numbered(model: ir.Model) -> Iterator[None]:
-    seen: Counter[str] = Counter()
-    names = {}
-    for domain, name, overload in model.functions:
-        if domain == DOMAIN:
-            seen[name] += 1
-            names[domain, name, overload] = name if seen[name] == 1 else f"{name}_{seen[name]}"
-    _rename(model, names)
+    _rename(model, {key: (name, key[2]) for key, name in _numbered_names(model)})
     try:
         yield
     finally:
         drop_numbers(model)
+
+
+def number_for_good(model: ir.Model) -> None:
+    """With no overloads: ORT does not find a function by one from within another function."""
+    _rename(model, {key: (name, "") for key, name in _numbered_names(model)})
+
+
+def _numbered_names(model: ir.Model) -> Iterator[tuple[ir.OperatorIdentifier, str]]:
+    seen: Counter[str] = Counter()
+    for domain, name, overload in model.functions:
+        if domain == DOMAIN:
+            seen[name] += 1
+            yield (domain, name, overload), name if seen[name] == 1 else f"{name}_{seen[name]}"
 
 
 def most(model: ir.Model, names: Collection[str]) -> int:
@@ -35,14 +42,19 @@ def most(model: ir.Model, names: Collection[str]) -> int:
 
 
 def drop_numbers(model: ir.Model) -> None:
-    _rename(model, {key: key[1].partition("_")[0] for key in model.functions if key[0] == DOMAIN})
+    """A variant with no overload takes its number as one."""
+    parts = {key: key[1].partition("_") for key in model.functions if key[0] == DOMAIN}
+    _rename(model, {key: (name, key[2] or number) for key, (name, _, number) in parts.items()})
 
 
-def _rename(model: ir.Model, names: Mapping[ir.OperatorIdentifier, str]) -> None:
+def _rename(model: ir.Model, names: Mapping[ir.OperatorIdentifier, tuple[str, str]]) -> None:
+    """Gives each a name and an overload."""
     for node in model.graph.all_nodes() if names else ():
-        node.op_type = names.get(node.op_identifier(), node.op_type)
+        if renamed := names.get(node.op_identifier()):
+            node.op_type, node.overload = renamed
     functions = list(model.functions.values())
     model.functions.clear()
     for function in functions:
-        function.name = names.get(function.identifier(), function.name)
+        if renamed := names.get(function.identifier()):
+            function.name, function.overload = renamed
         model.functions[function.identifier()] = function

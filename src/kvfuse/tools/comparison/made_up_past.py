@@ -17,7 +17,8 @@ from ...cache.copying import CopyingCache, to_value, view_of
 from ...cache.slots import Step
 from ...format.errors import Error
 from ...format.layout import Layout
-from ...session import devices, runtime
+from ...format.types import DataType
+from ...session import devices, memory, runtime
 from .conversations import SPARE_SLOTS, random_tokens
 
 if TYPE_CHECKING:
@@ -83,15 +84,14 @@ class MadeUpPast:
             try:
                 pasts = self._laid_out(rows, step, width)
                 result, presents = _run(self._session, cache, step, pasts, donors, in_place)
-                for name, present in presents.items():
+                for name, present in presents:
                     # A buffer may be longer than its tokens, and a cache that evicts is shorter.
-                    on_host = _placed(present, None)
-                    written = view_of(on_host)[:, :, :total][:, :, -count:]
+                    written = present[:, :, :total][:, :, -count:]
                     both = np.concatenate([rows[name], written], axis=2)
                     rows[name] = both[:, :, -self.distinct :]
             except Exception as error:  # ORT's exceptions share no narrower base
                 raise Error(runtime.cause(error)) from error
-            del presents, present, on_host  # before the next step allocates its own
+            del presents, present, written  # before the next step allocates its own
             logits.append(result.reshape(-1, result.shape[-1]).astype(np.float32))
         return np.concatenate(logits)
 
@@ -104,7 +104,7 @@ class MadeUpPast:
         last = {kind: name for name, kind in kinds.items()}
         return {name: last[kinds[name]] if name in kinds else name for name in self._rows}
 
-    def _laid_out(self, rows: Rows, step: Step, width: int) -> Iterator[tuple[str, Any]]:
+    def _laid_out(self, rows: Rows, step: Step, width: int) -> Iterator[tuple[str, memory.Buffer]]:
         """In bands that widen with distance, so that a window of any size sees a mix of its own."""
         distances = np.maximum(step.past - np.arange(width), 1)
         bands = (_BANDS_AN_OCTAVE * np.log2(distances)).astype(np.int64)
@@ -118,8 +118,8 @@ class MadeUpPast:
         }
         values = {cache.past for cache in self._layout.caches[1::2]}
         for name, each in rows.items():
-            value = _empty(to_value(each), None, width)
-            array = each.take(chosen, axis=2, out=view_of(value), mode="clip")  # so unbuffered
+            value = _empty(each.shape, DataType.from_numpy(each.dtype), None, width)
+            array = each.take(chosen, axis=2, out=value.read(), mode="clip")  # so unbuffered
             for slot, gain in gains.items() if name in values else ():
                 loud = array[:, :, slot].astype(np.float32) * gain
                 array[:, :, slot] = loud.clip(-_LARGEST_VALUE, _LARGEST_VALUE)
@@ -130,31 +130,42 @@ def _run(
     session: "InferenceSession",
     cache: CopyingCache,
     step: Step,
-    on_host: Iterator[tuple[str, Any]],
+    on_host: Iterator[tuple[str, memory.Buffer]],
     donors: dict[str, str],
     in_place: bool,
-) -> tuple[NDArray[Any], dict[str, Any]]:
+) -> tuple[NDArray[Any], Iterator[tuple[str, NDArray[Any]]]]:
     """The logits, and each donor's present. Layers run in turn, so they can share buffers."""
     gpus = devices.input_memories(session)
-    pasts = {name: _placed(value, gpus.get(name)) for name, value in on_host}
+    pasts = {name: value.on(gpus.get(name)) for name, value in on_host}
     presents = pasts if in_place else {}
     if len(pasts) < len(donors) and not in_place:
         length = cache.static_length or step.total
-        presents = {name: _empty(past, gpus.get(name), length) for name, past in pasts.items()}
-    inputs = {name: _counting(value, step.past) for name, value in cache.pasts.items()}
-    inputs |= cache.feed(step) | {name: pasts[donor] for name, donor in donors.items()}
+        presents = {
+            name: _empty(past.shape, past.type, past.gpu, length) for name, past in pasts.items()
+        }
+    states = cache.pasts.keys() - donors.keys()
+    inputs = {name: _counting(cache.pasts[name], step.past) for name in states} | cache.feed(step)
     binding = session.io_binding()
     for name, value in inputs.items():
         binding.bind_ortvalue_input(name, value)
     binding.bind_output(cache.signature.logits.name)
     for name, donor in donors.items():
+        pasts[donor].bind_input(binding, name)
         if presents:
-            binding.bind_ortvalue_output(cache.presents[name], presents[donor])
+            presents[donor].bind_output(binding, cache.presents[name])
         else:
             binding.bind_output(cache.presents[name])
     session.run_with_iobinding(binding, runtime.run_options())
     logits, *outputs = binding.get_outputs()
-    return view_of(logits).copy(), presents or dict(zip(donors, outputs, strict=True))
+    if presents:
+        return view_of(logits).copy(), ((name, each.read()) for name, each in presents.items())
+    return view_of(logits).copy(), _views(dict(zip(donors, outputs, strict=True)))
+
+
+def _views(values: dict[str, Any]) -> Iterator[tuple[str, NDArray[Any]]]:
+    """Each is valid until the next is asked for."""
+    for name, value in values.items():
+        yield name, view_of(value)
 
 
 def _counting(state: Any, past: int) -> Any:
@@ -164,17 +175,8 @@ def _counting(state: Any, past: int) -> Any:
     return to_value(np.full_like(array, past)) if is_counter else state
 
 
-def _empty(like: Any, gpu: devices.GpuMemory | None, slots: int | None = None) -> Any:
-    batch, heads, length, size = like.shape()
-    return runtime.onnxruntime().OrtValue.ortvalue_from_shape_and_type(
-        [batch, heads, slots or length, size], like.element_type(), *(("gpu", *gpu) if gpu else ())
-    )
-
-
-def _placed(value: Any, gpu: devices.GpuMemory | None) -> Any:
-    """`value` on `gpu`, or on the host."""
-    if gpu is None and value.device_name() == "cpu":
-        return value
-    placed = _empty(value, gpu)
-    runtime.onnxruntime().copy_tensors([value], [placed])
-    return placed
+def _empty(
+    shape: tuple[int, ...], dtype: DataType, gpu: memory.GpuMemory | None, slots: int
+) -> memory.Buffer:
+    batch, heads, _, size = shape
+    return memory.allocate((batch, heads, slots, size), dtype, gpu)

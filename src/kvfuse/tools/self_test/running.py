@@ -14,7 +14,8 @@ import numpy as np
 import onnx_ir as ir
 
 from ...format.errors import Error
-from ...session import devices, opening, runtime
+from ...format.types import DataType
+from ...session import devices, memory, opening, runtime
 from .checks import all_checks
 from .graphs import Array, Case, Check, Graph, Sizes
 
@@ -142,24 +143,22 @@ class _Trial:
         for copy, buffers in enumerate(self._buffers):
             buffers |= {name: buffers[past] for name, past in shared.items()}
             for name in case.feed:
-                binding.bind_ortvalue_input(f"{name}.{copy}", buffers[name])
+                buffers[name].bind_input(binding, f"{name}.{copy}")
             for name in expected:
-                binding.bind_ortvalue_output(f"{name}.{copy}", buffers[name])
+                buffers[name].bind_output(binding, f"{name}.{copy}")
         self.run = partial(session.run_with_iobinding, binding, runtime.run_options())
 
     def worst_error(self) -> tuple[float, str]:
         """Of one run on fresh buffers, with where it lies."""
-        copy_tensors = runtime.onnxruntime().copy_tensors
         for buffers in self._buffers:
             for name, array in self._contents.items():
-                copy_tensors([_on_host(array)], [buffers[name]])
+                buffers[name].write(array)
         self.run()
         errors = []
         for name, expected in self._expected.items():
-            first, other = np.empty_like(expected), np.empty_like(expected)
+            first = self._buffers[0][name].read()
             for copy, buffers in enumerate(self._buffers):
-                actual = other if copy else first
-                copy_tensors([buffers[name]], [_on_host(actual)])
+                actual = buffers[name].read() if copy else first
                 if not copy or not np.array_equal(_bits(actual), _bits(first)):
                     errors.append(_error(name, actual, expected))
         return max(errors)
@@ -190,11 +189,11 @@ def _copy_rate(gpu: devices.Device) -> float:
     """In GB/s, over as much memory as the copies of an fp16 Project's weights take."""
     whole = np.broadcast_to(np.float16(0), (SIZES.copies, SIZES.width, SIZES.width))
     one = np.zeros(1, np.float32)
-    copy_tensors = runtime.onnxruntime().copy_tensors
 
     def copy() -> None:
-        copy_tensors([source], [target])
-        copy_tensors([last], [_on_host(one)])  # waits for the copy
+        assert gpu.memory
+        devices.copy_on(gpu.memory, np.array([[target.address, source.address, whole.nbytes]]))
+        last.read()  # waits for the copy
 
     try:
         source, target, last = (_allocate(gpu, like) for like in (whole, whole, one))
@@ -212,11 +211,8 @@ def _shortest(work: Callable[[], None]) -> float:
     return min(seconds)
 
 
-def _allocate(gpu: devices.Device, like: Array) -> Any:
-    hardware, dtype = gpu.ep_device.device, int(ir.DataType.from_numpy(like.dtype))
-    return runtime.onnxruntime().OrtValue.ortvalue_from_shape_and_type(
-        like.shape, dtype, "gpu", hardware.device_id, hardware.vendor_id
-    )
+def _allocate(gpu: devices.Device, like: Array) -> memory.Buffer:
+    return memory.allocate(like.shape, DataType.from_numpy(like.dtype), gpu.memory)
 
 
 def _on_host(array: Array) -> Any:
