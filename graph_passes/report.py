@@ -91,15 +91,20 @@ class Report:
     sparse_ops: int = 0  # TopK nodes and indexers that were rewritten
     damage: Damage | None = None  # of a rewrite to 8 bits or fewer
     quantised: Quantised | None = None
+    skipped: list[str] = field(default_factory=list)  # the tensors that a build had no use for
 
     def __str__(self) -> str:
         lines = [f"Rewrote {self.sparse_ops} TopK or indexer nodes."] if self.sparse_ops else []
-        if self.layers:
+        if self.layers and not self.nodes_before:
+            lines.append(f"Built {self.layers} attention layers, in {self.nodes_after} nodes.")
+        elif self.layers:
             lines.insert(
                 0,
                 f"Fused {self.fused_layers} of {self.layers} attention layers; "
                 f"{self.nodes_before} nodes became {self.nodes_after}.",
             )
+        if self.skipped:
+            lines.append(f"Skipped {len(self.skipped)} tensors, such as {self.skipped[0]!r}.")
         lines += map(str, filter(None, (self.quantised, self.damage)))
         if not lines:
             lines = [NOTHING_TO_FUSE]

@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator
 
-import numpy as np
 import onnx_ir as ir
 
 from ...format import streamed
 from ...format.errors import Error
-from ...format.graph import Array, is_op, operand
+from ...format.graph import is_op, operand
 from ...format.ops import APPEND, DOMAIN, EMBED, PROJECT
 from ..dense.weights import tensor_of
 from ..editor import Editor
@@ -30,7 +29,8 @@ def convert_precision(editor: Editor, name: str) -> None:
         weight = operand(node, index)
         if _needs_converting(weight, name):
             if weight not in converted:
-                converted[weight] = _rounded(editor, weight, name)
+                rounded = streamed.cast(tensor_of(weight), dtype)
+                converted[weight] = editor.initializer("weight", rounded)
             node.replace_input_with(index, converted[weight])
     retyped = set()
     for node in editor.nodes(APPEND):
@@ -58,13 +58,3 @@ def _needs_converting(value: ir.Value, name: str) -> bool:
     if value.dtype not in (ir.DataType.FLOAT, DTYPES[name]):
         raise Error(f"cannot convert to {name}: the model is {value.dtype}, not float32")
     return value.dtype == ir.DataType.FLOAT
-
-
-def _rounded(editor: Editor, weight: ir.Value, name: str) -> ir.Value:
-    def convert(exact: Array) -> Array:
-        largest = max(exact.max(), -exact.min())
-        if name == "fp16" and largest > np.finfo(np.float16).max:
-            raise Error(f"a weight of {largest:g} does not fit in fp16; use bf16")
-        return exact.astype(DTYPES[name].numpy())
-
-    return editor.initializer("weight", streamed.mapped(tensor_of(weight), DTYPES[name], convert))

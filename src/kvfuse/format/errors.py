@@ -10,6 +10,10 @@ class Error(Exception):
     """Base of every error that kvfuse raises."""
 
 
+class UnknownFamily(Error):
+    """The builder does not implement a checkpoint's family, or one of its settings."""
+
+
 class Declined(Exception):
     """A matcher could not show that a fusion is exact. Passes turn it into a report entry."""
 

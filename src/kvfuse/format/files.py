@@ -1,7 +1,7 @@
 """Reading and writing model files."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import onnx_ir as ir
@@ -96,12 +96,27 @@ def source_files(path: Path, model: ir.Model) -> set[Path]:
     return {path, *(Path(tensor.path) for tensor in _external_tensors(model))}
 
 
-def save(model: ir.Model, path: Path) -> None:
-    """Writes the model over whatever is there. In a user's folder, go through `outputs.Output`."""
+def save(model: ir.Model, path: Path, progress: Callable[[int, int], object] | None = None) -> None:
+    """Writes the model over whatever is there. In a user's folder, go through `outputs.Output`.
+
+    `progress(done, total)` counts bytes.
+    """
+    total, done = sum(tensor.nbytes for tensor in validity.tensors(model)) if progress else 0, 0
+
+    def before_writing(tensor: ir.TensorProtocol, _: object) -> None:
+        nonlocal done
+        if progress:
+            progress(done, total)
+        done += tensor.nbytes
+
     path.parent.mkdir(parents=True, exist_ok=True)
     data = data_path(path)
     with variants.numbered(model):
-        ir.save(model, path, "protobuf", data.name, _SMALLEST_EXTERNAL_TENSOR)
+        ir.save(
+            model, path, "protobuf", data.name, _SMALLEST_EXTERNAL_TENSOR, callback=before_writing
+        )
+    if progress:
+        progress(total, total)
     if data.exists() and not data.stat().st_size:
         data.unlink()
 

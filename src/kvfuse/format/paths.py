@@ -79,10 +79,10 @@ def check_file(path: Path) -> None:
         raise Error(f"{path}: the file is empty")
     if size >= _LARGEST_PROTOBUF:
         raise Error(f"{path}: not an ONNX model, as those are under 2 GiB without external data")
-    _refuse_lfs_pointer(path)
+    refuse_lfs_pointer(path)
 
 
-def _refuse_lfs_pointer(path: Path) -> None:
+def refuse_lfs_pointer(path: Path) -> None:
     with path.open("rb") as file:
         if _LFS_POINTER.match(file.read(64)):
             raise Error(f"{path}: a Git LFS pointer, not the file itself; run `git lfs pull`")
@@ -96,6 +96,6 @@ def check_data(path: Path, location: str, size: int) -> None:
         raise Error(f"{path}: its external data {location!r} is outside the model's folder")
     if not file.is_file():
         raise Error(f"{path}: its external data {file} is missing")
-    _refuse_lfs_pointer(file)
+    refuse_lfs_pointer(file)
     if (found := file.stat().st_size) < size:
         raise Error(f"{path}: its external data {file} is cut off, at {found} of {size} bytes")

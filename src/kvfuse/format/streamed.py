@@ -7,6 +7,7 @@ from typing import IO
 import numpy as np
 import onnx_ir as ir
 
+from .errors import Error
 from .graph import Array
 
 Reader = Callable[[int, int], Array]  # the rows from start to stop
@@ -74,6 +75,20 @@ def mapped(
         return lambda first, stop: convert(read(first, stop))
 
     return Banded(dtype, tensor.shape.numpy(), start)
+
+
+def cast(tensor: ir.TensorProtocol, dtype: ir.DataType) -> ir.TensorProtocol:
+    """Weights in another float type."""
+
+    def convert(given: Array) -> Array:
+        exact = given.astype(np.float32, copy=False)
+        if dtype == ir.DataType.FLOAT16:
+            largest = max(exact.max(), -exact.min())
+            if largest > np.finfo(np.float16).max:
+                raise Error(f"a weight of {largest:g} does not fit in fp16; use bf16")
+        return exact.astype(dtype.numpy(), copy=False)
+
+    return tensor if tensor.dtype == dtype else mapped(tensor, dtype, convert)
 
 
 def transposed(matrix: ir.TensorProtocol) -> Banded:

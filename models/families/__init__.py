@@ -1,0 +1,65 @@
+"""The families that can be built, by their `model_type`."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from ..config import Config
+from ..decoder import Decoder
+from ..layers import FULL
+from . import gemma, llama, mistral, phi3, qwen
+
+FAMILIES: dict[str, Callable[[Config], Decoder]] = {
+    "llama": llama.describe,
+    "mistral": mistral.describe,
+    "ministral": mistral.describe,
+    "qwen2": qwen.describe_2,
+    "qwen3": qwen.describe_3,
+    "gemma2": gemma.describe_2,
+    "gemma3_text": gemma.describe_3,
+    "phi3": phi3.describe,
+}
+# Multimodal models that treat text as their text model alone does: its usual family, and whether
+# the head is tied unless the config says otherwise.
+MULTIMODAL = {
+    "gemma3": ("gemma3_text", True),
+    "mistral3": ("mistral", True),
+    "llava": ("llama", False),
+    "idefics3": ("llama", False),
+    "smolvlm": ("llama", False),
+}
+_OTHER_MODALITIES = r"(model\.)?(vision_tower|vision_model|multi_modal_projector|connector)\..*"
+
+# Each changes the result in some family or runtime, so a family that does not read it refuses it.
+# They are listed with the value that changes nothing.
+_CHANGE_THE_RESULT: dict[str, object] = {
+    **dict.fromkeys(("use_bidirectional_attention", "rope_interleaved", "alibi"), False),
+    **dict.fromkeys(("sliding_window", "attention_chunk_size", "num_kv_shared_layers"), 0),
+    **dict.fromkeys(("attn_logit_softcapping", "final_logit_softcapping", "clip_qkv"), 0),
+    **dict.fromkeys(("embedding_multiplier", "residual_multiplier", "logits_scaling"), 1),
+    **dict.fromkeys(("attention_multiplier", "no_rope_layers", "llama_4_scaling"), None),
+    **dict.fromkeys(("attention_bias", "mlp_bias", "lm_head_bias"), False),
+    "is_causal": True,
+    "per_layer_config": {},
+}
+
+
+def describe_text_model(config: Config) -> Decoder:
+    kind = config.one_of("model_type", [*FAMILIES, *MULTIMODAL])
+    if kind not in MULTIMODAL:
+        return _describe(config, kind)
+    usual, is_tied = MULTIMODAL[kind]
+    text = config.section("text_config")
+    decoder = _describe(text, text.one_of("model_type", FAMILIES, usual))
+    if decoder.logit_cap:  # transformers leaves it out of a multimodal model's head
+        raise text.unimplemented("final_logit_softcapping", "in a multimodal model")
+    is_tied = decoder.is_tied or config.flag("tie_word_embeddings", is_tied)
+    return replace(decoder, is_tied=is_tied, skipped=[*decoder.skipped, _OTHER_MODALITIES])
+
+
+def _describe(config: Config, kind: str) -> Decoder:
+    decoder = FAMILIES[kind](config)
+    harmless = _CHANGE_THE_RESULT | {"layer_types": [FULL] * len(decoder.layers)}
+    for name, value in config.unread().items():
+        if value != harmless.get(name, value):
+            raise config.unimplemented(name, f"in {kind}")
+    return decoder

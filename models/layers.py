@@ -1,0 +1,205 @@
+"""The layers that families share. Each is made from the config, and called to add its nodes."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol, Self
+
+import numpy as np
+import onnx_ir as ir
+
+from ..format.ops import APPEND, ATTENTION
+from ..format.ops.limits import HEAD_SIZE_STEP, LARGEST_HEAD_SIZE
+from .config import Config
+from .rotary import Rotation
+from .scope import Gain, Linear, Scope, width_of
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+
+_MOST_LAYERS = 1024
+_TANH_GELU = (
+    f"Mul x0 0.5;Pow x0 3.0;Mul t1 0.044715;Add x0 t2;Mul t3 {math.sqrt(2 / math.pi)};"
+    "Tanh t4;Add t5 1.0;Mul t0 t6"
+)
+# As Pointwise's formulas, in the order of steps that ORT's CPU optimiser fuses.
+ACTIVATIONS = {
+    **dict.fromkeys(("silu", "swish"), "Sigmoid x0;Mul x0 t0"),
+    **dict.fromkeys(("gelu_pytorch_tanh", "gelu_new"), _TANH_GELU),
+    "gelu": f"Div x0 {math.sqrt(2)};Erf t0;Add t1 1.0;Mul x0 t2;Mul t3 0.5",
+    "relu": "Relu x0",
+}
+
+
+@dataclass(frozen=True)
+class RmsNorm:
+    epsilon: float
+    offset: float = 0.0  # added to the stored weights
+
+    def read(self, scope: Scope, width: int) -> Gain:
+        return Gain(scope.numbers("weight", width) + np.float32(self.offset), self.epsilon)
+
+
+class Mixer(Protocol):
+    """Attention, an MLP or their like. It applies `norm` itself, inside its first projection."""
+
+    def __call__(self, scope: Scope, x: ir.Value, norm: Gain) -> ir.Value: ...
+
+
+@dataclass(frozen=True)
+class Residual:
+    """x + mixer(norm(x)). The names are those of the modules in a layer."""
+
+    name: str
+    mixer: Mixer
+    norm_before: str
+    norm_after: str | None = None
+
+    def __call__(self, scope: Scope, x: ir.Value, norm: RmsNorm) -> ir.Value:
+        y = self.mixer(scope / self.name, x, norm.read(scope / self.norm_before, width_of(x)))
+        if self.norm_after:
+            after = scope / self.norm_after
+            y = after.normalise(y, norm.read(after, width_of(x)))
+        return scope.pointwise("Add x0 x1", x, y)
+
+
+def pre_norm(attention: Mixer, mlp: Mixer) -> list[Residual]:
+    """A layer as Llama names it."""
+    return [
+        Residual("self_attn", attention, "input_layernorm"),
+        Residual("mlp", mlp, "post_attention_layernorm"),
+    ]
+
+
+@dataclass(frozen=True)
+class Heads:
+    queries: int
+    keys: int
+    size: int
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        queries = config.integer("num_attention_heads")
+        keys = config.integer("num_key_value_heads", queries)
+        if queries % keys:
+            raise config.wrong("num_key_value_heads", f"must divide {queries}, and is {keys}")
+        size = config.integer("head_dim", config.integer("hidden_size") // queries)
+        if size % HEAD_SIZE_STEP or not 0 < size <= LARGEST_HEAD_SIZE:
+            limit = f"multiples of {HEAD_SIZE_STEP} up to {LARGEST_HEAD_SIZE}"
+            raise config.unimplemented("head_dim", f"heads are {size} wide; it has {limit}")
+        return cls(queries, keys, size)
+
+    @property
+    def widths(self) -> list[int]:
+        """Of Q, K and V."""
+        return [count * self.size for count in (self.queries, self.keys, self.keys)]
+
+    @property
+    def settings(self) -> dict[str, int]:
+        return {"num_heads": self.queries, "kv_num_heads": self.keys, "head_size": self.size}
+
+
+@dataclass(frozen=True)
+class Attention:
+    heads: Heads
+    rotation: Rotation
+    window: int = 0
+    has_bias: bool = False
+    has_output_bias: bool = False
+    head_norm: RmsNorm | None = None
+    scale: float | None = None  # in place of 1 / sqrt(size)
+    softcap: float = 0.0
+    is_packed: bool = False  # whether Q, K and V are one tensor
+
+    def __call__(self, scope: Scope, x: ir.Value, norm: Gain) -> ir.Value:
+        hidden, widths = width_of(x), self.heads.widths
+        names = ("q_proj", "k_proj", "v_proj")
+        parts = (
+            {"qkv_proj": sum(widths)} if self.is_packed else dict(zip(names, widths, strict=True))
+        )
+        linears = [scope.linear(name, rows, hidden, self.has_bias) for name, rows in parts.items()]
+        attended = self.attend(scope, (scope / "qkv_proj").project(x, linears, norm))
+        output = scope.linear("o_proj", hidden, widths[0], self.has_output_bias)
+        return (scope / "o_proj").project(attended, [output])[0]
+
+    def attend(self, scope: Scope, qkv: Sequence[ir.Value]) -> ir.Value:
+        """`qkv` is three values, or one that holds them side by side."""
+        graph, heads, width = scope.graph, self.heads, self.heads.widths[0]
+        past_key, keys = graph.cache(f"{scope.layer}.key", heads.keys, heads.size)
+        past_value, values = graph.cache(f"{scope.layer}.value", heads.keys, heads.size)
+        step = {"spans": graph.spans, "occupied": graph.occupied}
+        inputs = dict(zip(("query", "key", "value"), qkv, strict=False))
+        inputs |= zip(("cos", "sin"), self.rotation.waves(scope), strict=True)
+        inputs |= {"past_key": past_key, "past_value": past_value, **step}
+        epsilons = {}
+        if self.head_norm:
+            for side in "qk":
+                gain = self.head_norm.read(scope / f"{side}_norm", heads.size)
+                inputs[f"{side}_norm_weight"] = scope.constant(f"{side}_norm.weight", gain.weight)
+                epsilons[f"{side}_epsilon"] = gain.epsilon
+        query, *_ = scope.add(
+            APPEND,
+            inputs,
+            [width, keys, values],
+            **heads.settings,
+            **epsilons,
+            rotary_size=self.rotation.size,
+        )
+        return scope.add(
+            ATTENTION,
+            {"query": query, "key_cache": keys, "value_cache": values, **step},
+            [width],
+            **heads.settings,
+            scale=self.scale or heads.size**-0.5,
+            window=self.window,
+            softcap=self.softcap,
+            causal=1,
+        )[0]
+
+
+@dataclass(frozen=True)
+class GatedMlp:
+    width: int
+    activation: str
+    has_bias: bool = False
+    is_packed: bool = False  # whether the gate and the values are one tensor
+
+    @classmethod
+    def of(cls, config: Config, activation: str = "hidden_act", **options: bool) -> Self:
+        kind = config.one_of(activation, ACTIVATIONS)
+        return cls(config.integer("intermediate_size"), kind, **options)
+
+    def __call__(self, scope: Scope, x: ir.Value, norm: Gain) -> ir.Value:
+        hidden, width = width_of(x), self.width
+        parts = {"gate_up_proj": 2 * width}
+        parts = parts if self.is_packed else {"gate_proj": width, "up_proj": width}
+        ups = [scope.linear(name, rows, hidden, self.has_bias) for name, rows in parts.items()]
+        down: Linear = scope.linear("down_proj", hidden, width, self.has_bias)
+        gate, up = (scope / "gate_up_proj").project(x, ups, norm, [width, width])
+        return (scope / "down_proj").project(scope.pointwise(self.formula, gate, up), [down])[0]
+
+    @property
+    def formula(self) -> str:
+        activated = ACTIVATIONS[self.activation]
+        return f"{activated};Mul t{activated.count(';')} x1"
+
+
+def layer_count(config: Config) -> int:
+    if (count := config.integer("num_hidden_layers")) > _MOST_LAYERS:
+        raise config.wrong("num_hidden_layers", f"is {count}; the limit is {_MOST_LAYERS}")
+    return count
+
+
+def layer_types(
+    config: Config, usual: Callable[[int], str], known: Sequence[str] = (FULL, SLIDING)
+) -> list[str]:
+    """The config's list, or without one, what is `usual` for each layer of the family."""
+    if config.get("layer_types") is None:
+        return list(map(usual, range(layer_count(config))))
+    kinds = config.words("layer_types", layer_count(config))
+    for kind in sorted({*kinds} - {*known}):
+        raise config.unimplemented("layer_types", f"it has no {kind}")
+    return kinds
+
+
+def window_of(config: Config, kind: str) -> int:
+    return config.integer("sliding_window") if kind == SLIDING else 0

@@ -1,0 +1,136 @@
+"""A module of the checkpoint: it reads the tensors under its name, and adds nodes for them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import numpy as np
+import onnx_ir as ir
+
+from ..format import streamed
+from ..format.graph import Array
+from ..format.nodes import Inputs
+from ..format.ops import NORM, POINTWISE, PROJECT, Op, Setting
+from ..format.weights import Weight
+from .checkpoint import Checkpoint
+from .graph import Graph
+from .quantised import Format
+
+
+class Linear(NamedTuple):
+    weight: Weight
+    bias: Array | None = None
+
+    def taken(self, rows: Array) -> "Linear":
+        return Linear(self.weight.taken(rows), None if self.bias is None else self.bias[rows])
+
+
+class Gain(NamedTuple):
+    """The numbers of an RMS norm."""
+
+    weight: Array
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class Scope:
+    graph: Graph
+    checkpoint: Checkpoint
+    quantisation: Format | None
+    dtype: ir.DataType | None  # of dense matrices; None keeps each one's own
+    path: str = ""  # empty, or with a final dot
+    layer: int = 0
+
+    def __truediv__(self, name: str) -> Self:
+        return replace(self, path=f"{self.path}{name}.")
+
+    def numbers(self, name: str, *shape: int) -> Array:
+        """A small tensor, in float32."""
+        tensor = self.checkpoint.take(self.path + name, shape)
+        return np.array(streamed.reader(tensor)(0, shape[0]), np.float32)
+
+    def has_matrix(self, name: str) -> bool:
+        return f"{self.path}{name}.weight" in self.checkpoint or self._is_quantised(name)
+
+    def linear(self, name: str, rows: int, columns: int, has_bias: bool = False) -> Linear:
+        module, bias = self.path + name, f"{name}.bias"
+        if self.quantisation and self._is_quantised(name):
+            weight = self.quantisation.read(self.checkpoint, module, rows, columns)
+            # Some quantisers give every matrix a bias, of zeros if it had none.
+            if not has_bias and self.path + bias in self.checkpoint:
+                has_bias = self.numbers(bias, rows).any().item()
+        else:
+            matrix = self.checkpoint.take(f"{module}.weight", [rows, columns])
+            weight = Weight.dense(streamed.cast(matrix, self.dtype or matrix.dtype))
+        return Linear(weight, self.numbers(bias, rows) if has_bias else None)
+
+    def _is_quantised(self, name: str) -> bool:
+        return bool(
+            self.quantisation and self.quantisation.holds(self.checkpoint, self.path + name)
+        )
+
+    def constant(self, name: str, numbers: Array) -> ir.Value:
+        return self.graph.constant(self.path + name, ir.Tensor(numbers))
+
+    def weight_inputs(self, weight: Weight, experts: int = 0) -> dict[str, ir.Value]:
+        return weight.inputs(lambda name, t: self.graph.constant(self.path + name, t), experts)
+
+    def add(
+        self, op: Op, inputs: Inputs, outputs: Sequence[ir.Value | int], **settings: Setting
+    ) -> Sequence[ir.Value]:
+        """An output that is a number is an activation of that width."""
+        values = [self.graph.activation(y) if isinstance(y, int) else y for y in outputs]
+        return self.graph.add(self.path.removesuffix("."), op, inputs, values, **settings)
+
+    def project(
+        self,
+        x: ir.Value,
+        linears: Sequence[Linear],
+        norm: Gain | None = None,
+        widths: Sequence[int] = (),
+    ) -> Sequence[ir.Value]:
+        """The products of one input: in one node if the matrices stack, then split by `widths`.
+
+        Otherwise each matrix has a node and an output.
+        """
+        if len({each.weight.layout for each in linears}) > 1:
+            scopes = (self / str(index) for index in range(len(linears)))
+            pairs = zip(scopes, linears, strict=True)
+            return [y for scope, each in pairs for y in scope.project(x, [each], norm)]
+        weight = Weight.stacked([each.weight for each in linears])
+        inputs = self.weight_inputs(weight)
+        if any(each.bias is not None for each in linears):
+            biases = [
+                np.zeros(each.weight.out_features, np.float32) if each.bias is None else each.bias
+                for each in linears
+            ]
+            inputs["bias"] = self.constant("bias", np.concatenate(biases))
+        return self.multiply(x, weight, inputs, norm, widths)
+
+    def multiply(
+        self,
+        x: ir.Value,
+        weight: Weight,
+        inputs: Inputs,
+        norm: Gain | None = None,
+        widths: Sequence[int] = (),
+    ) -> Sequence[ir.Value]:
+        """One Project, of a weight whose `inputs` are in the graph already."""
+        settings = weight.settings | {"widths": tuple(widths or [weight.out_features])}
+        if norm:
+            inputs = {**inputs, "norm_weight": self.constant("norm_weight", norm.weight)}
+            settings |= {"norm": "rms", "epsilon": norm.epsilon}
+        return self.add(PROJECT, {"x": x, **inputs}, settings["widths"], **settings)
+
+    def normalise(self, x: ir.Value, norm: Gain) -> ir.Value:
+        inputs = {"x": x, "weight": self.constant("weight", norm.weight)}
+        return self.add(NORM, inputs, [width_of(x)], norm="rms", epsilon=norm.epsilon)[0]
+
+    def pointwise(self, formula: str, *inputs: ir.Value) -> ir.Value:
+        return self.add(POINTWISE, {"x": inputs}, [width_of(inputs[0])], formula=formula)[0]
+
+
+def width_of(x: ir.Value) -> int:
+    width = x.shape and x.shape[-1]
+    assert isinstance(width, int)
+    return width
