@@ -26,15 +26,6 @@ struct Tile {
   int64_t slots() const { return end - begin; }
 };
 
-float* aligned_scratch(size_t floats) {
-  thread_local std::vector<float> storage;
-  constexpr size_t kAlignment = 64;
-  storage.resize(std::max(storage.size(), floats + kAlignment));
-  void* start = storage.data();
-  size_t space = storage.size() * sizeof(float);
-  return static_cast<float*>(std::align(kAlignment, floats * sizeof(float), start, space));
-}
-
 class Planner {
  public:
   Planner(const AttentionSettings& settings, const Inputs& inputs, const Tensor& output,
@@ -158,7 +149,7 @@ class Planner {
 
   void attend(const Tile& tile, int split, float* shared_state) const {
     const int size = heads_.size, kernel_floats = AttentionTask::scratch_floats(size);
-    float* scratch = aligned_scratch(kernel_floats + kMostRows * size + state_floats(tile));
+    float* scratch = thread_scratch(kernel_floats + kMostRows * size + state_floats(tile));
     float* queries = scratch + kernel_floats;
     float* state = queries + kMostRows * size;
     const Tensor &source = inputs_[In::kQuery], &keys = inputs_[In::kKeyCache];

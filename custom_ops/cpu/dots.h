@@ -39,10 +39,6 @@ inline void each_vector(const T* row, int size, Visit visit) {
   visit(whole, load(rest));
 }
 
-inline float sum_of_lanes(Floats x) {
-  return across_lanes(x, [](Floats a, Floats b) { return a + b; });
-}
-
 void multiply_rows(DType type, const void* matrix, int rows, int size, const float* vector,
                    float* to) {
   with_float_type(type, [&](auto element) {

@@ -79,7 +79,7 @@ struct Isa {
   void (*multiply)(DType, const void* matrix, int rows, int size, const float* vector, float* to);
 };
 
-enum class IsaLevel { kPortable, kAvx2, kAvx512 };
+enum class IsaLevel { kPortable, kAvx2, kAvx512, kAvx512Vnni };
 
 // The level named, or for "" the best. Throws if this processor lacks it.
 IsaLevel isa_level(const std::string& name);

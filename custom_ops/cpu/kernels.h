@@ -34,6 +34,9 @@ void attention(const AttentionSettings& settings, const Inputs& inputs, const Te
 // Throws unless a row's first `slots` slots lie in pages of the cache.
 void check_pages(const PagedSizes& step, const int32_t* pages, int row, int64_t slots);
 
+// Aligned to a cache line, and good until this thread asks again.
+float* thread_scratch(size_t floats);
+
 inline void* element(const Tensor& tensor, int64_t index) {
   return tensor.as<char>() + index * size_of(tensor.type);
 }

@@ -118,13 +118,6 @@ inline void convert(const From* from, To* to, int count) {
 }
 
 template <class Function>
-inline void with_float_type(DType type, Function function) {
-  if (type == DType::kHalf) return function(Half{});
-  if (type == DType::kBFloat) return function(BFloat{});
-  function(float{});
-}
-
-template <class Function>
 inline void with_cache_type(DType type, Function function) {
   if (type == DType::kFloat8) return function(Float8{});
   if (type == DType::kInt8) return function(int8_t{});

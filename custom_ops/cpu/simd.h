@@ -7,6 +7,8 @@
 #include <type_traits>
 #include <utility>
 
+#include "shared/tensor.h"
+
 #ifdef __AVX2__
 #include <immintrin.h>
 #endif
@@ -35,6 +37,13 @@ constexpr float kRounder = 12582912.f;  // 1.5 * 2^23: adding it leaves an integ
 enum class Half : uint16_t {};
 enum class BFloat : uint16_t {};
 enum class Float8 : uint8_t {};
+
+template <class Function>
+inline void with_float_type(DType type, Function function) {
+  if (type == DType::kHalf) return function(Half{});
+  if (type == DType::kBFloat) return function(BFloat{});
+  function(float{});
+}
 
 template <class Vector>
 inline Vector read(const void* from) {
@@ -245,6 +254,10 @@ inline float across_lanes(Floats x, Combine combine) {
     const Floats others = shuffle<partner<kDistance>>(x, x, kEachLane);
     return across_lanes<kDistance / 2>(combine(x, others), combine);
   }
+}
+
+inline float sum_of_lanes(Floats x) {
+  return across_lanes(x, [](Floats a, Floats b) { return a + b; });
 }
 
 }  // namespace

@@ -10,11 +10,15 @@ MakeKernel make_attention;
 MakeKernel make_candidate_blocks;
 MakeKernel make_candidate_logits;
 MakeKernel make_check_operands;
+MakeKernel make_embed;
 MakeKernel make_indexer_logits;
 MakeKernel make_locate;
 MakeKernel make_locate_pages;
 MakeKernel make_markov_sample;
+MakeKernel make_norm;
 MakeKernel make_pack_slots;
+MakeKernel make_pointwise;
+MakeKernel make_project;
 MakeKernel make_select_top;
 MakeKernel make_slot_attention;
 MakeKernel make_window_slots;
@@ -25,11 +29,15 @@ inline constexpr CpuOp kCpuOps[] = {
     {&ops::CandidateBlocks::kSignature, make_candidate_blocks},
     {&ops::CandidateLogits::kSignature, make_candidate_logits},
     {&ops::CheckOperands::kSignature, make_check_operands},
+    {&ops::Embed::kSignature, make_embed},
     {&ops::IndexerLogits::kSignature, make_indexer_logits},
     {&ops::Locate::kSignature, make_locate},
     {&ops::LocatePages::kSignature, make_locate_pages},
     {&ops::MarkovSample::kSignature, make_markov_sample},
+    {&ops::Norm::kSignature, make_norm},
     {&ops::PackSlots::kSignature, make_pack_slots},
+    {&ops::Pointwise::kSignature, make_pointwise},
+    {&ops::Project::kSignature, make_project},
     {&ops::SelectTop::kSignature, make_select_top},
     {&ops::SlotAttention::kSignature, make_slot_attention},
     {&ops::WindowSlots::kSignature, make_window_slots},

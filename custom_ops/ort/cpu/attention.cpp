@@ -37,11 +37,11 @@ struct SlotAttentionKernel : Kernel {
 
 }  // namespace
 
-std::unique_ptr<Kernel> make_attention(const Attributes& attributes, cpu::IsaLevel level) {
+std::unique_ptr<Kernel> make_attention(const Node& attributes, cpu::IsaLevel level) {
   return std::make_unique<AttentionKernel>(attributes, level);
 }
 
-std::unique_ptr<Kernel> make_slot_attention(const Attributes& attributes, cpu::IsaLevel level) {
+std::unique_ptr<Kernel> make_slot_attention(const Node& attributes, cpu::IsaLevel level) {
   return std::make_unique<SlotAttentionKernel>(attributes, level);
 }
 

@@ -84,19 +84,19 @@ struct AppendKernel : Kernel {
 
 }  // namespace
 
-std::unique_ptr<Kernel> make_check_operands(const Attributes& attributes, cpu::IsaLevel) {
+std::unique_ptr<Kernel> make_check_operands(const Node& attributes, cpu::IsaLevel) {
   return std::make_unique<CheckOperandsKernel>(attributes);
 }
 
-std::unique_ptr<Kernel> make_locate(const Attributes& attributes, cpu::IsaLevel) {
+std::unique_ptr<Kernel> make_locate(const Node& attributes, cpu::IsaLevel) {
   return std::make_unique<LocateKernel>(attributes);
 }
 
-std::unique_ptr<Kernel> make_locate_pages(const Attributes& attributes, cpu::IsaLevel) {
+std::unique_ptr<Kernel> make_locate_pages(const Node& attributes, cpu::IsaLevel) {
   return std::make_unique<LocatePagesKernel>(attributes);
 }
 
-std::unique_ptr<Kernel> make_append(const Attributes& attributes, cpu::IsaLevel level) {
+std::unique_ptr<Kernel> make_append(const Node& attributes, cpu::IsaLevel level) {
   return std::make_unique<AppendKernel>(attributes, level);
 }
 

@@ -16,6 +16,49 @@ Tensor view(const OrtValue* value) {
 
 }  // namespace
 
+int64_t Node::integer(const char* name) const {
+  return get<int64_t>(api->KernelInfoGetAttribute_int64, info_, name);
+}
+
+float Node::real(const char* name) const {
+  return get<float>(api->KernelInfoGetAttribute_float, info_, name);
+}
+
+std::vector<int64_t> Node::integers(const char* name) const {
+  size_t size = get<size_t>(api->KernelInfoGetAttributeArray_int64, info_, name, nullptr);
+  std::vector<int64_t> values(size);
+  check(api->KernelInfoGetAttributeArray_int64(info_, name, values.data(), &size));
+  return values;
+}
+
+std::string Node::string(const char* name) const {
+  size_t size = get<size_t>(api->KernelInfoGetAttribute_string, info_, name, nullptr);
+  std::string value(size, '\0');
+  check(api->KernelInfoGetAttribute_string(info_, name, value.data(), &size));
+  value.pop_back();
+  return value;
+}
+
+bool Node::has_string(const char* name) const {
+  size_t size = 0;
+  OrtStatus* absence = api->KernelInfoGetAttribute_string(info_, name, nullptr, &size);
+  const bool has_it = !absence;
+  api->ReleaseStatus(absence);
+  return has_it;
+}
+
+size_t Node::input_count() const { return get<size_t>(api->KernelInfo_GetInputCount, info_); }
+size_t Node::output_count() const { return get<size_t>(api->KernelInfo_GetOutputCount, info_); }
+
+DType Node::output_type(size_t index) const {
+  const std::unique_ptr<OrtTypeInfo, decltype(api->ReleaseTypeInfo)> type(
+      get<OrtTypeInfo*>(api->KernelInfo_GetOutputTypeInfo, info_, index), api->ReleaseTypeInfo);
+  const auto* tensor =
+      get<const OrtTensorTypeAndShapeInfo*>(api->CastTypeInfoToTensorInfo, type.get());
+  require(tensor, "output ", index, " is not a tensor");
+  return static_cast<DType>(get<ONNXTensorElementDataType>(api->GetTensorElementType, tensor));
+}
+
 Context::Context(OrtKernelContext* context, const Signature& signature) : context_(context) {
   const size_t given = get<size_t>(api->KernelContext_GetInputCount, context);
   inputs.resize(std::max(given, signature.inputs.size()));

@@ -6,8 +6,27 @@
 #include "cpu/kernels.h"
 
 struct OrtKernelContext;
+struct OrtKernelInfo;
 
 namespace kvfuse::ort {
+
+// A node, while its kernel is made.
+class Node : public Attributes {
+ public:
+  explicit Node(const OrtKernelInfo* info) : info_(info) {}
+
+  int64_t integer(const char* name) const override;
+  float real(const char* name) const override;
+  std::vector<int64_t> integers(const char* name) const;
+  std::string string(const char* name) const;
+  bool has_string(const char* name) const;
+  size_t input_count() const;
+  size_t output_count() const;
+  DType output_type(size_t index) const;
+
+ private:
+  const OrtKernelInfo* info_;
+};
 
 // One run of a node. Its inputs fit the op's signature.
 class Context {
@@ -29,7 +48,7 @@ struct Kernel {
 };
 
 // The attributes are within their limits.
-using MakeKernel = std::unique_ptr<Kernel>(const Attributes&, cpu::IsaLevel);
+using MakeKernel = std::unique_ptr<Kernel>(const Node&, cpu::IsaLevel);
 
 struct CpuOp {
   const Signature* signature;

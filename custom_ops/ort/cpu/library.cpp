@@ -10,20 +10,6 @@
 namespace kvfuse::ort {
 namespace {
 
-class KernelAttributes : public Attributes {
- public:
-  explicit KernelAttributes(const OrtKernelInfo* info) : info_(info) {}
-  int64_t integer(const char* name) const override {
-    return get<int64_t>(api->KernelInfoGetAttribute_int64, info_, name);
-  }
-  float real(const char* name) const override {
-    return get<float>(api->KernelInfoGetAttribute_float, info_, name);
-  }
-
- private:
-  const OrtKernelInfo* info_;
-};
-
 // ORT infers an output's type from the registration that fits the inputs. So an input whose type an
 // output has is registered once for each type; any other with several takes all, as kUndefined.
 std::vector<std::vector<DType>> input_types(const Signature& signature) {
@@ -43,6 +29,12 @@ std::vector<std::vector<DType>> input_types(const Signature& signature) {
     combinations = std::move(longer);
   }
   return combinations;
+}
+
+// An attribute gives such an output its type. ORT lets no op infer a type without a rank, but takes
+// the model's word for outputs that are variadic and may differ.
+bool has_declared_type(const Parameter& output) {
+  return output.like == kOwnType && output.types.size() > 1;
 }
 
 // One op at one combination of types.
@@ -76,20 +68,28 @@ struct CustomOp : OrtCustomOp {
     GetOutputTypeCount = [](Self op) { return of(op).signature.outputs.size(); };
     GetOutputType = [](Self op, size_t i) {
       const Parameter& output = of(op).signature.outputs[i];
+      if (has_declared_type(output)) return ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED;
       return ONNXTensorElementDataType(output.like == kOwnType ? output.types[0]
                                                                : of(op).inputs[output.like]);
     };
-    GetOutputCharacteristic = [](Self, size_t) { return INPUT_OUTPUT_REQUIRED; };
+    GetOutputCharacteristic = [](Self op, size_t i) {
+      const Parameter& output = of(op).signature.outputs[i];
+      const bool is_variadic = output.most > 1 || has_declared_type(output);
+      return is_variadic ? INPUT_OUTPUT_VARIADIC : INPUT_OUTPUT_REQUIRED;
+    };
     GetVariadicInputMinArity = GetVariadicOutputMinArity = [](Self) { return 1; };
-    GetVariadicInputHomogeneity = GetVariadicOutputHomogeneity = [](Self) { return 0; };
+    GetVariadicInputHomogeneity = [](Self) { return 0; };
+    GetVariadicOutputHomogeneity = [](Self op) {
+      return int{!has_declared_type(of(op).signature.outputs.back())};
+    };
     GetStartVersion = [](Self) { return 1; };
     GetEndVersion = [](Self) { return INT32_MAX; };
     CreateKernelV2 = [](Self op, const OrtApi*, const OrtKernelInfo* info, void** created) {
       return guarded([&] {
-        const KernelAttributes attributes(info);
-        check_version(attributes.integer("version"));
-        of(op).signature.check_attributes(attributes);
-        *created = new Instance{of(op).signature, of(op).make(attributes, of(op).level)};
+        const Node node(info);
+        check_version(node.integer("version"));
+        of(op).signature.check_attributes(node);
+        *created = new Instance{of(op).signature, of(op).make(node, of(op).level)};
       });
     };
     KernelComputeV2 = [](void* state, OrtKernelContext* context) {
@@ -116,7 +116,7 @@ int variants_of(OrtSessionOptions* options) {
 }
 
 // Without it, the variants past the last would silently run as their slow bodies.
-std::unique_ptr<Kernel> refuse_further_variant(const Attributes&, cpu::IsaLevel) {
+std::unique_ptr<Kernel> refuse_further_variant(const Node&, cpu::IsaLevel) {
   throw Error(
       "the model has more variants of this op than the library has registered; open it with "
       "kvfuse.session, or set the session config entry kvfuse.variants to the highest number that "

@@ -24,7 +24,7 @@ struct MarkovKernel : Kernel {
 
 }  // namespace
 
-std::unique_ptr<Kernel> make_markov_sample(const Attributes& attributes, cpu::IsaLevel level) {
+std::unique_ptr<Kernel> make_markov_sample(const Node& attributes, cpu::IsaLevel level) {
   return std::make_unique<MarkovKernel>(attributes, level);
 }
 

@@ -77,27 +77,27 @@ struct WindowKernel : Kernel {
 
 }  // namespace
 
-std::unique_ptr<Kernel> make_indexer_logits(const Attributes& attributes, cpu::IsaLevel level) {
+std::unique_ptr<Kernel> make_indexer_logits(const Node& attributes, cpu::IsaLevel level) {
   return std::make_unique<IndexerKernel<false>>(attributes, level);
 }
 
-std::unique_ptr<Kernel> make_candidate_logits(const Attributes& attributes, cpu::IsaLevel level) {
+std::unique_ptr<Kernel> make_candidate_logits(const Node& attributes, cpu::IsaLevel level) {
   return std::make_unique<IndexerKernel<true>>(attributes, level);
 }
 
-std::unique_ptr<Kernel> make_select_top(const Attributes& attributes, cpu::IsaLevel level) {
+std::unique_ptr<Kernel> make_select_top(const Node& attributes, cpu::IsaLevel level) {
   return std::make_unique<SelectKernel<false>>(attributes, level);
 }
 
-std::unique_ptr<Kernel> make_candidate_blocks(const Attributes& attributes, cpu::IsaLevel level) {
+std::unique_ptr<Kernel> make_candidate_blocks(const Node& attributes, cpu::IsaLevel level) {
   return std::make_unique<SelectKernel<true>>(attributes, level);
 }
 
-std::unique_ptr<Kernel> make_pack_slots(const Attributes&, cpu::IsaLevel) {
+std::unique_ptr<Kernel> make_pack_slots(const Node&, cpu::IsaLevel) {
   return std::make_unique<PackKernel>();
 }
 
-std::unique_ptr<Kernel> make_window_slots(const Attributes& attributes, cpu::IsaLevel) {
+std::unique_ptr<Kernel> make_window_slots(const Node& attributes, cpu::IsaLevel) {
   return std::make_unique<WindowKernel>(attributes);
 }
 

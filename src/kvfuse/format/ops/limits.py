@@ -19,7 +19,9 @@ MOST_SPARSE_ROWS = 2**30
 WIDEST_SPARSE_ROW = 2**28
 MOST_DRAFT_STEPS = 1024
 
-# Only on a GPU.
+# Of the ops that read weights.
 MOST_FEATURES = 2**24  # of a weight, in or out
+
+# Only on a GPU.
 LARGEST_VOCABULARY = sizes.LARGEST_VOCABULARY
 LARGEST_GPU_K = 4096  # of SelectTop and CandidateBlocks

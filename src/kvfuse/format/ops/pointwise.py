@@ -47,5 +47,5 @@ POINTWISE = Op(
     outputs={"y": FLOATS},
     attributes={"formula": "", "to": int(ir.DataType.FLOAT)},
     body=_body,
-    kernels=Kernels.GPU,
+    kernels=Kernels.CPU | Kernels.GPU,
 )

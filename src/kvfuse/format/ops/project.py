@@ -135,7 +135,7 @@ NORM = Op(
     outputs={"y": like("x")},
     attributes={"norm": "rms", "epsilon": 0.0},
     body=_norm,
-    kernels=Kernels.FOLDING_GPU,
+    kernels=Kernels.CPU | Kernels.FOLDING_GPU,
 )
 PROJECT = Op(
     "Project",
@@ -155,7 +155,7 @@ PROJECT = Op(
         "widths": (),
     },
     body=_project,
-    kernels=Kernels.FOLDING_GPU,
+    kernels=Kernels.CPU | Kernels.FOLDING_GPU,
 )
 EMBED = Op(
     "Embed",
@@ -163,5 +163,5 @@ EMBED = Op(
     outputs={"y": FLOATS},
     attributes={**WEIGHT_ATTRIBUTES, "offset": 0, "to": int(ir.DataType.FLOAT)},
     body=_embed,
-    kernels=Kernels.FOLDING_GPU,
+    kernels=Kernels.CPU | Kernels.FOLDING_GPU,
 )

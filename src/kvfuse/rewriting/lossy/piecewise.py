@@ -81,8 +81,9 @@ class _Piece:
             [_serialised(node) for node in nodes],
             "piece",
             [],
-            [onnx.ValueInfoProto(name=value.name) for value in self._outputs],
+            [_declared(value) for value in self._outputs],
             [_embedded(value) for value in read if _is_small(value)],
+            value_info=[_declared(value) for value in made if value not in self._outputs],
         )
         self._proto = onnx.helper.make_model(
             graph,
@@ -164,6 +165,13 @@ def _serialised(node: ir.Node) -> onnx.NodeProto:
                     [value.const_value]
                 )
     return ir.serde.serialize_node(node)
+
+
+def _declared(value: ir.Value) -> onnx.ValueInfoProto:
+    """The CPU library needs the types of some of its outputs."""
+    if value.dtype is None or not isinstance(value.type, ir.TensorType):
+        return onnx.ValueInfoProto(name=value.name)
+    return onnx.helper.make_tensor_value_info(value.name or "", value.dtype, None)
 
 
 def _is_small(value: ir.Value) -> bool:

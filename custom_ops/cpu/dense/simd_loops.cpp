@@ -1,0 +1,23 @@
+// Compiled once for each instruction set; KVFUSE_ISA names the table that it defines.
+#include "cpu/dense/elementwise.h"
+#include "cpu/dense/float_dots.h"
+#include "cpu/dense/integer_dots.h"
+#include "cpu/dense/panels.h"
+
+namespace kvfuse::cpu {
+namespace {
+
+// With more, a strip of tokens is full enough to pay for unpacking the weights.
+constexpr int kFewTokens = kLanes == 16 ? 12 : 6;
+
+Method method(const Matrix& matrix, int64_t tokens, bool) {
+  if (tokens > kFewTokens) return panel_method<FloatPanel>(matrix);
+  if (!takes_integer_dots(matrix)) return float_dots(matrix, tokens);
+  return matrix.bits == 4 ? integer_dots<4>(matrix, tokens) : integer_dots<8>(matrix, tokens);
+}
+
+}  // namespace
+
+const DenseLoops KVFUSE_ISA = {to_float, from_float, unpack, normalise, apply, method};
+
+}  // namespace kvfuse::cpu

@@ -1,0 +1,149 @@
+// Project, Embed, Norm and Pointwise.
+#include <numeric>
+
+#include "cpu/dense/ops.h"
+#include "generated/cpu_ops.h"
+
+namespace kvfuse::ort {
+namespace {
+
+constexpr int64_t kAccuracyOfBytes = 4;  // as in MatMulNBits
+
+cpu::MatrixSettings matrix_settings(const Node& node) {
+  return {node.integer("in_features"), node.integer("out_features"), node.integer("bits"),
+          node.integer("block_size"), node.has_string("format") ? node.string("format") : "int"};
+}
+
+bool is_centred(const Node& node) {
+  const std::string norm = node.string("norm");
+  require(norm.empty() || norm == "rms" || norm == "layer", "norm is ", norm, ", not rms or layer");
+  return norm == "layer";
+}
+
+// ORT allocates an output by the type that the model declares for it.
+DType result_type(const Node& node) {
+  const DType type = node.output_type(0);
+  require(is_float(type) && node.integer("to") == int(type), "to is ", node.integer("to"),
+          ", and the output has ONNX type ", int(type), "; both must be one of the float types");
+  return type;
+}
+
+struct ProjectKernel : Kernel {
+  ProjectKernel(const Node& node, cpu::IsaLevel level)
+      : settings(matrix_settings(node)),
+        widths(node.integers("widths")),
+        is_layer_norm(is_centred(node)),
+        epsilon(node.real("epsilon")),
+        may_round_to_bytes(node.integer("accuracy_level") == kAccuracyOfBytes),
+        loops(cpu::select_dense_loops(level)) {
+    if (widths.size() < 2) widths = {settings.out_features};
+    const auto is_width = [](int64_t width) { return width >= 0 && width <= kMostFeatures; };
+    require(widths.size() == node.output_count() &&
+                std::all_of(widths.begin(), widths.end(), is_width) &&
+                std::accumulate(widths.begin(), widths.end(), int64_t{0}) == settings.out_features,
+            "widths must give each output its share of out_features");
+  }
+
+  void compute(const Context& context) const override {
+    using In = ops::Project;
+    const cpu::Inputs& in = context.inputs;
+    const Tensor& x = in[In::kX];
+    const cpu::Matrix matrix =
+        settings.check(in[In::kWeight], in[In::kScales], in[In::kZeroPoints]);
+    const cpu::NormedRows rows(x, matrix.width, in[In::kNormWeight], in[In::kNormBias],
+                               is_layer_norm, epsilon, loops);
+    std::vector<Tensor> outputs;
+    for (int64_t width : widths)
+      outputs.push_back(
+          context.output(outputs.size(), x.type, x.shape.with(x.shape.rank() - 1, width)));
+    cpu::project(rows, matrix, in[In::kBias], may_round_to_bytes, outputs, loops, context.pool());
+  }
+
+  cpu::MatrixSettings settings;
+  std::vector<int64_t> widths;
+  bool is_layer_norm;
+  float epsilon;
+  bool may_round_to_bytes;
+  const cpu::DenseLoops& loops;
+};
+
+struct EmbedKernel : Kernel {
+  EmbedKernel(const Node& node, cpu::IsaLevel level)
+      : settings(matrix_settings(node)),
+        offset(node.integer("offset")),
+        type(result_type(node)),
+        loops(cpu::select_dense_loops(level)) {
+    require(offset >= -kMostFeatures && offset <= kMostFeatures, "offset is ", offset);
+  }
+
+  void compute(const Context& context) const override {
+    using In = ops::Embed;
+    const cpu::Inputs& in = context.inputs;
+    const Tensor& ids = in[In::kIds];
+    const cpu::Matrix matrix =
+        settings.check(in[In::kWeight], in[In::kScales], in[In::kZeroPoints]);
+    const Tensor output = context.output(0, type, ids.shape.with(ids.shape.rank(), matrix.width));
+    cpu::embed(ids, offset, matrix, output, loops, context.pool());
+  }
+
+  cpu::MatrixSettings settings;
+  int64_t offset;
+  DType type;
+  const cpu::DenseLoops& loops;
+};
+
+struct NormKernel : Kernel {
+  NormKernel(const Node& node, cpu::IsaLevel level)
+      : is_layer_norm(is_centred(node)),
+        epsilon(node.real("epsilon")),
+        loops(cpu::select_dense_loops(level)) {}
+
+  void compute(const Context& context) const override {
+    using In = ops::Norm;
+    const cpu::Inputs& in = context.inputs;
+    const Tensor& x = in[In::kX];
+    const cpu::NormedRows rows(x, in[In::kWeight].shape.last(), in[In::kWeight], in[In::kBias],
+                               is_layer_norm, epsilon, loops);
+    cpu::norm(rows, context.output(0, x.type, x.shape), loops, context.pool());
+  }
+
+  bool is_layer_norm;
+  float epsilon;
+  const cpu::DenseLoops& loops;
+};
+
+struct PointwiseKernel : Kernel {
+  PointwiseKernel(const Node& node, cpu::IsaLevel level)
+      : steps(parse_formula(node.string("formula"), static_cast<int>(node.input_count()))),
+        type(result_type(node)),
+        loops(cpu::select_dense_loops(level)) {}
+
+  void compute(const Context& context) const override {
+    cpu::pointwise(steps, context.inputs, context.output(0, type, context.inputs[0].shape), loops,
+                   context.pool());
+  }
+
+  std::vector<FormulaStep> steps;
+  DType type;
+  const cpu::DenseLoops& loops;
+};
+
+}  // namespace
+
+std::unique_ptr<Kernel> make_project(const Node& node, cpu::IsaLevel level) {
+  return std::make_unique<ProjectKernel>(node, level);
+}
+
+std::unique_ptr<Kernel> make_embed(const Node& node, cpu::IsaLevel level) {
+  return std::make_unique<EmbedKernel>(node, level);
+}
+
+std::unique_ptr<Kernel> make_norm(const Node& node, cpu::IsaLevel level) {
+  return std::make_unique<NormKernel>(node, level);
+}
+
+std::unique_ptr<Kernel> make_pointwise(const Node& node, cpu::IsaLevel level) {
+  return std::make_unique<PointwiseKernel>(node, level);
+}
+
+}  // namespace kvfuse::ort
