@@ -16,12 +16,15 @@ MakeStage make_last_token;
 MakeStage make_locate;
 MakeStage make_locate_pages;
 MakeStage make_markov_sample;
+MakeFoldingStage make_mix_experts;
 MakeFoldingStage make_norm;
 MakeStage make_pack_slots;
 MakeStage make_pointwise;
 MakeFoldingStage make_project;
+MakeFoldingStage make_project_experts;
 MakeStage make_rotary_angles;
 MakeStage make_rotary_lookup;
+MakeStage make_route;
 MakeStage make_sample;
 MakeStage make_select_top;
 MakeStage make_slot_attention;
@@ -39,12 +42,15 @@ inline constexpr GpuOp kGpuOps[] = {
     {&ops::Locate::kSignature, make_locate, nullptr},
     {&ops::LocatePages::kSignature, make_locate_pages, nullptr},
     {&ops::MarkovSample::kSignature, make_markov_sample, nullptr},
+    {&ops::MixExperts::kSignature, nullptr, make_mix_experts},
     {&ops::Norm::kSignature, nullptr, make_norm},
     {&ops::PackSlots::kSignature, make_pack_slots, nullptr},
     {&ops::Pointwise::kSignature, make_pointwise, nullptr},
     {&ops::Project::kSignature, nullptr, make_project},
+    {&ops::ProjectExperts::kSignature, nullptr, make_project_experts},
     {&ops::RotaryAngles::kSignature, make_rotary_angles, nullptr},
     {&ops::RotaryLookup::kSignature, make_rotary_lookup, nullptr},
+    {&ops::Route::kSignature, make_route, nullptr},
     {&ops::Sample::kSignature, make_sample, nullptr},
     {&ops::SelectTop::kSignature, make_select_top, nullptr},
     {&ops::SlotAttention::kSignature, make_slot_attention, nullptr},

@@ -22,6 +22,10 @@ KVFUSE_DEVICE int uniform(int x) { return read_lane(x, 0); }
 
 KVFUSE_DEVICE bool in_all_lanes(bool holds) { return __all_sync(~0u, holds); }
 
+#if __CUDA_ARCH__ >= 800
+KVFUSE_DEVICE unsigned most_in_wave(unsigned x) { return __reduce_max_sync(~0u, x); }
+#endif
+
 KVFUSE_DEVICE float reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

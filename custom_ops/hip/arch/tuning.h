@@ -56,6 +56,17 @@ class Tuning {
   int segments_for_scales          = of(     1,      1,    1,    1);
   // Quantised weights that are unpacked for the BLAS at once.
   int unpacked_bytes               = of(    64,     64,   64,   64) * kMiB;
+  // Its blocks on a multiprocessor for one row, if a wave has no more than so many segments.
+  int shallow_batch_blocks_each    = of(     2,      2,    2,    2);
+  int shallow_batch_segments       = of(     2,      2,    2,    2);
+
+  // Experts: tokens are grouped by expert once a layer has fewer experts than this for each choice.
+  int experts_for_each_choice      = of(     2,      2,    2,    2);
+  // The blocks that the groups' product has for a multiprocessor, so that all end at about one time.
+  int group_blocks_each            = of(     8,      8,    8,    8);
+  // mix_choices: a wave's quantised segments in flight, and the weights that are in L2 beforehand.
+  int mix_segments                 = of(     6,      6,    4,    4);
+  int expert_prefetch_bytes        = of(     8,      0,    0,    0) * kMiB;
 
   // decode: the tokens a row that it takes even when it has more jobs than multiprocessors.
   int decoded_tokens               = of(     8,      8,    8,    8);

@@ -180,6 +180,15 @@ KVFUSE_DEVICE float most_in_lanes(float x) {
   return x;
 }
 
+// A template, as `to_pair` is.
+template <int = 0>
+KVFUSE_DEVICE unsigned most_in_wave(unsigned x) {
+#pragma unroll
+  for (int distance = kWave / 2; distance > 0; distance /= 2)
+    x = most(x, __float_as_uint(exchange(__uint_as_float(x), distance)));
+  return x;
+}
+
 // The sums over the wave of kCount values: lane l gets that of value l / (kWave / kCount). Each
 // exchange halves what a lane still holds.
 template <int kCount, int kLanes = kWave>

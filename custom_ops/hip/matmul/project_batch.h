@@ -26,17 +26,22 @@ struct Arranged {
     return ((segment * kRunChunks + in_run) * rows + row) * kGroups + group;
   }
 
-  // By all threads of a block.
-  template <class Input, class Norm>
-  static KVFUSE_DEVICE void write_row(Packed<4>* to, const NormInputs& in, int rows, int row) {
-    const auto write = [&](int chunk, const float (&x)[kChunk]) {
-      float ordered[kChunk];
+  static KVFUSE_DEVICE Packed<4> in_order(const float (&x)[kChunk]) {
+    float ordered[kChunk];
 #pragma unroll
-      for (int i = 0; i < kChunk; ++i) ordered[i] = x[Weights::order(i)];
+    for (int i = 0; i < kChunk; ++i) ordered[i] = x[Weights::order(i)];
+    return pack<typename Weights::Element>(ordered);
+  }
+
+  // The input's row `source` becomes `row` of `rows`. By all threads of a block.
+  template <class Input, class Norm>
+  static KVFUSE_DEVICE void write_row(Packed<4>* to, const NormInputs& in, int source, int rows,
+                                      int row) {
+    const auto write = [&](int chunk, const float (&x)[kChunk]) {
       to[index(chunk / kSegmentChunks, chunk % kRunChunks, rows, row,
-               chunk / kRunChunks % kGroups)] = pack<typename Weights::Element>(ordered);
+               chunk / kRunChunks % kGroups)] = in_order(x);
     };
-    Norm::template each_chunk<Input, Weights::kChunks>(in, row, write);
+    Norm::template each_chunk<Input, Weights::kChunks>(in, source, write);
     if (Weights::kChunks + threadIdx.x < kChunks) write(Weights::kChunks + threadIdx.x, {});
   }
 };
@@ -48,7 +53,7 @@ KVFUSE_DEVICE void arrange(const ProjectParams& p) {
   Norm::template prefetch_constants<Weights::kIn>(p.in);
   await_inputs();
   Arranged<Weights>::template write_row<Input, Norm>(static_cast<Packed<4>*>(p.arranged), p.in,
-                                                     p.rows, own_block().x);
+                                                     own_block().x, p.rows, own_block().x);
 }
 
 // A wave's kInFlight segments of a tile: loaded, and multiplied a round later.
@@ -74,10 +79,11 @@ struct WeightStream {
                             row / kPairs);
   }
   // Two segments are a line of memory. Waves that take turns of one line read a row in order.
-  KVFUSE_DEVICE int segment(int round, int n) const {
+  static KVFUSE_DEVICE int segment(int wave, int round, int n) {
     constexpr int kTurn = kInLines && kInFlight % 2 == 0 ? 2 : kInFlight;
     return ((round * (kInFlight / kTurn) + n / kTurn) * kWaves + wave) * kTurn + n % kTurn;
   }
+  KVFUSE_DEVICE int segment(int round, int n) const { return segment(wave, round, n); }
   KVFUSE_DEVICE bool exists(int round, int n) const {
     return Inputs::kSegments % (kWaves * kInFlight) == 0 || segment(round, n) < Inputs::kSegments;
   }
@@ -152,7 +158,7 @@ KVFUSE_DEVICE void project_batch(const ProjectParams& p) {
   Epilogue epilogue;
   if (finishes(own_block().x)) epilogue.prepare(p, own_row, own_pair(own_block().x));
   if constexpr (kRows == 1) {
-    Arranged<Weights>::template write_row<typename Form::Input, Norm>(own_inputs, p.in, 1, 0);
+    Arranged<Weights>::template write_row<typename Form::Input, Norm>(own_inputs, p.in, 0, 1, 0);
     __syncthreads();
   }
   const auto* inputs = kRows == 1 ? own_inputs : static_cast<const Packed<4>*>(p.arranged);

@@ -17,6 +17,10 @@ struct Dense {
   using Held = Chunk<T>;
   using Run = Held;
 
+  static KVFUSE_DEVICE WeightParams from_row(const WeightParams& weights, Index row) {
+    return {static_cast<const T*>(weights.data) + row * kIn, nullptr, nullptr};
+  }
+
   static KVFUSE_DEVICE Held fetch(const WeightParams& weights, Index row, int chunk) {
     return Held::template at<true>(weights.data, row * kChunks + chunk);
   }
@@ -40,6 +44,7 @@ struct Quantised {
   static constexpr int kBits = Coding::kBits;
   static constexpr int kBlocks = parts_of(kIn, kBlock), kWords = kChunk * kBits / 32;
   static constexpr int kRowWords = kBlocks * (kBlock / kChunk) * kWords;
+  static constexpr int kZeroCodeBytes = parts_of(kBlocks * kBits, 8);  // of a row
   static constexpr int kRunChunks = run_chunks(kIn, kBits, kBlock);
   using Element = T;
 
@@ -56,6 +61,14 @@ struct Quantised {
   };
   using Held = Codes<1>;
   using Run = Codes<kRunChunks>;
+
+  static KVFUSE_DEVICE WeightParams from_row(const WeightParams& weights, Index row) {
+    constexpr int kZeroBytes =
+        Coding::kZeros == ZeroPoints::kNumbers ? kBlocks * sizeof(float) : kZeroCodeBytes;
+    return {static_cast<const unsigned*>(weights.data) + row * kRowWords,
+            static_cast<const Scale*>(weights.scales) + row * kBlocks,
+            static_cast<const char*>(weights.zero_points) + row * kZeroBytes};
+  }
 
   template <int kCount = 1, bool kWholeLine = false>
   static KVFUSE_DEVICE Codes<kCount> fetch(const WeightParams& weights, Index row, int index) {
@@ -77,7 +90,7 @@ struct Quantised {
       loaded.zero_point = __float_as_uint(load<float>(weights.zero_points, row * kBlocks + block));
     } else if constexpr (Coding::kZeros == ZeroPoints::kCodes) {
       const unsigned byte = static_cast<const unsigned char*>(
-          weights.zero_points)[row * parts_of(kBlocks * kBits, 8) + block * kBits / 8];
+          weights.zero_points)[row * kZeroCodeBytes + block * kBits / 8];
       loaded.zero_point = (byte >> (block * kBits % 8)) & ((1u << kBits) - 1);
     }
     return loaded;

@@ -43,7 +43,8 @@ Builder::Builder(const Subgraph& graph, const Properties& properties)
     for (ValueId id : node.inputs) {
       if (readers_[id].empty() || readers_[id].back() != &node) readers_[id].push_back(&node);
     }
-    const bool is_bare_product = node.op == "Project" && !node.input(ops::Project::kNormWeight);
+    const bool is_bare_product =
+        node.op == "MixExperts" || (node.op == "Project" && !node.input(ops::Project::kNormWeight));
     for (size_t index = is_bare_product; index < node.inputs.size(); ++index)
       needs_float_[node.inputs[index]] = true;
   }

@@ -5,11 +5,12 @@
 
 namespace kvfuse::gpu {
 
-// A node, with the nodes after it that run in its kernel.
+// A node, with the nodes around it that run in its kernel.
 struct Fusion {
   const Node* producer;
   std::vector<const Node*> tails;  // for each output, the Pointwise that alone reads it, or null
   const Node* append;              // that reads all the results, or null
+  const Node* route = nullptr;     // that gives a ProjectExperts its experts, or null
 
   bool is_gate() const;  // both of two outputs go into one tail
   ValueId result(size_t part) const;

@@ -44,7 +44,8 @@ class Folder {
     if (!can_wait(fusion))
       fusion = {&producer, std::vector<const Node*>(producer.outputs.size()), nullptr};
     taken_.insert(fusion.tails.begin(), fusion.tails.end());
-    taken_.insert(fusion.append);
+    if (producer.op == "ProjectExperts") fusion.route = route_before(fusion);
+    taken_.insert({fusion.append, fusion.route});
     return fusion;
   }
 
@@ -79,6 +80,20 @@ class Folder {
         return nullptr;
     }
     return append;
+  }
+
+  // The Route that gives the experts, if nothing else needs its outputs before the fusion ends.
+  const Node* route_before(const Fusion& fusion) const {
+    const ValueId experts = fusion.producer->input(ops::ProjectExperts::kExperts);
+    for (const Node& node : builder_.graph().nodes) {
+      if (node.op != "Route" || node.outputs[0] != experts) continue;
+      for (const Node* reader : builder_.readers(experts))
+        if (reader != fusion.producer && reader <= last(fusion)) return nullptr;
+      const auto& weighers = builder_.readers(node.outputs[1]);
+      const bool can_wait = weighers.empty() || weighers.front() > last(fusion);
+      return can_wait && !is_taken(node) ? &node : nullptr;
+    }
+    return nullptr;
   }
 
   // Whether every result is first read after the fusion's last node.

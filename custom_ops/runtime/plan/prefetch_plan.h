@@ -38,6 +38,11 @@ class PrefetchPlan {
   // In the order of the stages.
   void add_attention() { has_attended_ = true; }
 
+  // Nothing earlier can know which of their weights will be read.
+  const Projection& add_experts() {
+    return projections_.emplace_back(Projection{std::exchange(has_attended_, false), {}, {}});
+  }
+
   // The result is complete once all stages are added.
   const Projection& add_projection(const Tensor& weights, const Properties& gpu) {
     const Tuning tuning = tuning_of(gpu);

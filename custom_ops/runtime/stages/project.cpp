@@ -1,15 +1,21 @@
 // Project: one kernel for a few rows; for more, a matrix product between a norm and an epilogue.
 #include "runtime/device/blas.h"
 #include "runtime/stages/cache_store.h"
+#include "runtime/stages/project_outputs.h"
 #include "runtime/stages/project_shapes.h"
-#include "runtime/stages/sink.h"
 
 namespace kvfuse::gpu {
 namespace {
 
-constexpr int64_t kMostSharedInputBytes = kMostLargeSharedBytes - (2 << 10);
-
 static_assert(kMostProjectOutputs <= kMostParts);
+
+std::vector<int64_t> widths_of(const Node& node, int64_t out_features) {
+  const std::vector<int64_t> widths = node.integers("widths");
+  int64_t rest = out_features;
+  for (int64_t width : widths) rest = width > 0 && width <= rest ? rest - width : -1;
+  require(widths.size() == node.outputs.size() && rest == 0, "its widths do not fit its outputs");
+  return widths;
+}
 
 class Project : public RepeatableStage {
  public:
@@ -19,14 +25,16 @@ class Project : public RepeatableStage {
         input_(builder, *fusion.producer, ops::Project::kNormWeight, weights_.in_features),
         bias_(read_constant(builder, fusion.producer->input(ops::Project::kBias),
                             {weights_.out_features})),
-        widths_(fusion.producer->integers("widths")),
         sum_type_(builder.value(fusion.producer->outputs[0]).tensor.type == weights_.type()
                       ? weights_.type()
                       : DType::kFloat),
         prefetches_(builder.prefetch_plan.add_projection(
-            builder.shape_of(fusion.producer->input(ops::Project::kWeight)),
-            builder.properties())) {
-    const std::string epilogue = make_sinks(builder, fusion);
+            builder.shape_of(fusion.producer->input(ops::Project::kWeight)), builder.properties())),
+        outputs_(builder, fusion, widths_of(*fusion.producer, weights_.out_features), bias_.type) {
+    if (fusion.append) store_.emplace(builder, *fusion.append);
+    const std::string epilogue =
+        store_ ? Builder::instance("CacheEpilogue", outputs_.cell(), store_->layout())
+               : outputs_.epilogue();
     const DType type = weights_.type();
     if (type == DType::kFloat) {  // matrix units would round it
       for (int rows : {1, 2, 4, 8}) add_rows_kernel(builder, epilogue, rows);
@@ -50,9 +58,7 @@ class Project : public RepeatableStage {
   void infer() override {
     input_.check();
     require(rows() <= INT32_MAX, "the step is too large; send fewer tokens at once");
-    const Shape& shape = input_.x.shape;
-    for (size_t part = 0; part < sinks_.size(); ++part)
-      sinks_[part].infer(shape.with(shape.rank() - 1, widths_[part]));
+    outputs_.infer(input_.x.shape);
     if (store_) store_->infer();
   }
 
@@ -106,7 +112,7 @@ class Project : public RepeatableStage {
     params.bias = bias_.data;
     params.rows = static_cast<int>(rows());
     params.arranged = step.scratch;
-    for (size_t part = 0; part < sinks_.size(); ++part) params.sinks[part] = sinks_[part].params();
+    outputs_.describe(params.sinks);
     if (store_) params.cache = store_->prepare(step);
     params.prefetches = prefetches_.params();
     if (input_.x.offer) params.unmerged = input_.x.offer->launched;
@@ -151,37 +157,13 @@ class Project : public RepeatableStage {
     few.arranged_row_bytes = shape.arranged_row_bytes();
   }
 
-  // Returns the kernels' epilogue.
-  std::string make_sinks(Builder& builder, const Fusion& fusion) {
-    const std::vector<ValueId>& outputs = fusion.producer->outputs;
-    int64_t rest = weights_.out_features;
-    for (int64_t width : widths_) rest = width > 0 && width <= rest ? rest - width : -1;
-    require(widths_.size() == outputs.size() && rest == 0, "its widths do not fit its outputs");
-    const auto add_part = [&](size_t part, const std::vector<ValueId>& made) {
-      const Sink& sink = sinks_.emplace_back(builder, made, fusion.tails[part], !fusion.append);
-      return Builder::instance("Part", static_cast<int>(widths_[part]), sink.form());
-    };
-    if (fusion.is_gate()) {
-      require(widths_[0] == widths_[1], "a Pointwise reads two outputs of different widths");
-      return Builder::instance("GateEpilogue", bias_.type, add_part(0, outputs));
-    }
-    std::vector<std::string> parts;
-    for (size_t part = 0; part < outputs.size(); ++part)
-      parts.push_back(add_part(part, {outputs[part]}));
-    const std::string cell = Builder::instance("Cell", bias_.type, parts);
-    if (!fusion.append) return Builder::instance("StoreEpilogue", cell);
-    store_.emplace(builder, *fusion.append);
-    return Builder::instance("CacheEpilogue", cell, store_->layout());
-  }
-
   int64_t rows() const { return input_.rows(); }
   int64_t row_bytes() const { return weights_.in_features * size_of(weights_.type()); }
   int64_t input_bytes() const { return normalise_ ? aligned(rows() * row_bytes()) : 0; }
 
   // Zero if the sums are the output as they are.
   int64_t sums_bytes() const {
-    const bool has_epilogue = store_ || bias_ || widths_.size() > 1 || sinks_[0].has_formula() ||
-                              sinks_[0].output().type != sum_type_;
+    const bool has_epilogue = store_ || bias_ || !outputs_.are_plain(sum_type_);
     return has_epilogue ? aligned(rows() * weights_.out_features * size_of(sum_type_)) : 0;
   }
 
@@ -233,10 +215,9 @@ class Project : public RepeatableStage {
   Weights weights_;
   NormedInput input_;
   const Operand& bias_;
-  std::vector<int64_t> widths_;
   DType sum_type_;  // of a large product: as narrow as the model has it
   const PrefetchPlan::Projection& prefetches_;
-  std::vector<Sink> sinks_;
+  ProjectOutputs outputs_;
   std::optional<CacheStore> store_;
   std::vector<FewRows> few_rows_;
   const Kernel *normalise_ = nullptr, *tiles_, *finish_, *unpack_ = nullptr;

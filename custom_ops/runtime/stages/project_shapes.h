@@ -6,6 +6,14 @@
 
 namespace kvfuse::gpu {
 
+// Of one row, which each block of project_batch holds.
+constexpr int64_t kMostSharedInputBytes = kMostLargeSharedBytes - (2 << 10);
+
+// The size of each of the fewest equal shares, none above `most`.
+inline int64_t even_share(int64_t whole, int64_t most) {
+  return ceil_div(whole, ceil_div(whole, most));
+}
+
 // Of project_rows; hip/matmul/team.h explains the names. Memory is fastest with short blocks that
 // have all of a few adjacent columns in flight at once.
 class RowsShape {
@@ -52,12 +60,12 @@ class BatchShape {
         is_quantised_(weights.is_quantised()),
         is_light_(tuning_.is_light(weights.bytes(), gpu.multiprocessors)),
         rows_(rows),
-        tiles_(ceil_div(weights.out_features, kSide)),
-        all_resident_(resident() * gpu.multiprocessors) {
+        tiles_(ceil_div(weights.out_features, kSide)) {
     const int lanes_of_row = gpu.wave_size / tuning_.row_lanes;
     const int64_t segment = int64_t{weights.run_chunks} * kChunk * lanes_of_row;
     const int64_t segments = ceil_div(weights.in_features, segment);
     wave_segments_ = ceil_div(segments, kThreads / gpu.wave_size);
+    all_resident_ = resident() * gpu.multiprocessors;
     arranged_row_bytes_ = segments * segment * size_of(weights.type());
   }
 
@@ -65,7 +73,12 @@ class BatchShape {
   std::string form() const {
     return Builder::instance("BatchShape", is_light_, reads_whole_lines(), rows_, in_flight());
   }
-  int resident() const { return tuning_.batch_blocks_each; }
+  // A shallow stream has few registers, and too few loads in flight for the usual blocks.
+  int resident() const {
+    const bool is_shallow = rows_ == 1 && wave_segments_ <= tuning_.shallow_batch_segments;
+    return is_shallow ? tuning_.shallow_batch_blocks_each : tuning_.batch_blocks_each;
+  }
+  int64_t tiles() const { return tiles_; }
   int64_t blocks() const {
     return blocks_take_turns() ? even_share(tiles_, all_resident_) : tiles_;
   }
@@ -73,11 +86,6 @@ class BatchShape {
 
  private:
   static constexpr int kSide = 16;  // in rows of the input, and in columns
-
-  // The size of each of the fewest equal shares, none above `most`.
-  static int64_t even_share(int64_t whole, int64_t most) {
-    return ceil_div(whole, ceil_div(whole, most));
-  }
 
   bool has_one_tile_of_rows() const { return rows_ <= kSide; }
 
@@ -110,6 +118,30 @@ class BatchShape {
   bool is_quantised_, is_light_;
   int rows_;
   int64_t tiles_, all_resident_, wave_segments_, arranged_row_bytes_;
+};
+
+// Of mix_choices, whose depth is known only with the number of a token's experts.
+class MixShape {
+ public:
+  MixShape(const Weights& weights, const Properties& gpu)
+      : resident(tuning_of(gpu).batch_blocks_each),
+        in_flight_(weights.is_quantised() ? tuning_of(gpu).mix_segments
+                                          : tuning_of(gpu).deep_batch_segments),
+        tiles_(BatchShape(weights, 1, gpu).tiles()),
+        all_resident_(resident * gpu.multiprocessors) {}
+
+  // The kernels' BatchShape.
+  std::string form() const { return Builder::instance("BatchShape", false, true, 1, in_flight_); }
+  // For each of the tokens.
+  int64_t blocks(int64_t tokens) const {
+    return even_share(tiles_, std::max<int64_t>(all_resident_ / tokens, 1));
+  }
+
+  int resident;
+
+ private:
+  int in_flight_;
+  int64_t tiles_, all_resident_;
 };
 
 }  // namespace kvfuse::gpu

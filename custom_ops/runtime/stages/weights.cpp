@@ -1,9 +1,11 @@
 #include "runtime/stages/weights.h"
 
+#include "shared/expert_contracts.h"
+
 namespace kvfuse::gpu {
 namespace {
 
-using In = ops::Project;  // Embed's weight lies in the same places
+using In = ops::Project;  // the other ops' weights lie in the same places
 
 int features(const Node& node, const char* name) {
   const int64_t count = node.integer(name);
@@ -13,9 +15,14 @@ int features(const Node& node, const char* name) {
 
 bool is_narrow(DType type) { return type == DType::kHalf || type == DType::kBFloat; }
 
-// That of the scales, if it has 16 bits; else that of the input, as the model declares it.
-DType product_type(DType scales, DType input) {
-  return is_narrow(scales) ? scales : is_narrow(input) ? input : DType::kFloat;
+// That of the scales, if it has 16 bits; else that of the input, as the model declares it, or the
+// one that accuracy_level allows, numbered as MatMulNBits' is.
+DType product_type(const Builder& builder, const Node& node, DType scales) {
+  const DType input = builder.value(node.input(In::kX)).tensor.type;
+  if (is_narrow(scales) || is_narrow(input)) return is_narrow(scales) ? scales : input;
+  const int64_t level =
+      node.attributes.count("accuracy_level") ? node.integer("accuracy_level") : 0;
+  return level == 2 ? DType::kHalf : level == 3 ? DType::kBFloat : DType::kFloat;
 }
 
 // The kernels' IntegerCodes, Fp8Codes or Fp4Codes.
@@ -41,18 +48,22 @@ const Operand& read_constant(Builder& builder, ValueId id, const Shape& shape) {
   return builder.read(id);
 }
 
-Weights::Weights(Builder& builder, const Node& node)
+Weights::Weights(Builder& builder, const Node& node, Kind kind)
     : in_features(features(node, "in_features")),
       out_features(features(node, "out_features")),
       data_(builder.shape_of(node.input(In::kWeight))),
       scales_(builder.shape_of(node.input(In::kScales))),
       zero_points_(builder.shape_of(node.input(In::kZeroPoints))),
-      type_(scales_ ? product_type(scales_.type, builder.value(node.input(In::kX)).tensor.type)
-                    : data_.type) {
+      type_(scales_ ? product_type(builder, node, scales_.type) : data_.type) {
   require(in_features % kChunk == 0, "in_features is ", in_features, ", not a multiple of ",
           kChunk);
+  if (kind == kOfExperts) experts = expert_count(data_);
+  const auto read = [&](int input, std::vector<int64_t> dims) {
+    if (experts) dims.insert(dims.begin(), experts);
+    read_constant(builder, node.input(input), Shape(dims.data(), dims.size()));
+  };
   if (!is_quantised()) {
-    read_constant(builder, node.input(In::kWeight), {out_features, in_features});
+    read(In::kWeight, {out_features, in_features});
     bits = 8 * static_cast<int>(size_of(type()));
     format_ = Builder::instance("Dense", type(), in_features, out_features);
     return;
@@ -63,11 +74,10 @@ Weights::Weights(Builder& builder, const Node& node)
           bits, " bits are not supported");
   run_chunks = kvfuse::run_chunks(in_features, bits, block);
   const int64_t blocks = ceil_div(in_features, block);
-  read_constant(builder, node.input(In::kWeight), {out_features, blocks, block * bits / 8});
-  read_constant(builder, node.input(In::kScales), {out_features, blocks});
+  read(In::kWeight, {out_features, blocks, block * bits / 8});
+  read(In::kScales, {out_features, blocks});
   const bool are_numbers = zero_points_.type == DType::kFloat;
-  read_constant(builder, node.input(In::kZeroPoints),
-                {out_features, are_numbers ? blocks : ceil_div(blocks * bits, 8)});
+  read(In::kZeroPoints, {out_features, are_numbers ? blocks : ceil_div(blocks * bits, 8)});
   require(data_.type == DType::kUint8, "a weight with scales must be uint8");
   const std::string format = node.attributes.count("format") ? node.string("format") : "int";
   const bool has_powers = scales_.type == DType::kUint8;

@@ -1,4 +1,4 @@
-// The weights of a Project, an Embed or a Norm, checked against the node's attributes.
+// The weights of a projection, an Embed or a Norm, checked against the node's attributes.
 #pragma once
 
 #include "generated/gpu_ops.h"
@@ -7,7 +7,9 @@ namespace kvfuse::gpu {
 
 class Weights {
  public:
-  Weights(Builder& builder, const Node& node);
+  enum Kind { kOneMatrix, kOfExperts };
+
+  Weights(Builder& builder, const Node& node, Kind kind = kOneMatrix);
 
   WeightParams params() const;
   int64_t bytes() const { return data_.bytes(); }
@@ -19,6 +21,7 @@ class Weights {
 
   const int in_features, out_features;
   int run_chunks = 1, bits;
+  int experts = 0;  // if they have a first axis of those
 
  private:
   const Operand &data_, &scales_, &zero_points_;
@@ -35,6 +38,9 @@ class NormedInput {
   // The kernels' Norm.
   std::string form() const {
     return Builder::instance("Norm", weight_.type, bias_.type, is_centred_);
+  }
+  static std::string no_norm() {
+    return Builder::instance("Norm", DType::kUndefined, DType::kUndefined, false);
   }
   NormInputs params() const;
   bool is_normed() const { return bool(weight_); }

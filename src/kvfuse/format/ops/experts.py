@@ -7,7 +7,7 @@ import onnx_ir as ir
 from onnxscript import OpBuilder
 
 from .checks import after, failure, outside
-from .definition import Op, cast, dim, to_float, to_long
+from .definition import Kernels, Op, cast, dim, to_float, to_long
 from .limits import MOST_CHOSEN_EXPERTS, MOST_EXPERTS
 from .project import normalise
 from .rows import INFINITY, nan_highest, with_last
@@ -227,6 +227,7 @@ ROUTE = Op(
         "shared_gate": Bounded(0, 0, 1),
     },
     body=_route,
+    kernels=Kernels.GPU,
 )
 PROJECT_EXPERTS = Op(
     "ProjectExperts",
@@ -241,6 +242,7 @@ PROJECT_EXPERTS = Op(
     outputs={"gate": like("x"), "up": like("x")},
     attributes={**WEIGHT_ATTRIBUTES, "accuracy_level": 0, "norm": "", "epsilon": 0.0},
     body=_project_experts,
+    kernels=Kernels.FOLDING_GPU,
 )
 MIX_EXPERTS = Op(
     "MixExperts",
@@ -248,4 +250,5 @@ MIX_EXPERTS = Op(
     outputs={"y": like("x")},
     attributes={**WEIGHT_ATTRIBUTES, "accuracy_level": 0},
     body=_mix_experts,
+    kernels=Kernels.FOLDING_GPU,
 )

@@ -1,0 +1,91 @@
+// Sorts many tokens' choices into groups, each of one expert, and gathers their inputs.
+#pragma once
+
+#include "hip/experts/params.h"
+#include "hip/matmul/project_batch.h"
+
+namespace kvfuse {
+
+KVFUSE_DEVICE bool is_expert(const Choices& choices, int id) {
+  return unsigned(id) < unsigned(choices.layer_experts);
+}
+
+// A bad id fails the step, which goes on with the first expert.
+KVFUSE_DEVICE int checked_expert(const Choices& choices, int choice, int id) {
+  if (is_expert(choices, id)) return id;
+  report(choices.verdict,
+         {FaultKind::kExpertOutside, choice / choices.k, id, choices.layer_experts, 0});
+  return 0;
+}
+
+// One block. The order of an expert's choices varies, but no row's product depends on its place.
+template <int kExperts>
+KVFUSE_DEVICE void group_choices(const ExpertParams& p) {
+  __shared__ int counts[kExperts], firsts[kExperts], first_groups[kExperts];
+  const Grouping& to = p.grouping;
+  const auto each_choice = [&](auto visit) {
+#pragma unroll 4
+    for (int choice = threadIdx.x; choice < p.choices.count; choice += kThreads) {
+      const int expert = checked_expert(p.choices, choice, p.choices.experts[choice]);
+      visit(choice, expert, atomicAdd(counts + expert, 1));
+    }
+  };
+  start_next_kernel();
+  for (int expert = threadIdx.x; expert < kExperts; expert += kThreads) counts[expert] = 0;
+  await_inputs();
+  __syncthreads();
+  each_choice([](int, int, int) {});
+  __syncthreads();
+
+  int placed = 0, groups = 0;
+  for (int expert = threadIdx.x; expert < parts_of(kExperts, kThreads) * kThreads;
+       expert += kThreads) {
+    const int count = expert < kExperts ? counts[expert] : 0;
+    const Scan rows = scan_block(count), own = scan_block(parts_of(count, to.most_rows));
+    const int first = placed + rows.before, first_group = groups + own.before;
+    placed += rows.total, groups += own.total;
+    if (expert >= kExperts) continue;
+    counts[expert] = 0, firsts[expert] = first, first_groups[expert] = first_group;
+    for (int row = 0, group = first_group; row < count; row += to.most_rows)
+      to.groups[group++] = {expert, first + row, least(count - row, to.most_rows)};
+  }
+  for (int spare = groups + threadIdx.x; spare < to.most_groups; spare += kThreads)
+    to.groups[spare] = {};
+  __syncthreads();
+
+  each_choice([&](int choice, int expert, int earlier) {
+    to.sorted[firsts[expert] + earlier] = choice;
+    to.group_of[firsts[expert] + earlier] = first_groups[expert] + earlier / to.most_rows;
+  });
+}
+
+template <class Weights>
+constexpr bool kOnMatrixUnits = sizeof(typename Weights::Element) == 2;
+
+template <class Weights>
+KVFUSE_DEVICE void* inputs_of(const ExpertParams& p, const Group& group) {
+  constexpr int kChunks = kOnMatrixUnits<Weights> ? Arranged<Weights>::kChunks : Weights::kChunks;
+  return static_cast<Chunk<typename Weights::Element>*>(p.arranged) + Index(group.first) * kChunks;
+}
+
+// One block a choice. A group's rows are normalised, and laid out as its product reads them.
+template <class Weights, class Input, class Norm>
+KVFUSE_DEVICE void arrange_groups(const ExpertParams& p) {
+  start_next_kernel();
+  await_inputs();
+  const int place = own_block().x, source = p.grouping.sorted[place] / p.choices_of_row;
+  const Group group = p.grouping.groups[p.grouping.group_of[place]];
+  void* const to = inputs_of<Weights>(p, group);
+  const int row = place - group.first;
+  if constexpr (kOnMatrixUnits<Weights>) {
+    Arranged<Weights>::template write_row<Input, Norm>(static_cast<Packed<4>*>(to), p.in, source,
+                                                       group.rows, row);
+  } else {
+    Norm::template each_chunk<Input, Weights::kChunks>(
+        p.in, source, [&](int chunk, const float (&x)[kChunk]) {
+          store_run<float>(to, Index(row) * Weights::kIn + chunk * kChunk, x);
+        });
+  }
+}
+
+}  // namespace kvfuse

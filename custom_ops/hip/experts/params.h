@@ -1,0 +1,66 @@
+// The arguments of the kernels for experts. The host compiles this file too.
+// A choice is one of a token's k experts; choices are numbered token by token.
+#pragma once
+
+#include "hip/matmul/params.h"
+
+namespace kvfuse {
+
+struct RouteParams {
+  const void *logits, *bias, *expert_scales;
+  int* experts;
+  float* shares;
+  long long tokens;
+  float scale;
+};
+
+struct Choices {
+  const int* experts;
+  int count, k;
+  int layer_experts;
+  Verdict verdict;
+};
+
+// Choices of one expert, which one product takes as its rows. They lie together once sorted.
+struct Group {
+  int expert, first, rows;
+};
+
+struct Grouping {
+  int* sorted;    // the choices
+  int* group_of;  // each of `sorted`
+  Group* groups;  // the spare ones have no rows
+  int most_groups, most_rows;
+};
+
+// A part of each expert's weights, to bring into L2.
+struct ExpertPrefetch {
+  Prefetch of_first;
+  long long expert_bytes;
+};
+
+struct ExpertParams {
+  NormInputs in;
+  int choices_of_row;  // of the input
+  int first_group;     // of this launch
+  WeightParams weights;
+  const void* bias;
+  SinkParams sinks[2];
+  Choices choices;
+  RouteParams route;
+  Grouping grouping;
+  void* arranged;               // the input, in the order of `grouping.sorted`
+  ExpertPrefetch following[2];  // the weights and scales of the MixExperts that comes next
+};
+
+struct MixParams {
+  const void* x;  // or, for mix_products, each choice's product
+  WeightParams weights;
+  const void* bias;
+  const float* shares;
+  Choices choices;
+  SinkParams sink;
+  Prefetches prefetches;
+};
+
+}  // namespace kvfuse

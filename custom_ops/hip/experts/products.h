@@ -1,0 +1,108 @@
+// Experts' products are Project's kernels. A row of the grid finds its expert and its inputs, and
+// then runs one of them as if it were the only projection.
+#pragma once
+
+#include "hip/experts/groups.h"
+#include "hip/experts/route.h"
+#include "hip/matmul/project_streamed.h"
+
+namespace kvfuse {
+
+struct ExpertProjection : ProjectParams {
+  const int* choices;  // of its rows, if it is a group's
+};
+
+// Stores each row's results as those of its choice.
+template <class Epilogue, bool kGrouped>
+struct ByChoice : Epilogue {
+  KVFUSE_DEVICE void prepare(const ProjectParams& p, int row, int pair) {
+    choice = kGrouped ? static_cast<const ExpertProjection&>(p).choices[row] : own_block().y;
+    Epilogue::prepare(p, choice, pair);
+  }
+  KVFUSE_DEVICE void finish(const ProjectParams& p, int, int pair, float a, float b) const {
+    Epilogue::finish(p, choice, pair, a, b);
+  }
+
+  int choice;
+};
+
+template <class Weights, class Bias>
+KVFUSE_DEVICE ExpertProjection projection_by(const ExpertParams& p, int expert) {
+  const Index first_row = Index(expert) * Weights::kOut;
+  ExpertProjection own{};
+  own.weights = Weights::from_row(p.weights, first_row);
+  own.bias = static_cast<const Bias*>(p.bias) + first_row;
+  own.sinks[0] = p.sinks[0], own.sinks[1] = p.sinks[1];
+  return own;
+}
+
+template <class Form, class Shape>
+KVFUSE_DEVICE void run_projection(const ProjectParams& p) {
+  if constexpr (kOnMatrixUnits<typename Form::Weights>) {
+    project_batch<Form, Shape>(p);
+  } else {
+    project_streamed<Form, Shape>(p);
+  }
+}
+
+// Each block routes its token for itself, which is faster than waiting for a kernel that does.
+// The first of a token's blocks stores Route's outputs.
+template <class Router>
+KVFUSE_DEVICE int routed_expert(const ExpertParams& p, int choice) {
+  __shared__ int expert;
+  if (own_wave() == 0) {
+    const int place = choice % Router::kChoices;
+    const bool publishes = place == 0 && own_block().x == 0;
+    Router router(p.route, choice / Router::kChoices);
+    const int chosen = router.choose(publishes ? Router::kChoices : place + 1);
+    if (own_lane() == place) expert = chosen;
+    if (publishes) router.publish(chosen);
+  }
+  __syncthreads();
+  return expert;
+}
+
+KVFUSE_DEVICE Prefetch prefetch_of(const ExpertPrefetch& range, int expert) {
+  return {range.of_first.first + expert * range.expert_bytes, range.of_first.stride,
+          range.of_first.bytes};
+}
+
+// For a few tokens: a row of the grid takes one choice. Router is None if the experts are given.
+template <class Form, class Shape, class Bias, class Router>
+KVFUSE_DEVICE void project_choices(const ExpertParams& p) {
+  using Weights = typename Form::Weights;
+  const int choice = own_block().y;
+  Form::Norm::template prefetch_constants<Weights::kIn>(p.in);
+  await_inputs();
+  int expert;
+  if constexpr (kPresent<Router>) {
+    expert = routed_expert<Router>(p, choice);
+  } else {
+    expert = checked_expert(p.choices, choice, p.choices.experts[choice]);
+  }
+  expert = uniform(expert);
+  ExpertProjection own = projection_by<Weights, Bias>(p, expert);
+  own.in = p.in;
+  own.in.x = static_cast<const typename Form::Input*>(p.in.x) +
+             Index(choice / p.choices_of_row) * Weights::kIn;
+  own.rows = 1;
+  for (int part = 0; part < 2; ++part)
+    own.prefetches.working[part] = prefetch_of(p.following[part], expert);
+  run_projection<Form, Shape>(own);
+}
+
+// For more: a row of the grid takes one group.
+template <class Form, class Shape, class Bias>
+KVFUSE_DEVICE void project_groups(const ExpertParams& p) {
+  using Weights = typename Form::Weights;
+  await_inputs();
+  const Group group = p.grouping.groups[p.first_group + own_block().y];
+  if (group.rows == 0) return;
+  ExpertProjection own = projection_by<Weights, Bias>(p, uniform(group.expert));
+  own.in.x = own.arranged = inputs_of<Weights>(p, group);
+  own.rows = uniform(group.rows);
+  own.choices = p.grouping.sorted + group.first;
+  run_projection<Form, Shape>(own);
+}
+
+}  // namespace kvfuse

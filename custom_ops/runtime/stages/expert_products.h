@@ -1,0 +1,71 @@
+// The product of each choice's input and its expert's weights: choice by choice for a few tokens,
+// and for more in groups, so that an expert's weights are read once for many.
+#pragma once
+
+#include "runtime/stages/project_shapes.h"
+#include "runtime/stages/route.h"
+
+namespace kvfuse::gpu {
+
+class ExpertProducts {
+ public:
+  // The kernels' names for what they read and make.
+  struct Forms {
+    DType input, bias;
+    std::string norm, epilogue;
+  };
+
+  ExpertProducts(Builder& builder, const Weights& weights, const Operand& experts, Forms forms);
+
+  // Without this, a few tokens are grouped too. `router` may be null.
+  void add_choice_kernel(Builder& builder, const Router* router);
+
+  Choices choices(const Step& step) const;
+  int64_t count() const { return experts_.shape.elements(); }
+  int64_t tokens() const { return count() / experts_.shape.last(); }
+  // Then few choices share an expert, and sorting them would cost more than it saves.
+  bool are_few() const;
+  // Whether `launch` also does the router's work.
+  bool routes() const { return routes_ && !is_grouped(); }
+  int64_t scratch_bytes() const;
+
+  // `params` has the input, the bias and the sinks.
+  void launch(const Step& step, ExpertParams params) const;
+
+ private:
+  struct Product {
+    const Kernel* kernel = nullptr;
+    int rows;
+    int64_t tiles;  // of columns
+    bool blocks_take_turns;
+
+    int64_t blocks(int64_t most) const {
+      return blocks_take_turns ? even_share(tiles, std::max<int64_t>(most, 1)) : tiles;
+    }
+  };
+  // Offsets into the scratch, after the inputs.
+  struct Scratch {
+    int64_t sorted, group_of, groups, end;
+  };
+
+  template <class... Rest>
+  Product declare(Builder& builder, const char* function, int rows, const Rest&... rest) const;
+  bool is_grouped() const { return !by_choice_.kernel || !are_few(); }
+  const Product& grouped() const;
+  int64_t most_groups() const;
+  Scratch scratch() const;
+  void launch_groups(const Step& step, ExpertParams params) const;
+
+  const Weights& weights_;
+  const Operand& experts_;
+  Forms forms_;
+  Tuning tuning_;
+  int multiprocessors_;
+  bool on_matrix_units_, routes_ = false;
+  int64_t input_row_bytes_;
+  const Kernel *group_, *arrange_;
+  Product by_choice_{};
+  std::vector<Product> by_group_;  // the narrowest first
+};
+
+}  // namespace kvfuse::gpu
