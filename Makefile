@@ -13,7 +13,7 @@ ORT_INCLUDE = $(or $(KVFUSE_ORT_INCLUDE),$(abspath $(VENV))/native/ort/include/o
 SOURCES := pyproject.toml CMakeLists.txt \
 	$(shell find src graph_passes models custom_ops -name __pycache__ -prune -o -print)
 
-.PHONY: demo test test-quick test-amd test-exhaustive test-installs sanitize lint install clean
+.PHONY: demo test test-quick test-amd test-rocm test-exhaustive test-installs sanitize lint install clean
 
 demo: $(VENV)/.demo
 	$(BIN)/kvfuse generate HuggingFaceTB/SmolLM2-135M-Instruct "$(PROMPT)"
@@ -28,6 +28,10 @@ test-quick: install
 # After `make test`: its kernels and the benchmarks', compiled for every AMD chip.
 test-amd: install
 	$(BIN)/python -m pytest --amd -rP tests/amd/test_code.py
+
+# AMD's own wheels of ONNX Runtime, on the simulator.
+test-rocm: install
+	$(BIN)/python -m tests.rocm
 
 # The leak checks at full length.
 test-exhaustive: install

@@ -172,12 +172,15 @@ class ORTModelForCausalLM(optimum.onnxruntime.ORTModelForCausalLM):  # type: ign
                 generation_config = transformers.GenerationConfig.from_model_config(config)
         config.use_cache = generation_config.use_cache = True
         generation_config.cache_implementation = None
-        return cls(
+        session._model_path = str(path)  # optimum needs it, and a session made from bytes has none
+        model = cls(
             config=config,
             session=session,
             generation_config=generation_config,
             model_save_dir=model_save_dir or source.parent,
         )
+        model._device = torch.device("cpu")  # of its tensors, even under ORT's ROCm provider
+        return model
 
     @classmethod
     def _find_file(cls, model_id: str | Path, file_name: str | None, hub: dict[str, Any]) -> Path:

@@ -50,6 +50,6 @@ def stand_in():
     return build_once(f"rocm-stand-in/{key}", make)
 
 
-def host_kernels():
-    """How many kernels of its own the ROCm provider has launched."""
-    return ctypes.c_long.in_dll(ctypes.CDLL(RUNTIME), "host_kernels").value
+def counter(name):
+    """Of the ROCm provider's own kernels: `negations` ran, and `lost_kernels` could not."""
+    return ctypes.c_long.in_dll(ctypes.CDLL(RUNTIME), name).value

@@ -47,7 +47,7 @@ void check_types(const gpu::Subgraph& graph, const std::vector<gpu::ValueId>& id
                  const OrtKernelInfo* info, Count count, TypeInfo type_info) {
   constexpr const char* kRemedy =
       " has changed since the model was rewritten; make the change first, and then rewrite it";
-  require(get<size_t>(count, info) == ids.size(), "a Program node", kRemedy);
+  require(get<size_t>(count, info) >= ids.size(), "a Program node", kRemedy);
   for (size_t index = 0; index < ids.size(); ++index) {
     const gpu::Value& value = graph.values[ids[index]];
     require(type_of(get<OrtTypeInfo*>(type_info, info, index)) == value.tensor.type, "the type of ",

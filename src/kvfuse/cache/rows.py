@@ -121,7 +121,6 @@ class Rows:
         self._set_lengths(rows, part.slots.lengths)
 
     def _run(self, step: Step, request: Request, real: Flags | None, result: Result) -> None:
-        self.buffers.refresh(self._binding)
         self.runner.run(step, self._binding, request, real, result)
         self.slots = step.after
         if request.steps > 1:
@@ -178,7 +177,6 @@ class Rows:
         step = self.slots._replace(lengths=lengths * ~is_hidden).plan(tokens, real)
         part = self.runner.result(request, *real.shape)
         with self._first_slots_kept(np.flatnonzero(is_hidden), count):
-            self.buffers.refresh(self._binding)
             self.runner.run(step, self._binding, request, real, part)
         result.take(members, part)
         self._set_lengths(members, step.after.lengths[members])

@@ -11,7 +11,7 @@ from ..format.errors import Error
 from ..format.findings import Findings
 from ..format.layout import STATES, read_layout
 from ..format.types import DataType
-from ..session import runtime
+from ..session import hosts, runtime
 from . import buffers, logits
 from .buffers import Buffers, empty
 from .sampler import GREEDY, Sampler
@@ -54,6 +54,11 @@ class Result(NamedTuple):
                 target[rows] = source[rows]
 
 
+class Binding(NamedTuple):
+    io: Any  # ORT's
+    cache: Buffers
+
+
 class Runner:
     """A session, once it is known to run in place. Caches that share one may share this."""
 
@@ -74,19 +79,20 @@ class Runner:
         self._widens = signature.logits.type == DataType.BFLOAT16
         self._logit_dtype = np.dtype(np.float32) if self._widens else signature.logits.type.numpy()
         self._logit_type = int(signature.logits.type)
-        self._run_options = runtime.run_options()
+        self._run_options, self._turn = runtime.run_options(), hosts.turns_of(session)
         # The cheapest way to fill the cache, and how many tokens to give it at a time.
         each = not (signature.narrows or signature.last_only or signature.takes_logit_count)
         self.filling = Request(each, GREEDY if signature.samples else None, is_read=False)
         self.chunk = signature.fixed_tokens or (_CHUNK_WITH_LOGITS if each else PREFILL_CHUNK)
 
-    def binding(self, cache: Buffers, inputs: Inputs) -> Any:
-        binding = cache.binding(self.session)
-        for name in self.layout.idle_inputs:
-            self._bind(binding, name, np.zeros((), self.signature.inputs[name].type.numpy()))
-        for name, value in inputs.items():
-            self._bind(binding, name, value)
-        return binding
+    def binding(self, cache: Buffers, inputs: Inputs) -> Binding:
+        with self._turn:
+            io = cache.binding(self.session)
+            for name in self.layout.idle_inputs:
+                self._bind(io, name, np.zeros((), self.signature.inputs[name].type.numpy()))
+            for name, value in inputs.items():
+                self._bind(io, name, value)
+        return Binding(io, cache)
 
     def result(self, request: Request, batch: int, tokens: int) -> Result:
         """Room for what a step returns."""
@@ -101,22 +107,24 @@ class Runner:
         return Result(values, empty(STATES, shape, self._states.type.numpy()))
 
     def run(
-        self, step: Step, binding: Any, request: Request, real: Flags | None, result: Result
+        self, step: Step, binding: Binding, request: Request, real: Flags | None, result: Result
     ) -> None:
         """Fills `result`. `real` is the mask that `step` was planned from."""
-        (values, states), signature = result, self.signature
+        (values, states), (io, cache), signature = result, binding, self.signature
         batch, tokens = step.input_ids.shape[:2]
         count = tokens if request.each else 1
         try:
             inputs = signature.feed(step, count)  # kept: on the CPU, a binding borrows the arrays
             output = self._output(step, request, inputs)
-            for name, value in inputs.items():
-                self._bind(binding, name, value)
-            binding.bind_output(output[0], "cpu", 0, *output[1:], values.ctypes.data)
-            if self._states and states is not None:
-                shape, kind = (batch, tokens, states.shape[2]), int(self._states.type)
-                binding.bind_output(STATES, "cpu", 0, kind, shape, states.ctypes.data)
-            self.session.run_with_iobinding(binding, self._run_options)
+            with self._turn:
+                cache.refresh(io)
+                for name, value in inputs.items():
+                    self._bind(io, name, value)
+                io.bind_output(output[0], "cpu", 0, *output[1:], values.ctypes.data)
+                if self._states and states is not None:
+                    shape, kind = (batch, tokens, states.shape[2]), int(self._states.type)
+                    io.bind_output(STATES, "cpu", 0, kind, shape, states.ctypes.data)
+                self.session.run_with_iobinding(io, self._run_options)
         except Exception as error:  # ORT's exceptions share no narrower base
             raise Error(runtime.cause(error)) from error
         if not request.is_read:

@@ -57,9 +57,12 @@ def gather(model: ir.Model, plan: Callable[[str], None]) -> list[str]:
 
 def dissolve(model: ir.Model) -> None:
     """Puts each Program's nodes back in its place."""
-    if model.metadata_props.pop(METADATA_KEY, None) is not None:
-        InlinePass(lambda function: function.domain == DOMAIN)(model)
-        model.opset_imports.pop(DOMAIN, None)
+    if model.metadata_props.pop(METADATA_KEY, None) is None:
+        return
+    for function in (each for each in model.functions.values() if each.domain == DOMAIN):
+        function.remove([node for node in function if node.domain != ops.DOMAIN], safe=True)
+    InlinePass(lambda function: function.domain == DOMAIN)(model)
+    model.opset_imports.pop(DOMAIN, None)
 
 
 def _rounds(graph: ir.Graph, is_ours: Callable[[ir.Node], bool]) -> list[list[ir.Node]]:
@@ -98,6 +101,10 @@ def _replace(model: ir.Model, nodes: Sequence[ir.Node], name: str, description: 
     graph, inputs, outputs = model.graph, _inputs(nodes), _outputs(nodes)
     parameters = {value: _twin(value) for value in inputs}
     results = {value: _twin(value) for value in outputs}
+    # ORT drops a body's types as it inlines it, and the CPU kernels need them. So the values inside
+    # are outputs too, which nothing reads and the GPU does not make.
+    inside = [v for node in nodes for v in node.outputs if v.name and v not in results]
+    results |= {value: ir.Value(name=value.name, type=value.type) for value in inside}
     program = ir.node(
         name, inputs, {_ATTRIBUTE: description}, domain=DOMAIN, outputs=[*results.values()]
     )
@@ -113,12 +120,24 @@ def _replace(model: ir.Model, nodes: Sequence[ir.Node], name: str, description: 
         for index, given in enumerate(node.inputs):
             if given in parameters:
                 node.replace_input_with(index, parameters[given])
-    imports = {ops.DOMAIN: model.opset_imports[ops.DOMAIN]}
-    body = ir.Graph([*parameters.values()], outputs, nodes=nodes, opset_imports=imports)
+    imports = {domain: model.opset_imports[domain] for domain in ("", ops.DOMAIN)}
+    last = _admitting(parameters.values())
+    body = ir.Graph(
+        [*parameters.values()], [*results], nodes=[*nodes, *last], opset_imports=imports
+    )
     attribute = ir.Attr(_ATTRIBUTE, ir.AttributeType.UNDEFINED, None)
     function = ir.Function(DOMAIN, name, graph=body, attributes=[attribute])
     model.functions[function.identifier()] = function
     model.opset_imports[DOMAIN] = 1
+
+
+def _admitting(parameters: Iterable[ir.Value]) -> list[ir.Node]:
+    """Idle nodes: ORT lets a function take fp8 only if its last reader is a standard op."""
+    late = (each for each in parameters if each.dtype and each.dtype > ir.DataType.BFLOAT16)
+    return [
+        ir.node("Identity", [each], outputs=[ir.Value(name=f"{each.name}.admitted")])
+        for each in late
+    ]
 
 
 def _twin(value: ir.Value) -> ir.Value:

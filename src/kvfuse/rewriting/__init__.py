@@ -16,6 +16,7 @@ from ..format import files
 from ..format.errors import Error
 from ..format.record import Record
 from ..graph_passes import Report, rewrite_model
+from ..session import gathering
 from ..session.libraries import library_path
 from . import genai
 from .lossy import Conversion, Progress
@@ -31,6 +32,7 @@ def rewrite(
     max_kl: float | None = None,
     quantize: str | None = None,
     progress: Progress | None = None,
+    provider: str | None = None,
 ) -> Report:
     """Rewrites the ONNX file or folder `src` into `dst`, and reports what fused and what did not.
 
@@ -41,7 +43,10 @@ def rewrite(
     `kv_cache="fp8"` stores the cache in 8 bits, and `quantize` the weights in "int4", "int8" or
     "fp8". An fp8 cache and int4 are fitted to the text file `calibrate` if there is one. `max_kl`
     is the KL divergence that all this may cause. `progress(done, total)` counts quantised weights.
+
+    `provider`, "rocm" or "cuda", readies the file for your own session on that provider of ORT's.
     """
+    gathering.check_provider(provider)
     source = files.find_model(src)
     companions.check(source)
     conversion = Conversion(companions_folder(source), dtype, kv_cache, calibrate, max_kl, quantize)
@@ -54,6 +59,8 @@ def rewrite(
     with files.blamed_on(source, "cannot be rewritten; it is damaged, or this is a bug in kvfuse"):
         report = rewrite_model(model, positions)
         conversion.convert(model, report, Path(dst), progress)
+        if provider:
+            gathering.gather(model)
         model.metadata_props[RECORDED_KEY] = "1"
         output.write(partial(files.save, model))
     return report

@@ -20,6 +20,7 @@ from ..models.checkpoint import INDEX, Checkpoint
 from ..models.config import Config
 from ..models.decoder import Decoder
 from ..models.families import describe_text_model
+from ..session import gathering
 from .lossy import Conversion, Progress
 from .outputs import RECORDED_KEY, Companions, Output
 
@@ -42,10 +43,12 @@ def build(
     calibrate: paths.StrPath | None = None,
     max_kl: float | None = None,
     progress: Progress | None = None,
+    provider: str | None = None,
 ) -> Report:
     """`kvfuse.build`, for a folder. `progress` counts quantised weights, then written bytes."""
     if dtype not in (None, *_DTYPES):
         raise Error(f"dtype must be one of {', '.join(_DTYPES)}, not {dtype!r}")
+    gathering.check_provider(provider)
     folder, place = paths.as_path(source), paths.as_path(dst)
     with paths.blamed_on(folder, "cannot be built; it is damaged, or this is a bug in kvfuse"):
         decoder, quantisation = _describe(folder)
@@ -58,6 +61,8 @@ def build(
             _check_room(model, quantize, place)
         report = _report(model, checkpoint)
         conversion.convert(model, report, place, progress)
+        if provider:
+            gathering.gather(model)
         model.metadata_props[RECORDED_KEY] = "1"
         output.write(lambda path: files.save(model, path, progress))
     return report

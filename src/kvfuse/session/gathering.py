@@ -5,7 +5,14 @@ import warnings
 import onnx_ir as ir
 
 from ..format import programs
-from . import libraries
+from ..format.errors import Error
+from . import hosts, libraries
+
+
+def check_provider(provider: str | None) -> None:
+    """One file serves them all."""
+    if provider not in (None, *hosts.HOSTS):
+        raise Error(f"provider must be {' or '.join(hosts.HOSTS)}, not {provider!r}")
 
 
 def gather(model: ir.Model) -> None:

@@ -4,6 +4,8 @@ import contextlib
 import ctypes
 import functools
 import io
+import threading
+import weakref
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..format.errors import Error
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
     from onnxruntime import InferenceSession, SessionOptions
 
 _REGISTERED = "kvfuse.hosted"  # a config entry that the library sets
+_turns: "weakref.WeakKeyDictionary[InferenceSession, threading.Lock]" = weakref.WeakKeyDictionary()
 
 
 class Host(NamedTuple):
@@ -33,8 +36,7 @@ def installed() -> Host | None:
     """The provider that has to hold the kernels, in a wheel that takes no plugin."""
     if runtime.version() >= runtime.PROVIDER_VERSION:
         return None
-    available = runtime.onnxruntime().get_available_providers()
-    return next((host for host in HOSTS.values() if host.provider in available), None)
+    return _first_in(runtime.onnxruntime().get_available_providers())
 
 
 @functools.cache
@@ -90,8 +92,7 @@ def usable_gpus(host: Host) -> list[tuple[HostedMemory, str, str]]:
 
 def programs_of(session: Any) -> tuple[HostedMemory, Summary] | None:
     """If the session runs Programs in a provider of ORT's: on which GPU, and what of the model."""
-    providers = session.get_providers()
-    host = next((host for host in HOSTS.values() if host.provider in providers), None)
+    host = _first_in(session.get_providers())
     summary = host and Summary.read(session.get_modelmeta().custom_metadata_map)
     if not host or not summary:
         return None
@@ -101,3 +102,18 @@ def programs_of(session: Any) -> tuple[HostedMemory, Summary] | None:
         return None
     ordinal = int(session.get_provider_options()[host.provider]["device_id"])
     return HostedMemory(ordinal, host.vendor), summary
+
+
+def turns_of(session: "InferenceSession") -> contextlib.AbstractContextManager[object]:
+    """To hold while binding or running.
+
+    Such a provider uploads an input as it is bound, on any idle stream, and a run waits only for
+    its own. While these take turns, the session has one stream.
+    """
+    if _first_in(session.get_providers()):
+        return _turns.setdefault(session, threading.Lock())
+    return contextlib.nullcontext()
+
+
+def _first_in(providers: list[str]) -> Host | None:
+    return next((host for host in HOSTS.values() if host.provider in providers), None)

@@ -52,7 +52,8 @@ class SelfTest(Diagnosis):
         return all(result.passed for gpu in self.gpus for result in gpu.results)
 
     def __str__(self) -> str:
-        verdicts = [result.passed for gpu in self.gpus for result in gpu.results]
+        results = (result for gpu in self.gpus for result in gpu.results)
+        verdicts = [r.passed for r in results if r.error is not None or not r.passed]
         summary = f"{sum(verdicts)} of {len(verdicts)} cases passed."
         return "\n\n".join([super().__str__(), *map(str, self.gpus), summary])
 

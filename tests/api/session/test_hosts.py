@@ -87,6 +87,11 @@ def test_genai_runs_the_kernels_from_a_folder_that_moved(tmp_path):
     assert {"Locate", "Append"} <= {event.get("args", {}).get("op_name") for event in events}
 
 
+def test_genai_runs_a_folder_for_the_cuda_provider_on_the_cpu(tmp_path):
+    kvfuse.rewrite(export("genai-fp32"), tmp_path, provider="cuda")
+    assert genai_tokens(tmp_path) == genai_tokens(export("genai-fp32"))
+
+
 def test_genais_config_is_read_first_and_its_original_never_changes(tmp_path):
     source = shutil.copytree(export("genai-fp32"), tmp_path / "source")
     file = source / "genai_config.json"
