@@ -66,6 +66,11 @@ class Config:
         values: dict[str, Any] = self._checked(name, {}, lambda v: isinstance(v, dict), "an object")
         return Config(values, self._file, f"{self._prefix}{name}.")
 
+    def sides(self, name: str, *sides: str) -> "Config":
+        """A list, as a section whose entries have these names."""
+        values = self._listed(name, len(sides), _is_positive, "sizes") if self.get(name) else []
+        return Config(dict(zip(sides, values, strict=False)), self._file, f"{self._prefix}{name}.")
+
     def unimplemented(self, name: str, detail: str = "") -> UnknownFamily:
         setting = f"{self._prefix}{name} = {reprlib.repr(self._values.get(name))}"
         detail = detail and f" ({detail})"

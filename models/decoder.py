@@ -95,11 +95,11 @@ class Decoder:
         if self.is_tied and root.has_matrix(head) != root.has_matrix(embedding):
             embedding = head = head if root.has_matrix(head) else embedding
         table, own = (root.linear(name, self.vocabulary, self.hidden) for name in (embedding, head))
-        if table.bias is not None:
+        if table.bias is not None or table.order is not None:
             raise Error(f"{root.checkpoint.folder}: {embedding} cannot be an embedding")
         if embedding == head:
             return table.weight, None
         pairs = zip(table.weight.tensors().values(), own.weight.tensors().values(), strict=False)
-        is_copy = table.weight.layout == own.weight.layout and own.bias is None
+        is_copy = table.form == own.form and own.bias is None
         is_copy = is_copy and all(streamed.are_equal(*pair) for pair in pairs)
         return table.weight, None if is_copy else own

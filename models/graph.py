@@ -18,10 +18,10 @@ _BATCH, _TOKENS, _PAST, _TOTAL = "batch", "tokens", "past", "total"
 
 
 class Graph:
-    """Activations and logits are float32, as in a rewrite to 16 bits."""
+    """Activations and logits are float32, as in a rewrite. `dtype` is the cache's."""
 
-    def __init__(self, cache_type: ir.DataType) -> None:
-        self._cache_type = cache_type
+    def __init__(self, dtype: ir.DataType) -> None:
+        self.dtype = dtype
         self.ids = ir.val("input_ids", ir.DataType.INT64, [_BATCH, _TOKENS])
         self._mask = ir.val(MASK, ir.DataType.INT64, [_BATCH, _TOTAL])
         self._position_ids = ir.val(POSITIONS, ir.DataType.INT64, [_BATCH, _TOKENS])
@@ -49,8 +49,8 @@ class Graph:
 
     def cache(self, name: str, heads: int, size: int) -> tuple[ir.Value, ir.Value]:
         """A new input and output. `name` is such as "0.key"."""
-        past = ir.val(f"past_key_values.{name}", self._cache_type, [_BATCH, heads, _PAST, size])
-        present = ir.val(f"present.{name}", self._cache_type, [_BATCH, heads, _TOTAL, size])
+        past = ir.val(f"past_key_values.{name}", self.dtype, [_BATCH, heads, _PAST, size])
+        present = ir.val(f"present.{name}", self.dtype, [_BATCH, heads, _TOTAL, size])
         self._caches.append(past)
         self._graph.inputs.append(past)
         self._graph.outputs.append(present)

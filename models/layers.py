@@ -12,7 +12,7 @@ from ..format.ops import APPEND, ATTENTION
 from ..format.ops.limits import HEAD_SIZE_STEP, LARGEST_HEAD_SIZE
 from .config import Config
 from .rotary import Rotation
-from .scope import Gain, Linear, Scope, width_of
+from .scope import Gain, Scope, width_of
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 
@@ -173,7 +173,10 @@ class GatedMlp:
         parts = {"gate_up_proj": 2 * width}
         parts = parts if self.is_packed else {"gate_proj": width, "up_proj": width}
         ups = [scope.linear(name, rows, hidden, self.has_bias) for name, rows in parts.items()]
-        down: Linear = scope.linear("down_proj", hidden, width, self.has_bias)
+        down = scope.linear("down_proj", hidden, width, self.has_bias)
+        if down.order is not None:  # its input is made in that order, so that it needs no Permute
+            rows = np.concatenate([down.order, down.order + width])[: ups[0].weight.out_features]
+            ups, down = [each.taken(rows) for each in ups], down._replace(order=None)
         gate, up = (scope / "gate_up_proj").project(x, ups, norm, [width, width])
         return (scope / "down_proj").project(scope.pointwise(self.formula, gate, up), [down])[0]
 

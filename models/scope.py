@@ -1,6 +1,6 @@
 """A module of the checkpoint: it reads the tensors under its name, and adds nodes for them."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
@@ -8,21 +8,31 @@ import numpy as np
 import onnx_ir as ir
 
 from ..format import streamed
-from ..format.graph import Array
+from ..format.graph import FLOAT_TYPES, Array
 from ..format.nodes import Inputs
-from ..format.ops import NORM, POINTWISE, PROJECT, Op, Setting
+from ..format.ops import NORM, PERMUTE, POINTWISE, PROJECT, Op, Setting
 from ..format.weights import Weight
 from .checkpoint import Checkpoint
-from .graph import Graph
+from .graph import FLOAT, Graph
 from .quantised import Format
+
+# Project's accuracy_level that lets a GPU multiply in each type, though the scales are float32.
+_ACCURACY_LEVELS = {ir.DataType.FLOAT16: 2, ir.DataType.BFLOAT16: 3}
 
 
 class Linear(NamedTuple):
     weight: Weight
     bias: Array | None = None
+    order: Array | None = None  # the input channel that each column multiplies, if not its own
+
+    @property
+    def form(self) -> Hashable:
+        """Equal for those that can be stacked."""
+        return self.weight.layout, None if self.order is None else self.order.tobytes()
 
     def taken(self, rows: Array) -> "Linear":
-        return Linear(self.weight.taken(rows), None if self.bias is None else self.bias[rows])
+        bias = None if self.bias is None else self.bias[rows]
+        return Linear(self.weight.taken(rows), bias, self.order)
 
 
 class Gain(NamedTuple):
@@ -53,16 +63,18 @@ class Scope:
         return f"{self.path}{name}.weight" in self.checkpoint or self._is_quantised(name)
 
     def linear(self, name: str, rows: int, columns: int, has_bias: bool = False) -> Linear:
-        module, bias = self.path + name, f"{name}.bias"
+        module, bias, order = self.path + name, f"{name}.bias", None
         if self.quantisation and self._is_quantised(name):
-            weight = self.quantisation.read(self.checkpoint, module, rows, columns)
+            weight, order = self.quantisation.read(self.checkpoint, module, rows, columns)
+            if weight.scales and self.dtype == FLOAT and weight.scales.dtype in FLOAT_TYPES:
+                weight = replace(weight, scales=streamed.cast(weight.scales, FLOAT))
             # Some quantisers give every matrix a bias, of zeros if it had none.
             if not has_bias and self.path + bias in self.checkpoint:
                 has_bias = self.numbers(bias, rows).any().item()
         else:
             matrix = self.checkpoint.take(f"{module}.weight", [rows, columns])
             weight = Weight.dense(streamed.cast(matrix, self.dtype or matrix.dtype))
-        return Linear(weight, self.numbers(bias, rows) if has_bias else None)
+        return Linear(weight, self.numbers(bias, rows) if has_bias else None, order)
 
     def _is_quantised(self, name: str) -> bool:
         return bool(
@@ -93,10 +105,13 @@ class Scope:
 
         Otherwise each matrix has a node and an output.
         """
-        if len({each.weight.layout for each in linears}) > 1:
+        if len({each.form for each in linears}) > 1:
             scopes = (self / str(index) for index in range(len(linears)))
             pairs = zip(scopes, linears, strict=True)
             return [y for scope, each in pairs for y in scope.project(x, [each], norm)]
+        if (order := linears[0].order) is not None:
+            (x,) = self.add(PERMUTE, {"x": x, "order": self.constant("order", order)}, [len(order)])
+            norm = norm and Gain(norm.weight[order], norm.epsilon)
         weight = Weight.stacked([each.weight for each in linears])
         inputs = self.weight_inputs(weight)
         if any(each.bias is not None for each in linears):
@@ -117,6 +132,8 @@ class Scope:
     ) -> Sequence[ir.Value]:
         """One Project, of a weight whose `inputs` are in the graph already."""
         settings = weight.settings | {"widths": tuple(widths or [weight.out_features])}
+        if weight.scales and weight.scales.dtype == FLOAT:
+            settings["accuracy_level"] = _ACCURACY_LEVELS.get(self.graph.dtype, 0)
         if norm:
             inputs = {**inputs, "norm_weight": self.constant("norm_weight", norm.weight)}
             settings |= {"norm": "rms", "epsilon": norm.epsilon}

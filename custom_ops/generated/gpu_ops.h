@@ -19,6 +19,7 @@ MakeStage make_markov_sample;
 MakeFoldingStage make_mix_experts;
 MakeFoldingStage make_norm;
 MakeStage make_pack_slots;
+MakeStage make_permute;
 MakeStage make_pointwise;
 MakeFoldingStage make_project;
 MakeFoldingStage make_project_experts;
@@ -45,6 +46,7 @@ inline constexpr GpuOp kGpuOps[] = {
     {&ops::MixExperts::kSignature, nullptr, make_mix_experts},
     {&ops::Norm::kSignature, nullptr, make_norm},
     {&ops::PackSlots::kSignature, make_pack_slots, nullptr},
+    {&ops::Permute::kSignature, make_permute, nullptr},
     {&ops::Pointwise::kSignature, make_pointwise, nullptr},
     {&ops::Project::kSignature, nullptr, make_project},
     {&ops::ProjectExperts::kSignature, nullptr, make_project_experts},

@@ -283,6 +283,16 @@ const Signature PackSlots::kSignature{"PackSlots",
                                       },
                                       {}};
 
+const Signature Permute::kSignature{"Permute",
+                                    {
+                                        {"x", {DType::kFloat}, kOwnType, 1, 1},
+                                        {"order", {DType::kInt32}, kOwnType, 1, 1},
+                                    },
+                                    {
+                                        {"y", {DType::kFloat}, kOwnType, 1, 1},
+                                    },
+                                    {}};
+
 const Signature Pointwise::kSignature{
     "Pointwise",
     {

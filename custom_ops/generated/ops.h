@@ -173,6 +173,11 @@ struct PackSlots {
   static const Signature kSignature;
 };
 
+struct Permute {
+  enum { kX, kOrder, kCount };
+  static const Signature kSignature;
+};
+
 struct Pointwise {
   enum { kX, kCount };
   static const Signature kSignature;

@@ -43,6 +43,13 @@ struct PointwiseParams {
   long long elements, width;
 };
 
+struct PermuteParams {
+  const float* x;
+  const int* order;
+  float* y;
+  long long elements;
+};
+
 struct NormInputs {
   const void *x, *weight, *bias;
   float epsilon;

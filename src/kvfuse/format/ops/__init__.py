@@ -28,6 +28,7 @@ from .locate import LOCATE as LOCATE
 from .markov import MARKOV_SAMPLE as MARKOV_SAMPLE
 from .operands import CHECK_OPERANDS as CHECK_OPERANDS
 from .pages import LOCATE_PAGES as LOCATE_PAGES
+from .permute import PERMUTE as PERMUTE
 from .pointwise import POINTWISE as POINTWISE
 from .project import EMBED as EMBED
 from .project import NORM as NORM

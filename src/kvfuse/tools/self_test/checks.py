@@ -34,6 +34,7 @@ def all_checks(sizes: Sizes) -> list[Check]:
         _embed(sizes),
         _norm(sizes),
         _pointwise(sizes),
+        _permute(sizes),
         product,
         replace(
             product,
@@ -147,6 +148,14 @@ def _pointwise(sizes: Sizes) -> Check:
 
     cases = partial(_rows, sizes, _FP16, sizes.prompt)
     return Check("Pointwise fp16", _TOLERANCES[_FP16], build, cases)
+
+
+def _permute(sizes: Sizes) -> Check:
+    def build(graph: Graph) -> None:
+        order = graph.weight("order", lambda: _shuffled(sizes.width).astype(np.int32))
+        graph.output(y=graph.node(ops.PERMUTE, [_FP32], graph.input("x", _FP32, 3), order)[0])
+
+    return Check("Permute", _TOLERANCES[_FP32], build, partial(_rows, sizes, _FP32, sizes.prompt))
 
 
 def _project(sizes: Sizes, dtype: ir.DataType, bits: int = 0) -> Check:
