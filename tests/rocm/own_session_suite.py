@@ -17,6 +17,8 @@ from kvfuse.session import devices, memory
 from tests.simulator.trace import tracing
 from tests.support.api.manual import ROOT
 from tests.support.graphs import assert_close
+from tests.support.ops.layers import Layer
+from tests.support.ops.paged import PagedModel, PagedSequences
 from tests.support.provider.decoders import DECODERS, SHAPE, Conversation
 from tests.support.provider.hosted import decode_by_copying
 
@@ -176,6 +178,15 @@ def test_no_longer_present_is_copied_over_a_host_buffer(model, held, is_bound_ag
     with pytest.raises(RuntimeError, match=r"exceed the 8 slots|lacks the tokens"):
         decoding.run(*range(CAPACITY + 1 - held))
     assert all((cache[1] == GUARD).all() for cache in decoding.caches)
+
+
+def test_a_paged_host_buffer_must_be_bound_again_too(monkeypatch):
+    rows = PagedSequences(PagedModel([Layer("fp32", size=16)]), "gpu:0", [3, 8], 4, 4)
+    for counts in ([2, 1], [1, 1], [0, 1]):
+        rows.step(counts)
+    feed = rows.buffers.feed
+    monkeypatch.setattr(rows.buffers, "feed", lambda name, x: "past." in name or feed(name, x))
+    assert "lacks the tokens of the step before" in rows.refuse([1, 1])
 
 
 def test_a_past_that_no_run_overwrites_may_stay_bound(model):

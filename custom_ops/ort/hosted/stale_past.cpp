@@ -10,22 +10,30 @@ using Home = gpu::Operand::Home;
 constexpr size_t kQuery = 0, kPresentKey = 1;  // among Append's outputs
 constexpr const char* kRemedy = "keep the cache on the GPU, as kvfuse.KVCache does";
 
+std::vector<char> first_bytes(gpu::Device& device, const Tensor& tensor, int64_t count) {
+  std::vector<char> bytes(count);
+  const auto entered = device.enter();
+  device.download(bytes.data(), tensor.data, count);
+  return bytes;
+}
+
 }  // namespace
 
 StalePast::StalePast(const gpu::Builder& plan) {
   for (const gpu::Node& node : plan.graph().nodes) {
-    if (node.op != "Append" || node.input(ops::Append::kPages)) continue;
+    if (node.op != "Append") continue;
     const gpu::Operand& past = plan.operands[node.input(ops::Append::kPastKey)];
     const gpu::Operand& present = plan.operands[node.outputs[kPresentKey]];
     if (past.home != Home::kInput || present.home != Home::kOutput) continue;
     query_ = &plan.operands[node.outputs[kQuery]];
     past_ = &past, present_ = &present;
+    is_paged_ = node.input(ops::Append::kPages) != gpu::kOmitted;
     return;
   }
 }
 
-// ORT 1.22 would copy the longer present past the end of that buffer. Some exports take a dummy
-// past of one slot.
+// ORT 1.22 would copy the longer present past the end of the host's buffer. Some exports take a
+// dummy past of one slot.
 void StalePast::check_room() const {
   const int64_t slots = past_->shape[2], total = present_->shape[2];
   const bool is_exact = total - query_->shape[1] == slots;
@@ -35,29 +43,29 @@ void StalePast::check_room() const {
 
 void StalePast::check(gpu::Device& device) {
   if (!past_ || past_->data == present_->data || !past_->bytes()) return;
-  check_room();
   const bool has_room = past_->shape == present_->shape, is_same_size = past_->shape == shape_;
+  if (!has_room) check_room();
   if (!has_room && !is_same_size) return;
 
   const int64_t slot_bytes = past_->shape[3] * size_of(past_->type);
-  std::vector<char> before(past_->shape[2] * slot_bytes), after(before.size());
-  {
-    const auto entered = device.enter();
-    device.download(before.data(), past_->data, before.size());
-    device.download(after.data(), present_->data, after.size());
-  }
-  const auto changed = std::mismatch(before.begin(), before.end(), after.begin()).first;
-  if (has_room && changed == before.end()) return;
-  require(has_room || before != returned_, present_->shape[2], " tokens exceed the ",
+  const int64_t bytes = is_paged_ ? past_->bytes() : past_->shape[2] * slot_bytes;
+  std::vector<char> given = first_bytes(device, *past_, bytes);
+  std::vector<char> returned = first_bytes(device, *present_, bytes);
+  require(has_room || given != returned_, present_->shape[2], " tokens exceed the ",
           past_->shape[2], " slots of ", past_->name, "; make a larger cache");
-  const int64_t first_written = (changed - before.begin()) / slot_bytes;
+  const auto changed = std::mismatch(given.begin(), given.end(), returned.begin()).first;
+  if (has_room && changed == given.end()) return;
+
+  const int64_t first_written = (changed - given.begin()) / slot_bytes;
+  const bool is_later =
+      is_paged_ ? first_written != first_written_ : first_written > first_written_;
   require(
-      !is_same_size || before != given_ || first_written <= first_written_, past_->name,
+      !(is_later && is_same_size && given == given_), past_->name,
       " lacks the tokens of the step before. If it is a buffer in host memory that is also "
       "bound as the present: ONNX Runtime copies an input to the GPU only when it is bound, so ",
       kRemedy);
   shape_ = has_room ? past_->shape : Shape();
-  given_ = std::move(before), returned_ = std::move(after);
+  given_ = std::move(given), returned_ = std::move(returned);
   first_written_ = first_written;
 }
 

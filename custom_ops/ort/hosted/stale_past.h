@@ -9,7 +9,7 @@ namespace kvfuse::ort {
 
 class StalePast {
  public:
-  // It follows the first head of the first cache that comes from the host and returns to it.
+  // It follows the first cache that comes from the host and returns to it: one head, or all pages.
   explicit StalePast(const gpu::Builder& plan);
 
   // After a step, outside the device. It costs nothing in place, or with an exact-length past.
@@ -19,6 +19,7 @@ class StalePast {
   void check_room() const;
 
   const gpu::Operand *query_ = nullptr, *past_ = nullptr, *present_ = nullptr;
+  bool is_paged_ = false;
   // Of the step before.
   Shape shape_;
   std::vector<char> given_, returned_;
