@@ -31,15 +31,25 @@ class Config:
         self._read.add(name)
         return self._values.get(name)
 
+    def ignore(self, *names: str) -> None:
+        """These settings are known, and change nothing here."""
+        self._read.update(names)
+
+    def rename(self, old: str, new: str, *names: str) -> None:
+        """Where one of these settings has the value `old`, it means `new`."""
+        self._values |= {name: new for name in names if self._values.get(name) == old}
+
     def unread(self) -> dict[str, Any]:
         given = self._values.items()
         return {key: value for key, value in given if key not in self._read and value is not None}
 
     def integer(self, name: str, absent: int | None = None, lowest: int = 1) -> int:
         def fits(value: Any) -> bool:
-            return type(value) is int and lowest <= value <= MOST_FEATURES
+            is_in_range = type(value) in (int, float) and lowest <= value <= MOST_FEATURES
+            return is_in_range and not value % 1
 
-        return self._checked(name, absent, fits, f"an integer from {lowest} to {MOST_FEATURES}")
+        kind = f"an integer from {lowest} to {MOST_FEATURES}"
+        return int(self._checked(name, absent, fits, kind))
 
     def number(self, name: str, absent: float | None = None) -> float:
         return float(self._checked(name, absent, _is_positive, "a positive number"))

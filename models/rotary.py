@@ -59,13 +59,16 @@ class Rotation:
 def settings_of(config: Config) -> Config:
     """`rope_parameters`, or the older `rope_scaling`, with what older configs keep beside it."""
     name = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
-    if name == "rope_scaling" and config.get("rope_parameters") not in (None, {}, config.get(name)):
-        raise config.wrong(name, "and rope_parameters differ; keep all the settings in one")
     settings = config.section(name)
     settings.default(
         rope_theta=config.number("rope_theta", 1e4),
         partial_rotary_factor=config.number("partial_rotary_factor", 1.0),
     )
+    # As in transformers, rope_scaling takes the place of all rope_parameters, even of the base.
+    replaced = config.section("rope_parameters")
+    for key in ("rope_theta", "partial_rotary_factor"):
+        if replaced.get(key) not in (None, settings.get(key)):
+            raise config.wrong(name, f"and rope_parameters differ in {key}; keep only one of them")
     return settings
 
 

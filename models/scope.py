@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ..format import streamed
+from ..format.errors import Error
 from ..format.graph import FLOAT_TYPES, Array
 from ..format.nodes import Inputs
 from ..format.ops import NORM, PERMUTE, POINTWISE, PROJECT, Op, Setting
@@ -71,6 +72,9 @@ class Scope:
             # Some quantisers give every matrix a bias, of zeros if it had none.
             if not has_bias and self.path + bias in self.checkpoint:
                 has_bias = self.numbers(bias, rows).any().item()
+        elif any(f"{module}.{part}" in self.checkpoint for part in ("qweight", "weight_packed")):
+            problem = f"{module} is quantised, but not as config.json's quantization_config says"
+            raise Error(f"{self.checkpoint.folder}: {problem}")
         else:
             matrix = self.checkpoint.take(f"{module}.weight", [rows, columns])
             weight = Weight.dense(streamed.cast(matrix, self.dtype or matrix.dtype))

@@ -6,7 +6,7 @@ from dataclasses import replace
 from ..config import Config
 from ..decoder import Decoder
 from ..layers import FULL
-from . import gemma, llama, mistral, phi3, qwen
+from . import gemma, llama, mistral, phi3, qwen, qwen_vl
 
 FAMILIES: dict[str, Callable[[Config], Decoder]] = {
     "llama": llama.describe,
@@ -14,6 +14,9 @@ FAMILIES: dict[str, Callable[[Config], Decoder]] = {
     "ministral": mistral.describe,
     "qwen2": qwen.describe_2,
     "qwen3": qwen.describe_3,
+    "qwen2_vl_text": qwen_vl.describe_2,
+    "qwen2_5_vl_text": qwen_vl.describe_2,
+    "qwen3_vl_text": qwen_vl.describe_3,
     "gemma2": gemma.describe_2,
     "gemma3_text": gemma.describe_3,
     "phi3": phi3.describe,
@@ -24,10 +27,13 @@ MULTIMODAL = {
     "gemma3": ("gemma3_text", True),
     "mistral3": ("mistral", True),
     "llava": ("llama", False),
+    "qwen2_vl": ("qwen2_vl_text", False),
+    "qwen2_5_vl": ("qwen2_5_vl_text", False),
+    "qwen3_vl": ("qwen3_vl_text", False),
     "idefics3": ("llama", False),
     "smolvlm": ("llama", False),
 }
-_OTHER_MODALITIES = r"(model\.)?(vision_tower|vision_model|multi_modal_projector|connector)\..*"
+_OTHER_MODALITIES = r"(model\.)?(vision_(tower|model)|visual|multi_modal_projector|connector)\..*"
 
 # Each changes the result in some family or runtime, so a family that does not read it refuses it.
 # They are listed with the value that changes nothing.
@@ -48,7 +54,8 @@ def describe_text_model(config: Config) -> Decoder:
     if kind not in MULTIMODAL:
         return _describe(config, kind)
     usual, is_tied = MULTIMODAL[kind]
-    text = config.section("text_config")
+    text = config.section("text_config") if config.get("text_config") else config  # or it is flat
+    text.rename(kind, usual, "model_type")
     decoder = _describe(text, text.one_of("model_type", FAMILIES, usual))
     if decoder.logit_cap:  # transformers leaves it out of a multimodal model's head
         raise text.unimplemented("final_logit_softcapping", "in a multimodal model")

@@ -85,7 +85,7 @@ def _decoder(
             Residual("mlp", mlp, "pre_feedforward_layernorm", "post_feedforward_layernorm"),
         ]
 
-    config.get("sliding_window")  # no layer need have it
+    config.ignore("sliding_window")  # no layer need have it
     kinds = layer_types(config, lambda index: SLIDING if (index + 1) % period else FULL)
     return Decoder.of(
         config,

@@ -6,8 +6,6 @@ from ..layers import Attention, GatedMlp, Heads, layer_count, pre_norm
 from ..rotary import rotation_of, settings_of
 from . import llama
 
-_OLDER_NAMES = "su", "yarn"  # of LongRoPE, in this family
-
 
 def describe(config: Config) -> Decoder:
     config.default(
@@ -20,8 +18,8 @@ def describe(config: Config) -> Decoder:
     )
     config.default(**llama.DEFAULTS)
     heads, settings = Heads.of(config), settings_of(config)
-    if settings.get("type") in _OLDER_NAMES:
-        settings.default(rope_type="longrope")
+    for older_name in ("su", "yarn"):
+        settings.rename(older_name, "longrope", "rope_type", "type")
     rotation = rotation_of(config, heads.size, settings, may_be_partial=True)
     attention = Attention(heads, rotation, config.integer("sliding_window", 0), is_packed=True)
     layer = pre_norm(attention, GatedMlp.of(config, is_packed=True))

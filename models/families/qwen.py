@@ -28,19 +28,21 @@ DEFAULTS = llama.DEFAULTS | {
 }
 
 
-def describe_2(config: Config) -> Decoder:
+def describe_2(config: Config, rotary: Config | None = None) -> Decoder:
     config.default(**DEFAULTS)
-    config.get("attention_bias")  # whatever it says, Q, K and V have one
+    config.ignore("attention_bias")  # whatever it says, Q, K and V have one
     heads = Heads.of(config)
-    return _decoder(config, Attention(heads, rotation_of(config, heads.size), has_bias=True))
+    return _decoder(
+        config, Attention(heads, rotation_of(config, heads.size, rotary), has_bias=True)
+    )
 
 
-def describe_3(config: Config) -> Decoder:
+def describe_3(config: Config, rotary: Config | None = None) -> Decoder:
     config.default(**DEFAULTS, head_dim=128)
     heads, has_bias = Heads.of(config), config.flag("attention_bias")
     attention = Attention(
         heads,
-        rotation_of(config, heads.size),
+        rotation_of(config, heads.size, rotary),
         has_bias=has_bias,
         has_output_bias=has_bias,
         head_norm=RmsNorm(config.number("rms_norm_eps")),

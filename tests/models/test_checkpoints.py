@@ -3,6 +3,8 @@
 import json
 import os
 import shutil
+import tracemalloc
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -10,7 +12,9 @@ import torch
 
 import kvfuse
 from fixtures.exports import checkpoint
-from kvfuse.format import files, ops
+from fixtures.hollow import write_hollow
+from fixtures.seeded import SHAPES
+from kvfuse.format import files, ops, streamed
 from kvfuse.format.errors import UnknownFamily
 from kvfuse.rewriting.building import build, check_family
 from tests.support.checkpoints import built, check, configure, copy_of, store, tensors_of
@@ -203,6 +207,20 @@ def test_the_room_on_the_disk_is_checked_first(folder, tmp_path, monkeypatch):
         build(folder, tmp_path / "out")
     assert not (tmp_path / "out").exists()
     build(folder, tmp_path / "out", dtype="fp16")
+
+
+@pytest.mark.parametrize(("form", "dtype"), [("bf16", None), ("bf16", "fp16"), ("gptq", None)])
+def test_weights_stream(tmp_path, monkeypatch, form, dtype):
+    monkeypatch.setattr(streamed, "_BAND_BYTES", 1 << 20)
+    shape = replace(SHAPES["tiny"], layers=6, hidden=1024, mlp=4096, vocabulary=8192)
+    write_hollow(tmp_path / "model", shape, form)
+    tracemalloc.start()
+    try:
+        build(tmp_path / "model", tmp_path / "out", dtype)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 16e6 < (tmp_path / "out/model.onnx.data").stat().st_size / 4
 
 
 def test_progress_and_an_interruption(folder, tmp_path):

@@ -43,6 +43,7 @@ SETTINGS = {
     "yarn-untruncated": ("qwen3", {"rope_scaling": YARN | {"truncate": False, "beta_fast": 4}}),
     "yarn-mscale": ("llama3", {"rope_scaling": YARN | {"mscale": 2, "mscale_all_dim": 0.7}}),
     "yarn-amplitude": ("llama3", {"rope_scaling": YARN | {"attention_factor": 1.4}}),
+    "both-spellings": ("llama3", {"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}}),
     "su": ("phi3-longrope", {"rope_scaling": LONGROPE | {"type": "su"}}),
     "gelu": ("llama3", {"hidden_act": "gelu", "rms_norm_eps": 0.01}),
     "relu": ("llama3", {"hidden_act": "relu"}),
@@ -135,28 +136,44 @@ def test_it_is_the_same_kind_of_file_as_a_rewrite(tmp_path):
 
 _VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
 _VISION |= {"num_attention_heads": 2, "image_size": 16, "patch_size": 4}
+_QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+_QWEN_VISION |= {"embed_dim": 16, "out_hidden_size": 64, "deepstack_visual_indexes": [0]}
 MULTIMODAL = {
     "gemma3": ("gemma3", {"mm_tokens_per_image": 4}),
     "mistral3": ("mistral", {"tie_word_embeddings": False}),
     "llava": ("llama3", {}),
+    "qwen2_vl": ("qwen2", {"tie_word_embeddings": True}),
+    "qwen2_5_vl": ("qwen2", {"tie_word_embeddings": True}),
+    "qwen3_vl": ("qwen3", {}),
     "idefics3": ("llama3", {"pad_token_id": 0}),
     "smolvlm": ("llama3", {"pad_token_id": 0}),
 }
 
 
+def _is_text(name):
+    return name.startswith(("model.language_model.", "model.text_model."))
+
+
 @pytest.mark.parametrize("kind", MULTIMODAL)
 def test_the_text_model_of_a_multimodal_one(tmp_path, kind):
     family, settings = MULTIMODAL[kind]
-    parts = copy.deepcopy({"text_config": FAMILIES[family], "vision_config": _VISION})
+    text, vision = FAMILIES[family], _VISION
+    if kind.startswith("qwen"):
+        rope = {"type": "default" if family == "qwen3" else "mrope", "mrope_section": [2, 3, 3]}
+        text, vision = text | {"model_type": f"{kind}_text", "rope_scaling": rope}, _QWEN_VISION
+    parts = copy.deepcopy({"text_config": text, "vision_config": vision})
     config = transformers.AutoConfig.for_model(kind, **parts, **settings)
     torch.manual_seed(0)
     transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path / "model")
-    folder = configure(tmp_path / "model", text_config=FAMILIES[family])
+    folder = configure(tmp_path / "model", text_config=text)
+    if kind == "qwen2_5_vl":  # it is published with no text_config
+        configure(folder, **text | {"model_type": kind, "text_config": ...})
     model = load(folder, transformers.AutoModelForImageTextToText)
     check(folder, model)
     report = build(store(folder, model.state_dict()), tmp_path / "out")  # under its inner names
     assert_close(decoded(tmp_path / "out"), expected(model), 1e-5, "logits")
-    assert report.skipped == [n for n in sorted(tensors_of(folder)) if n in report.skipped]
+    used = {*tensors_of(folder)} - {*report.skipped}
+    assert used == {"lm_head.weight", *(name for name in tensors_of(folder) if _is_text(name))}
     assert f"Skipped {len(report.skipped)} tensors" in str(report)
 
 

@@ -125,7 +125,7 @@ def test_a_gpu_takes_it_whole_on_its_matrix_units(tmp_path, name):
         (compressed("nvfp4-pack-quantized"), "format = 'nvfp4"),
         (compressed() | {"transform_config": {"config_groups": {}}}, "transform_config"),
         (compressed() | {"kv_cache_scheme": {"num_bits": 8}}, "kv_cache_scheme"),
-        (None, "has no model.layers.0.self_attn.q_proj.weight"),
+        (None, "q_proj is quantised, but not as"),
     ],
 )
 def test_what_is_not_implemented_is_named(tmp_path, settings, named):

@@ -26,7 +26,7 @@ from .outputs import RECORDED_KEY, Companions, Output
 
 _DTYPES = {"fp32": ir.DataType.FLOAT, **DTYPES}
 # A new code and its share of the scales, once in the scratch file and once in the model.
-_BYTES_TO_QUANTISE_A_WEIGHT = {"int4": 1.5, "int8": 2.2, "fp8": 2.2}
+_BYTES_TO_QUANTISE_A_WEIGHT = {"int4": 1.6, "int8": 2.2, "fp8": 2.2}
 
 
 def check_family(folder: Path) -> None:
