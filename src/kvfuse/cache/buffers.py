@@ -2,7 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from ..format.errors import Error
-from ..format.layout import CacheTensor
+from ..format.layout import CacheTensor, StateTensor
 from ..format.sizes import LONGEST_CACHE
 from ..format.types import DataType
 from ..session import devices, memory
@@ -24,17 +25,26 @@ _BLOCK = 2048  # slots that are copied at a time on the host
 
 
 class Kind(NamedTuple):
-    """What a buffer is, whatever its batch and capacity."""
+    """What a buffer is, whatever its batch and capacity. A state is one slot of one head."""
 
-    tensor: CacheTensor
+    tensor: CacheTensor | StateTensor
     type: DataType
     gpu: devices.GpuMemory | None
     is_copied: bool = False  # whether ORT may copy it when it is bound
 
     @property
+    def heads(self) -> int:
+        return self.tensor.heads if isinstance(self.tensor, CacheTensor) else 1
+
+    @property
     def slot_bytes(self) -> int:
         """Of one head."""
-        return self.tensor.head_size * self.type.bitwidth // 8
+        return math.prod(self.shape(1, 1)) // self.heads * self.type.bitwidth // 8
+
+    def shape(self, batch: int, capacity: int) -> list[int]:
+        if isinstance(tensor := self.tensor, StateTensor):
+            return [batch, *tensor.shape]
+        return [batch, tensor.heads, capacity, tensor.head_size]
 
 
 class Places(NamedTuple):
@@ -45,7 +55,9 @@ class Places(NamedTuple):
 
 
 def kinds_of(
-    session: "InferenceSession", tensors: Sequence[CacheTensor], types: Sequence[DataType]
+    session: "InferenceSession",
+    tensors: Sequence[CacheTensor | StateTensor],
+    types: Sequence[DataType],
 ) -> list[Kind]:
     gpus = devices.input_memories(session)
     copied = devices.copied_when_bound(session, [tensor.past for tensor in tensors])
@@ -62,7 +74,7 @@ def kinds_of(
 
 
 class Buffers:
-    """One [batch, heads, capacity, head size] tensor of each kind."""
+    """One tensor of each kind."""
 
     def __init__(self, kinds: list[Kind], batch: int, capacity: int) -> None:
         if batch > _MOST_ROWS or capacity > LONGEST_CACHE:
@@ -71,29 +83,23 @@ class Buffers:
                 f"the limits are {_MOST_ROWS} and {LONGEST_CACHE}"
             )
         self.kinds, self.batch, self.capacity = kinds, batch, capacity
+        self.nbytes = batch * capacity * bytes_per_token(kinds)
         try:
             self._values = [
-                memory.allocate([batch, tensor.heads, capacity, tensor.head_size], dtype, gpu)
-                for tensor, dtype, gpu, _ in kinds
+                memory.allocate(kind.shape(batch, capacity), kind.type, kind.gpu) for kind in kinds
             ]
         except Error as error:
-            size = batch * capacity * bytes_per_token(kinds) / 1e9
+            size = self.nbytes / 1e9
             raise Error(f"cannot allocate a cache of {size:.1f} GB: {error}") from error
         pairs = zip(kinds, self._values, strict=True)
-        self._copied = [(kind.tensor.past, value) for kind, value in pairs if kind.is_copied]
+        self.copied = [(kind.tensor.past, value) for kind, value in pairs if kind.is_copied]
+        self._spare: Buffers | None = None
 
-    def binding(self, session: "InferenceSession") -> Any:
-        """An I/O binding in which each buffer is both a past and its present."""
-        binding = session.io_binding()
-        for kind, value in zip(self.kinds, self._values, strict=True):
-            value.bind_input(binding, kind.tensor.past)
-            value.bind_output(binding, kind.tensor.present)
-        return binding
-
-    def refresh(self, binding: Any) -> None:
-        """Before each run: ORT copies an input to another device only when it is bound."""
-        for name, value in self._copied:
-            value.bind_input(binding, name)
+    def bind(self, binding: Any, presents: "Buffers") -> None:
+        """Binds these as the pasts."""
+        for kind, past, present in zip(self.kinds, self._values, presents._values, strict=True):
+            past.bind_input(binding, kind.tensor.past)
+            present.bind_output(binding, kind.tensor.present)
 
     def copy(self, to: Places, source: "Buffers", origin: Places, sizes: Integers) -> None:
         """Copies runs of `sizes` slots, of which none overlaps another."""
@@ -109,6 +115,29 @@ class Buffers:
                 devices.copy_on(kind.gpu, np.stack(columns, axis=-1).reshape(-1, 3))
         if self._host_arrays:
             self._copy_on_host(to, source, origin, sizes)
+
+    def clear(self) -> None:
+        for value in self._values:
+            value.write(np.zeros((), value.type.numpy()))
+
+    def repeat(self, held: int, length: int) -> None:
+        """Fills each row's first `length` slots with its first `held`."""
+        rows = np.arange(self.batch)
+        while (size := min(held, length - held)) > 0:
+            self.copy(Places(rows, held), self, Places(rows), np.full(self.batch, size))
+            held += size
+
+    @contextmanager
+    def first_slots_kept(self, sizes: Integers) -> Iterator[None]:
+        """Puts them back afterwards. `sizes` has a number for each row."""
+        if self._spare is None or self._spare.capacity < sizes.max():
+            self._spare = Buffers(self.kinds, self.batch, max(int(sizes.max()), 1))
+        places = Places(np.arange(self.batch))
+        self._spare.copy(places, self, places, sizes)
+        try:
+            yield
+        finally:
+            self.copy(places, self._spare, places, sizes)
 
     def _copy_on_host(self, to: Places, source: "Buffers", origin: Places, sizes: Integers) -> None:
         ends, total = sizes.cumsum(), int(sizes.sum())
@@ -126,14 +155,18 @@ class Buffers:
     @cached_property
     def _host_arrays(self) -> list[NDArray[np.uint8]]:
         """[batch, heads, capacity, bytes] views of the buffers that are not on a GPU."""
-        return [value.read().view(np.uint8) for value in self._values if not value.gpu]
+        return [
+            value.read().view(np.uint8).reshape(self.batch, kind.heads, -1, kind.slot_bytes)
+            for kind, value in zip(self.kinds, self._values, strict=True)
+            if not value.gpu
+        ]
 
     def _addresses(self, index: int, places: Places, sizes: Integers) -> Integers:
         """[runs, heads]: where each run starts."""
         rows, starts = (np.reshape(numbers, (-1, 1)) for numbers in places)
         is_inside = (rows < self.batch) & (starts + sizes[:, None] <= self.capacity)
         assert is_inside.all(), "nothing else checks a copy by address"
-        kind, heads = self.kinds[index], self.kinds[index].tensor.heads
+        kind, heads = self.kinds[index], self.kinds[index].heads
         slots = (rows * heads + np.arange(heads)) * self.capacity + starts
         addresses: Integers = self._values[index].address + slots * kind.slot_bytes
         return addresses
@@ -149,4 +182,4 @@ def empty(what: str, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
 
 
 def bytes_per_token(kinds: list[Kind]) -> int:
-    return sum(kind.tensor.heads * kind.slot_bytes for kind in kinds)
+    return sum(kind.heads * kind.slot_bytes for kind in kinds)

@@ -42,12 +42,13 @@ class CopyingCache:
         others = further_inputs(signature, layout)
         self._others = [tensor for tensor in others if tensor.name not in _STATIC_LENGTHS]
         sizes = {cache.past: (cache.heads, cache.head_size) for cache in layout.caches}
+        states = {state.past: state.shape for state in layout.states}
         # Replaced, never changed, so that a shallow copy is a cache of its own.
         self.pasts: dict[str, Any] = {}
         for name in self.presents:
             # genai leaves the head size open, and then all layers have the same one.
             heads, head_size = sizes.get(name, next(iter(sizes.values()), (1, 1)))
-            shape = batch, heads, self.static_length or 0, head_size
+            shape = batch, *states.get(name, (heads, self.static_length or 0, head_size))
             self.pasts[name] = _zeros(signature.inputs[name], shape)
 
     def step(self, tokens: NDArray[Any], real: Flags | None = None) -> NDArray[Any]:
@@ -120,7 +121,8 @@ def _static_length(signature: Signature, layout: Layout, capacity: int) -> int |
 
 def _zeros(tensor: Tensor, cache_shape: tuple[int, ...]) -> Any:
     """An empty cache, or the start of other state, such as a static cache's counter."""
-    defaults = cache_shape if len(tensor.shape) == 4 else cache_shape[:1] * len(tensor.shape)
+    rank = len(tensor.shape)
+    defaults = cache_shape if rank == len(cache_shape) else cache_shape[:1] * rank
     shape = [size or default for size, default in zip(tensor.shape, defaults, strict=True)]
     return to_value(np.zeros(shape, tensor.type.numpy()))
 

@@ -75,6 +75,15 @@ class KVCache:
         """The number of real tokens that each row holds."""
         return self._rows.slots.lengths.flatten()
 
+    @property
+    def nbytes(self) -> int:
+        """Of the buffers that it holds now."""
+        return self._rows.nbytes
+
+    def bytes_a_step(self, length: int) -> int:
+        """What a row of that length moves to or from memory for its next token."""
+        return length * self.bytes_per_token + 2 * buffers.bytes_per_token(self._runner.state_kinds)
+
     @overload
     def step(
         self,
@@ -206,14 +215,18 @@ class KVCache:
         rows, before = self._rows, self._rows.slots
         try:
             if named is None:
-                result = feed(rows, request, *self._checked(given, mask, rows.batch))
+                tokens, real = self._checked(given, mask, rows.batch)
+                rows.begin(None, tokens.shape[1])
+                result = feed(rows, request, tokens, real)
             else:
                 named = arguments.row_numbers(named, rows.batch)
                 if len(np.unique(named)) < len(named):
                     raise Error(f"rows names a row twice: {reprlib.repr(named.tolist())}")
                 tokens, real = self._checked(given, mask, len(named))
+                rows.begin(named, tokens.shape[1])
                 with rows.apart(named, tokens.shape[1] + request.steps - 1) as part:
                     result = feed(part, request.of_rows(named), tokens, real)
+            rows.end()
             values = arguments.like(given, result.values)
         except BaseException as error:
             rows.slots = before

@@ -7,6 +7,7 @@ tokens as the fullest gets, so some steps take several.
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,34 +15,67 @@ from numpy.typing import NDArray
 from ..format.errors import Error
 from .ancestry import Ancestry
 from .buffers import Buffers, Places
-from .runner import Inputs, Request, Result, Runner
+from .carried import Carried
+from .runner import Binding, Inputs, Request, Result, Runner
 from .slots import Flags, Integers, PackedSlots, SharedSlots, Step, empty_slots
+from .states import States
 from .texts import LONG, SHORT, TORN, Texts
 
 _FEW_TOKENS = 16  # a row; running more for rows that are idle costs more than a copy of one row
+_LONGEST_CHECK = 8  # tokens of a draft, with the one before it; more are a prompt
 
 
 class Rows:
-    """`slots` says what the rows hold. Setting it back undoes the steps since."""
+    """`slots` says what the rows hold. Setting it back undoes the steps since.
 
-    def __init__(self, runner: Runner, batch: int, capacity: int, inputs: Inputs) -> None:
+    `carried` may then be ahead of them, until the next call begins.
+    """
+
+    def __init__(
+        self,
+        runner: Runner,
+        batch: int,
+        capacity: int,
+        inputs: Inputs,
+        carried: Carried | None = None,
+    ) -> None:
         layout, signature = runner.layout, runner.signature
         if (fixed := signature.fixed_batch) not in (None, batch):
             raise Error(f"the model was exported for a batch of {fixed}, and this needs {batch}")
         self.runner, self.batch, self.capacity, self._inputs = runner, batch, capacity, inputs
         self.buffers = Buffers(runner.kinds, batch, capacity)
-        self._binding = runner.binding(self.buffers, inputs)
+        self.carried = carried or _nothing_carried(runner, batch, capacity)
+        # By the buffers that a run writes, and whether it reads them too.
+        self._bindings: WeakKeyDictionary[Buffers, dict[bool, Binding]] = WeakKeyDictionary()
         self.switch = layout.rotary_switch or layout.steady_length
-        self.texts = Texts.blank(signature.tokens, batch, capacity) if self.switch else None
+        feeds_again = bool(self.switch or self.carried)
+        self.texts = Texts.blank(signature.tokens, batch, capacity) if feeds_again else None
         self.slots = empty_slots(layout.padding, batch, layout.takes_row_ends and layout.causal)
         shares_slots = type(self.slots) is SharedSlots
-        self._runs_alone = layout.mixes_rows or (shares_slots and self.switch is not None)
+        self._runs_alone = layout.mixes_rows or (shares_slots and feeds_again)
         if self._runs_alone:
             self.slots = PackedSlots(self.slots.lengths)
+        self._pads_alone = bool(layout.states) and (self._runs_alone or not layout.takes_marks)
+        if layout.states and not self._pads_alone:
+            self.slots = PackedSlots(self.slots.lengths, layout.takes_row_ends, marks_padding=True)
         self._ceiling = min(capacity, layout.positions or capacity)
-        self._is_plain = not self.switch and not (self._runs_alone and batch > 1)
+        self._is_plain = not (self.switch or self._pads_alone or (self._runs_alone and batch > 1))
         self._ancestry: Ancestry | None = None
-        self._spare: Buffers | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return self.buffers.nbytes + (self.carried.nbytes if self.carried else 0)
+
+    def begin(self, rows: Integers | None, tokens: int) -> None:
+        """Before a call's steps, of these rows or of all. If it raises, see `advance`."""
+        if self.carried:
+            self._catch_up(self.carried)
+            named = np.arange(self.batch) if rows is None else rows
+            self.carried.begin(named, is_prompt=tokens > _LONGEST_CHECK)
+
+    def end(self) -> None:
+        if self.carried:
+            self.carried.end()
 
     def advance(
         self, request: Request, tokens: NDArray[Any], real: Flags | None, result: Result
@@ -55,6 +89,8 @@ class Rows:
         elif not self._is_plain or step.total > self._ceiling:
             self._advance_with_care(step, request, tokens, real, result)
             return
+        elif self.texts:
+            self.texts.append(self.slots.lengths, tokens, real)
         self._run(step, request, real, result)
 
     def check_room(self, longest: int) -> None:
@@ -68,6 +104,8 @@ class Rows:
         shortest, longest = self.slots.lengths.min(), int(self.slots.lengths.max())
         if self.switch and (shortest < self.switch or self.runner.layout.steady_length):
             most = min(most, self.switch - longest)
+        if self.carried and self.carried.most_steps:
+            most = min(most, self.carried.most_steps)
         return 1 if self._runs_alone else max(most, 1)
 
     def crop(self, lengths: Integers) -> None:
@@ -81,11 +119,14 @@ class Rows:
         if new is self:
             texts = self.texts and self.texts.of_rows(rows, self.capacity, extents.max())
             inputs = self._inputs_of(rows)
-            is_same = all(inputs[name] is self._inputs[name] for name in inputs)
-            binding = self._binding if is_same else self.runner.binding(self.buffers, inputs)
+            if any(inputs[name] is not self._inputs[name] for name in inputs):
+                self._bindings.clear()
+            if self.carried:
+                self.carried.rewind(extents)
             self._move(rows, ancestry.alike(np.arange(self.batch), rows, extents))
-            self.slots, self.texts = self.slots.of_rows(rows), texts
-            self._inputs, self._binding = inputs, binding
+            if self.carried:
+                self.carried.reorder(rows)
+            self.slots, self.texts, self._inputs = self.slots.of_rows(rows), texts, inputs
         new._ancestry = ancestry.of_rows(rows, extents)
         return new
 
@@ -94,8 +135,9 @@ class Rows:
         new._ancestry = self._ancestry
         return new
 
-    def copy_of(self, rows: Integers, capacity: int) -> "Rows":
-        new = Rows(self.runner, len(rows), capacity, self._inputs_of(rows))
+    def copy_of(self, rows: Integers, capacity: int, with_kept: bool = True) -> "Rows":
+        carried = self.carried and self.carried.of_rows(rows, capacity, with_kept)
+        new = Rows(self.runner, len(rows), capacity, self._inputs_of(rows), carried)
         new.slots = self.slots.of_rows(rows)
         sizes = new.slots.extents
         new.buffers.copy(Places(np.arange(len(rows))), self.buffers, Places(rows), sizes)
@@ -108,8 +150,10 @@ class Rows:
         if type(self.slots) is SharedSlots:
             raise Error("this model computes with its mask, so its rows can only step together")
         starts = self.slots.extents[rows]
-        part = self.copy_of(rows, min(int(starts.max()) + tokens, self.capacity))
+        part = self.copy_of(rows, min(int(starts.max()) + tokens, self.capacity), with_kept=False)
         yield part
+        if self.carried and part.carried:
+            self.carried.take(rows, part.carried)
         if self.texts and part.texts:
             starts = starts * (part.texts.rotations == self.texts.rotations[rows])
             self._tear(rows[starts == 0])
@@ -120,13 +164,48 @@ class Rows:
             self.texts.rotations[rows] = part.texts.rotations
         self._set_lengths(rows, part.slots.lengths)
 
+    def _catch_up(self, carried: Carried) -> None:
+        """Brings it to the rows' lengths, after a crop or a call that failed."""
+        carried.rewind(lengths := self.slots.extents)
+        if (carried.lengths == lengths).all():
+            return
+        carried.begin(np.arange(self.batch), is_prompt=False)
+        if self.batch > 1 and not self.runner.signature.fixed_batch:
+            for row in np.flatnonzero(lengths - carried.lengths > _FEW_TOKENS)[:, None]:
+                with self.apart(row, 0) as part:
+                    part.begin(None, 0)
+        assert self.texts is not None
+        self.crop(carried.lengths[:, None].copy())
+        rows, filling = np.arange(self.batch)[:, None], self.runner.filling
+        while count := min(int((lengths - self.slots.extents).max()), self.runner.chunk):
+            places = self.slots.lengths + np.arange(count)
+            real = places < lengths[:, None]
+            tokens = self.texts.tokens[rows, places * real]
+            tokens[~real] = 0
+            room = self.runner.result(filling, self.batch, count)
+            self.advance(filling, tokens, None if real.all() else real, room)
+
+    def _execute(self, step: Step, request: Request, real: Flags | None, result: Result) -> None:
+        if not self.carried:
+            self.runner.run(step, self._binding(self.buffers, self.buffers), request, real, result)
+            return
+        with self.carried.running(step, request.steps) as run:
+            self.runner.run(run.step, self._binding(run.past, run.present), request, real, result)
+
+    def _binding(self, past: Buffers, present: Buffers) -> Binding:
+        bindings = self._bindings.setdefault(present, {})
+        if (binding := bindings.get(past is present)) is None:
+            presents = {self.buffers: self.buffers, past: present}
+            binding = bindings[past is present] = self.runner.binding(presents, self._inputs)
+        return binding
+
     def _run(self, step: Step, request: Request, real: Flags | None, result: Result) -> None:
-        self.runner.run(step, self._binding, request, real, result)
+        self._execute(step, request, real, result)
         self.slots = step.after
         if request.steps > 1:
             fed = result.values[:, :-1]
             if self.texts:
-                self.texts.append(self.slots.lengths, fed, np.ones(fed.shape, bool))
+                self.texts.append(self.slots.lengths, fed, None)
             self.slots = self.slots._replace(lengths=self.slots.lengths + fed.shape[1])
 
     def _advance_with_care(
@@ -136,11 +215,13 @@ class Rows:
         ends, counts = step.after.extents, given.sum(axis=1)
         self.check_room(int(ends.max()))
         is_long = (counts > 0) & (ends > (self.switch or self.capacity))
-        if self.texts:
+        if self.switch:
             self._rotate(counts > 0, is_long)
+        if self.texts:
             self.texts.append(self.slots.lengths, tokens, given)
         is_unsteady = self.runner.layout.steady_length is not None and is_long.any()
         goes_alone = self.batch > 1 and (self._runs_alone or is_unsteady)
+        goes_alone |= self._pads_alone and counts.min() < step.input_ids.shape[1]
         is_alike = is_long.any() == is_long[counts > 0].all()
         if not goes_alone and is_alike and step.total <= self._ceiling_for(is_long.any()):
             self._run(step, request, real, result)
@@ -176,21 +257,10 @@ class Rows:
         is_hidden = lengths + count > self._ceiling_for(is_long)
         step = self.slots._replace(lengths=lengths * ~is_hidden).plan(tokens, real)
         part = self.runner.result(request, *real.shape)
-        with self._first_slots_kept(np.flatnonzero(is_hidden), count):
-            self.runner.run(step, self._binding, request, real, part)
+        with self.buffers.first_slots_kept((np.minimum(lengths, count) * is_hidden)[:, 0]):
+            self._execute(step, request, real, part)
         result.take(members, part)
         self._set_lengths(members, step.after.lengths[members])
-
-    @contextmanager
-    def _first_slots_kept(self, rows: Integers, count: int) -> Iterator[None]:
-        if self._spare is None or self._spare.capacity < count:
-            self._spare = Buffers(self.runner.kinds, self.batch, count)
-        places, sizes = Places(rows), np.minimum(self.slots.extents[rows], count)
-        self._spare.copy(places, self.buffers, places, sizes)
-        try:
-            yield
-        finally:
-            self.buffers.copy(places, self._spare, places, sizes)
 
     def _rotate(self, is_stepping: Flags, is_long: Flags) -> None:
         """Gives the keys of the rows that step the rotation of the length that they will have."""
@@ -263,6 +333,11 @@ class Rows:
     def _check_slots(self, needed: int) -> None:
         if needed > self.capacity:
             raise Error(f"the cache is full: {needed} slots are needed, of {self.capacity}")
+
+
+def _nothing_carried(runner: Runner, batch: int, capacity: int) -> Carried | None:
+    """For empty rows. None if no layer forgets."""
+    return States(runner.state_kinds, batch) if runner.state_kinds else None
 
 
 def _refuse_gaps(step: Step) -> None:

@@ -11,7 +11,7 @@ from ..format.errors import Error
 from ..format.findings import Findings
 from ..format.layout import STATES, read_layout
 from ..format.types import DataType
-from ..session import hosts, runtime
+from ..session import hosts, memory, runtime
 from . import buffers, logits
 from .buffers import Buffers, empty
 from .sampler import GREEDY, Sampler
@@ -56,7 +56,7 @@ class Result(NamedTuple):
 
 class Binding(NamedTuple):
     io: Any  # ORT's
-    cache: Buffers
+    copied: list[tuple[str, memory.Buffer]]  # inputs that ORT copies, but only when they are bound
 
 
 class Runner:
@@ -74,8 +74,9 @@ class Runner:
             _fixed_width(self.embeddings, "width")
         self._states = signature.outputs.get(STATES)
         self._state_width = self._states and _fixed_width(self._states, "width")
-        types = [signature.inputs[cache.past].type for cache in layout.caches]
-        self.kinds = buffers.kinds_of(session, layout.caches, types)
+        types = [signature.inputs[tensor.past].type for tensor in layout.tensors]
+        kinds = buffers.kinds_of(session, layout.tensors, types)
+        self.kinds, self.state_kinds = kinds[: len(layout.caches)], kinds[len(layout.caches) :]
         self._widens = signature.logits.type == DataType.BFLOAT16
         self._logit_dtype = np.dtype(np.float32) if self._widens else signature.logits.type.numpy()
         self._logit_type = int(signature.logits.type)
@@ -85,14 +86,17 @@ class Runner:
         self.filling = Request(each, GREEDY if signature.samples else None, is_read=False)
         self.chunk = signature.fixed_tokens or (_CHUNK_WITH_LOGITS if each else PREFILL_CHUNK)
 
-    def binding(self, cache: Buffers, inputs: Inputs) -> Binding:
+    def binding(self, presents: Mapping[Buffers, Buffers], inputs: Inputs) -> Binding:
+        """`presents` are by their pasts."""
         with self._turn:
-            io = cache.binding(self.session)
+            io = self.session.io_binding()
+            for past, present in presents.items():
+                past.bind(io, present)
             for name in self.layout.idle_inputs:
                 self._bind(io, name, np.zeros((), self.signature.inputs[name].type.numpy()))
             for name, value in inputs.items():
                 self._bind(io, name, value)
-        return Binding(io, cache)
+        return Binding(io, [pair for past in presents for pair in past.copied])
 
     def result(self, request: Request, batch: int, tokens: int) -> Result:
         """Room for what a step returns."""
@@ -110,14 +114,15 @@ class Runner:
         self, step: Step, binding: Binding, request: Request, real: Flags | None, result: Result
     ) -> None:
         """Fills `result`. `real` is the mask that `step` was planned from."""
-        (values, states), (io, cache), signature = result, binding, self.signature
+        (values, states), (io, copied), signature = result, binding, self.signature
         batch, tokens = step.input_ids.shape[:2]
         count = tokens if request.each else 1
         try:
             inputs = signature.feed(step, count)  # kept: on the CPU, a binding borrows the arrays
             output = self._output(step, request, inputs)
             with self._turn:
-                cache.refresh(io)
+                for name, past in copied:
+                    past.bind_input(io, name)
                 for name, value in inputs.items():
                     self._bind(io, name, value)
                 io.bind_output(output[0], "cpu", 0, *output[1:], values.ctypes.data)
@@ -189,12 +194,17 @@ class Runner:
                 "the model does not take its length from attention_mask or seqlens_k, so its cache "
                 "cannot be written in place; call the session's `run` as for the original"
             )
+        if layout.states and (length := layout.rotary_switch or layout.steady_length):
+            raise Error(
+                f"the model has recurrent states, and its rotation changes at {length} tokens; "
+                "call the session's `run` as for the original"
+            )
 
     def _further_inputs(self) -> dict[str, Tensor]:
         """Those that the caller may give: they hold for as long as the cache does."""
         signature, layout = self.signature, self.layout
         fed = {tensor.name for tensor in signature.step_inputs.values()} | {SEEDS, SETTINGS}
-        fed |= {cache.past for cache in layout.caches} | {*layout.idle_inputs}
+        fed |= {tensor.past for tensor in layout.tensors} | {*layout.idle_inputs}
         tensors = signature.inputs | signature.defaults
         others = {name: tensor for name, tensor in tensors.items() if name not in fed}
         states, token_axis = signature.presents(layout), signature.tokens.axes[1]

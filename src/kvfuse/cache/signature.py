@@ -85,8 +85,12 @@ class Signature:
             raise Error(
                 f"the model has no input_ids or inputs_embeds, only {', '.join(self.inputs)}"
             )
+        positions = self.step_inputs.get("position_ids")
+        # An image's patches have a position on each of several axes. Text has the same on all.
+        count = positions.shape[0] if positions and positions.shape[2:] else None
         for role, axes in _AXES.items():
-            if role in self.step_inputs and len(self.step_inputs[role].shape) != len(axes):
+            rank = len(axes) + (role == "position_ids" and bool(count))
+            if role in self.step_inputs and len(self.step_inputs[role].shape) != rank:
                 name = self.step_inputs[role].name
                 raise Error(f"the model's {name} must have the axes [{', '.join(axes)}]")
         self.tokens = tokens  # the ids, or the embeddings
@@ -108,8 +112,11 @@ class Signature:
         is_one = len(self.logits.shape) == 2 or self.logits.shape[1:-1] == (1,)
         self.last_only = LAST_ONLY_KEY in metadata or (is_one and self.fixed_tokens != 1)
         self._logit_count = self.step_inputs.get(_LOGIT_COUNT)
+        values = dict(_STEP_VALUES)
+        if count:
+            values["position_ids"] = lambda step: step.position_ids[None].repeat(count, axis=0)
         self._feeds = [
-            (tensor.name, _STEP_VALUES[role], tensor.type.numpy(), len(tensor.shape))
+            (tensor.name, values[role], tensor.type.numpy(), len(tensor.shape))
             for role, tensor in self.step_inputs.items()
             if role != _LOGIT_COUNT
         ]
@@ -169,7 +176,7 @@ class Signature:
             for name in self.inputs
             if (key := _SIDE.sub("", name)) in outputs and not re.search("encoder|cross", key)
         }
-        return named | {cache.past: cache.present for cache in layout.caches}
+        return named | {tensor.past: tensor.present for tensor in layout.tensors}
 
     def other_inputs(self, layout: Layout) -> list[Tensor]:
         """Those that are neither a step's nor a cache, such as an encoder's states."""

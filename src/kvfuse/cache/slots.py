@@ -28,6 +28,11 @@ class Step(NamedTuple):
     def past(self) -> int:
         return self.total - int(self.input_ids.shape[1])
 
+    @property
+    def counts(self) -> Integers:
+        """[batch]: the real tokens of a step of packed slots."""
+        return self.after.extents - self.position_ids[:, 0]
+
     def as_given(self, logits: NDArray[Any]) -> NDArray[Any]:
         """The step's logits, in the order of the caller's tokens."""
         return logits if self.columns is None else _taken(logits, self.columns)
@@ -80,6 +85,7 @@ class PackedSlots(NamedTuple):
 
     lengths: Integers  # [batch, 1]
     marks_ends: bool = False  # the model does not count the mask's ones; see Locate
+    marks_padding: bool = False  # so that no state takes it in
 
     def plan(self, ids: NDArray[Any], real: Flags | None) -> Step:
         if real is None:
@@ -89,16 +95,24 @@ class PackedSlots(NamedTuple):
             ids = _taken(ids, order)
             columns = (real.cumsum(axis=1) - 1) * real
             after = self.lengths + real.sum(axis=1, keepdims=True)
-        batch, tokens = ids.shape[:2]
+        tokens = ids.shape[1]
+        mask = self.mask(tokens)
+        if self.marks_padding and real is not None:
+            for row, start, end in zip(mask, after.flat, (self.lengths + tokens).flat, strict=True):
+                row[start:end] = 0 if self.marks_ends else -1
         positions = _positions(self.lengths, tokens)
+        return Step(ids, mask, positions, columns, PackedSlots(after, *self[1:]))
+
+    def mask(self, tokens: int) -> Integers:
+        """For a step of that many tokens, all real."""
         totals = [length + tokens for (length,) in self.lengths.tolist()]
         width = max(totals)
-        mask = np.empty((batch, width), np.int64)
+        mask = np.empty((len(totals), width), np.int64)
         mask.fill(1)
         for row, total in enumerate(totals):
             if total < width:
                 mask[row, total:] = total - width if self.marks_ends else 0
-        return Step(ids, mask, positions, columns, PackedSlots(after, self.marks_ends))
+        return mask
 
     @property
     def extents(self) -> Integers:

@@ -1,6 +1,7 @@
-"""Each row's tokens, for a model whose rotation changes at a length, as LongRoPE's does.
+"""Each row's tokens, for a model that may have to be fed them again.
 
-The change holds for every token of a row, so a row that crosses that length is fed again.
+LongRoPE's rotation changes at a length, for every token of a row. And a layer that forgets cannot
+be cropped far.
 """
 
 from typing import Any, NamedTuple
@@ -30,7 +31,11 @@ class Texts(NamedTuple):
         tokens[:, :used] = self.tokens[rows, :used]
         return Texts(tokens, self.rotations[rows])
 
-    def append(self, lengths: Integers, tokens: NDArray[Any], real: Flags) -> None:
+    def append(self, lengths: Integers, tokens: NDArray[Any], real: Flags | None) -> None:
         """Writes only past `lengths` [batch, 1], so a step that fails has nothing to undo."""
+        if real is None:
+            places = lengths + np.arange(tokens.shape[1])
+            self.tokens[np.arange(len(places))[:, None], places] = tokens
+            return
         places = lengths + real.cumsum(axis=1) - 1
         self.tokens[real.nonzero()[0], places[real]] = tokens[real]

@@ -130,7 +130,7 @@ class Generation:
         self.decode_seconds += seconds
         self.decode_steps += len(chosen)
         passes = 1 if self.drafter else len(chosen)
-        live_bytes = (length + (len(chosen) + 1) // 2) * cache.bytes_per_token
+        live_bytes = cache.bytes_a_step(length + (len(chosen) + 1) // 2)
         self.decode_bytes += passes * (cache.layout.weight_bytes + live_bytes)
         return chosen
 

@@ -45,6 +45,12 @@ class Layout:
     lengths_from_positions: bool = False  # whether position_ids say how long each row is
     has_fp16: bool = True  # whether something may be computed in float16
     states: list[StateTensor] = field(default_factory=list)
+    takes_marks: bool = False  # whether only Locate reads the mask, so that it may mark padding
+
+    @property
+    def tensors(self) -> list[CacheTensor | StateTensor]:
+        """All that a step hands on to the next."""
+        return [*self.caches, *self.states]
 
     @property
     def longest(self) -> int | None:

@@ -24,10 +24,9 @@ def layout_of(model: ir.Model, unfused_layers: int, positions: int | None = None
         for node in filter(APPEND.matches, nodes)
         for name, present in zip(("past_key", "past_value"), node.outputs[1:], strict=True)
     ]
-    by_width = all(
-        LOCATE.input(node, "attention_mask") and not attribute(node, "mask_counts")
-        for node in filter(LOCATE.matches, nodes)
-    )
+    locates = list(filter(LOCATE.matches, nodes))
+    by_mask = all(LOCATE.input(node, "attention_mask") for node in locates)
+    by_width = by_mask and not any(attribute(node, "mask_counts") for node in locates)
     weight_bytes = sum(
         value.const_value.nbytes
         for node in filter(PROJECT.matches, nodes)
@@ -38,7 +37,8 @@ def layout_of(model: ir.Model, unfused_layers: int, positions: int | None = None
     changes = {attribute(node, "switch_above") for node in nodes} | {found.changes_above}
     first_change, *later_changes = sorted(filter(None, changes)) or [None]
     is_switch = not later_changes and (found.changes_above is None or found.changes_once)
-    takes_row_ends = by_width and _only_locate_knows_slots(model.graph)
+    takes_marks = by_mask and _only_locate_knows_slots(model.graph)
+    takes_row_ends = by_width and takes_marks
     pads_in_slots = by_width and not takes_row_ends
     return Layout(
         caches,
@@ -58,6 +58,7 @@ def layout_of(model: ir.Model, unfused_layers: int, positions: int | None = None
         lengths_from_positions=any(POSITIONS in _length_sources(node) for node in nodes),
         has_fp16=any(v.dtype == ir.DataType.FLOAT16 for n in model.graph for v in n.outputs),
         states=list(_states(nodes)),
+        takes_marks=takes_marks,
     )
 
 

@@ -127,5 +127,5 @@ def _time(
             f"stock ONNX Runtime cannot run the original: {runtime.cause(error)}"
         ) from error
     before = rest[0] if rest else None
-    gigabytes = (layout.weight_bytes + context * decoder.cache.bytes_per_token) / 1e9
+    gigabytes = (layout.weight_bytes + decoder.cache.bytes_a_step(context)) / 1e9
     return Timing(context, before, after, before and before / after, gigabytes / after * 1e3)

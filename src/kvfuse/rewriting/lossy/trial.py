@@ -85,7 +85,7 @@ class Trial:
         """`wanted` as [rows, tokens, width], for a few of `rows` at a time, from an empty cache."""
         length = rows.shape[1]
         count, batch = self._step_tokens or length, self._batch or max(_PASS_TOKENS // length, 1)
-        carried = self._feeds.presents if count < length else {}
+        carried = self._feeds.carried if count < length else {}
         pieces = Piecewise(self.model, [*wanted, *carried.values()], watchers)
         for top in range(0, len(rows), batch):
             real = min(batch, len(rows) - top)

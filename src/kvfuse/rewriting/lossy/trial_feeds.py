@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from ...format.errors import Error
 from ...format.graph import Array, attribute, operand, producer, upstream
+from ...format.layout import read_layout
 from ...format.names import CACHE_POSITION, MASK, POSITIONS, TOKENS, role
 from ...format.ops import APPEND, LOCATE, LOCATE_PAGES, PROJECT
 from ...graph_passes.convert.fp8_cache import caches_of
@@ -52,6 +53,11 @@ class Feeds:
         self.takes_positions = self._input(POSITIONS) is not None
         self.is_paged = any(map(LOCATE_PAGES.matches, graph))
         self.presents = dict(pair for n in filter(APPEND.matches, graph) for pair in caches_of(n))
+        values = {value.name: value for value in (*graph.inputs, *graph.outputs)}
+        states = read_layout(model.metadata_props).states
+        self._state_shapes = {values[state.past]: state.shape for state in states}
+        # What a step hands on to the next.
+        self.carried = self.presents | {values[s.past]: values[s.present] for s in states}
         self._starts = next(filter(None, _operands(graph, "write_indices")), None)
 
     @property
@@ -62,7 +68,7 @@ class Feeds:
         return None if self._starts is None else fixed_size(next(iter(self.presents)), 2)
 
     def of(self, inputs: list[ir.Value], step: Step) -> dict[ir.Value, Array]:
-        """Caches are empty."""
+        """Caches and states are empty."""
         feed = {value: self._typed(value, step) for value in inputs}
         if self._starts is not None:
             # The graph may derive them from an input that counts something else, such as totals.
@@ -77,6 +83,8 @@ class Feeds:
             raise Error(f"its input {value.name} has no type or shape")
         if value in self.presents:
             return np.zeros(self._cache_shape(value, step), value.dtype.numpy())
+        if shape := self._state_shapes.get(value):
+            return np.zeros((len(step.ids), *shape), value.dtype.numpy())
         array, rank = np.asarray(self._value(value, step)), len(value.shape)
         if self.is_paged and self._meanings[value] in (*TOKENS, POSITIONS):
             array = array.reshape(-1, *array.shape[2:])

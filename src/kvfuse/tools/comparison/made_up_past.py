@@ -57,7 +57,8 @@ class MadeUpPast:
             cache.step(tokens)
         # Other state, such as a convolution's, has no slot for each token.
         fused = {each.past for each in layout.caches}
-        shapes = {name: cache.signature.inputs[name].shape for name in cache.presents}
+        slotted = cache.presents.keys() - {state.past for state in layout.states}
+        shapes = {n: cache.signature.inputs[n].shape for n in cache.presents if n in slotted}
         held = {
             name: cache.contents(name)[:, :, :_SEED_TOKENS]
             for name, shape in shapes.items()
