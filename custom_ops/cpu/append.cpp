@@ -1,7 +1,6 @@
-#include <cmath>
 #include <cstring>
-#include <numeric>
 
+#include "cpu/heads.h"
 #include "cpu/kernels.h"
 #include "cpu/rows.h"
 
@@ -11,15 +10,6 @@ namespace {
 using In = ops::Append;
 
 constexpr int64_t kTokensPerTask = 16;
-
-void normalise(float* head, int size, const float* weights, float epsilon) {
-  float squares[8] = {};
-  for (int c = 0; c < size; c += 8)
-    for (int i = 0; i < 8; ++i) squares[i] += head[c + i] * head[c + i];
-  const float sum = std::accumulate(std::begin(squares), std::end(squares), 0.f);
-  const float inverse = 1 / std::sqrt(sum / size + epsilon);
-  for (int c = 0; c < size; ++c) head[c] = head[c] * inverse * weights[c];
-}
 
 template <bool kInterleaved>
 void rotate(float* head, const float* cos, const float* sin, int pairs) {
@@ -53,8 +43,8 @@ class Appender {
         inputs_(inputs),
         outputs_(outputs),
         isa_(isa) {
-    for (int part : {kQ, kK}) {
-      if (const Tensor& weight = inputs[In::kQueryNormWeight + part])
+    for (int part : {kQ, kK, kV}) {
+      if (const Tensor& weight = norm_weight(part))
         isa.to_float(weight.type, weight.data, norm_weights_[part], settings.heads.size);
     }
   }
@@ -72,7 +62,7 @@ class Appender {
         float channels[kLargestHeadSize];
         isa_.to_float(source.type, element(source, token * source.shape.last() + column), channels,
                       heads.size);
-        if (part != kV) prepare(channels, part, token);
+        prepare(channels, part, token);
         if (part == kK)
           each_channel(channels, heads.size, inputs_[In::kKeyOffset], head, std::minus<>());
         if (part != kQ)
@@ -91,10 +81,15 @@ class Appender {
  private:
   enum { kQ, kK, kV };
 
+  const Tensor& norm_weight(int part) const {
+    return inputs_[part == kV ? In::kValueNormWeight : In::kQueryNormWeight + part];
+  }
+
   void prepare(float* head, int part, int64_t token) const {
-    if (inputs_[In::kQueryNormWeight + part])
+    if (norm_weight(part))
       normalise(head, settings_.heads.size, norm_weights_[part],
                 part == kQ ? settings_.q_epsilon : settings_.k_epsilon);
+    if (part == kV) return;
     const int pairs = settings_.rotary_size / 2;
     const float* cos = inputs_[In::kCos].as<float>() + token * pairs;
     const float* sin = inputs_[In::kSin].as<float>() + token * pairs;
@@ -105,7 +100,7 @@ class Appender {
   const Inputs& inputs_;
   const AppendOutputs& outputs_;
   const Isa& isa_;
-  float norm_weights_[2][kLargestHeadSize];
+  float norm_weights_[3][kLargestHeadSize];
 };
 
 }  // namespace
@@ -126,6 +121,28 @@ void append(const AppendSettings& settings, const Inputs& inputs, const AppendOu
     for (int64_t token = task * kTokensPerTask; token < end; ++token) {
       while (token >= rows.first_token(row + 1)) ++row;
       appender.append_token(row, token);
+    }
+  });
+}
+
+void rotate_heads(const RotateSettings& settings, const Inputs& inputs, const Tensor& output,
+                  const Isa& isa, const ParallelFor& parallel_for) {
+  using In = ops::RotateHeads;
+  const Tensor &x = inputs[In::kX], &weight = inputs[In::kNormWeight];
+  const int size = settings.size, pairs = settings.rotary_size / 2;
+  float weights[kLargestHeadSize];
+  if (weight) isa.to_float(weight.type, weight.data, weights, size);
+  const int64_t heads = x.shape.elements() / size, each = kTokensPerTask * settings.heads;
+  parallel_for(ceil_div(heads, each), [&](int64_t task) {
+    for (int64_t head = task * each; head < std::min(heads, (task + 1) * each); ++head) {
+      float channels[kLargestHeadSize];
+      isa.to_float(x.type, element(x, head * size), channels, size);
+      if (weight) normalise(channels, size, weights, settings.epsilon);
+      const int64_t angle = head / settings.heads * pairs;
+      (settings.interleaved ? rotate<true>
+                            : rotate<false>)(channels, inputs[In::kCos].as<float>() + angle,
+                                             inputs[In::kSin].as<float>() + angle, pairs);
+      isa.from_float(output.type, channels, element(output, head * size), size);
     }
   });
 }

@@ -4,6 +4,7 @@
 #include <memory>
 #include <numeric>
 
+#include "cpu/heads.h"
 #include "cpu/kernels.h"
 #include "cpu/rows.h"
 
@@ -226,6 +227,11 @@ class Planner {
       const float inverse = total == 0 ? 0 : unit_ / total;
       for (int c = 0; c < size; ++c) sum[c] *= inverse;
       each_channel(sum, size, inputs_[In::kValueScale], query.kv_head, std::multiplies<>());
+      if (const Tensor& gate = inputs_[In::kGate]) {
+        float gates[kLargestHeadSize];
+        isa_.to_float(gate.type, element(gate, query.offset), gates, size);
+        for (int c = 0; c < size; ++c) sum[c] *= sigmoid(gates[c]);
+      }
       isa_.from_float(output_.type, sum, element(output_, query.offset), size);
     }
   }

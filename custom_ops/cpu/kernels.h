@@ -28,6 +28,8 @@ void locate(const LocateSettings& settings, const StepSizes& step, const Inputs&
 void locate_pages(const PagedSizes& step, const Inputs& inputs, Span* spans, int64_t* positions);
 void append(const AppendSettings& settings, const Inputs& inputs, const AppendOutputs& outputs,
             const Isa& isa, const ParallelFor& parallel_for);
+void rotate_heads(const RotateSettings& settings, const Inputs& inputs, const Tensor& output,
+                  const Isa& isa, const ParallelFor& parallel_for);
 void attention(const AttentionSettings& settings, const Inputs& inputs, const Tensor& output,
                const Isa& isa, const ParallelFor& parallel_for);
 

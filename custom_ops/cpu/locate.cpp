@@ -17,7 +17,8 @@ void locate(const LocateSettings& settings, const StepSizes& step, const Inputs&
   const auto* mask = inputs[In::kAttentionMask].as<long long>();
   const bool counts = mask && settings.mask_counts;
   const bool counts_up = settings.prompt_from_first && step.is_prompt() && !rows.query_seqlens;
-  for (int row = 0; row < inputs[In::kTokens].shape[0]; ++row) {
+  const int64_t batch = inputs[In::kTokens].shape[0];
+  for (int row = 0; row < batch; ++row) {
     int64_t ones = 0, end_of_ones = 0;
     for (int64_t slot = 0; counts && slot < step.total_length; ++slot) {
       if (mask[slot]) ++ones, end_of_ones = slot + 1;
@@ -33,11 +34,14 @@ void locate(const LocateSettings& settings, const StepSizes& step, const Inputs&
       raise_if(check_bias(row, span.total, bias.shape[3]));
     spans[row] = span;
 
-    for (int64_t token = 0, at = row * step.tokens; token < step.tokens; ++token, ++at) {
-      positions[at] = !ids        ? position_of(span, token)
-                      : counts_up ? count_up(ids[0], token)
-                                  : ids[of_ids.index(row, token)];
-      if (limit) raise_if(check_position(row, span.total, positions[at], *limit));
+    for (int64_t axis = 0; axis < of_ids.axes; ++axis) {
+      int64_t* own = positions + (axis * batch + row) * step.tokens;
+      for (int64_t token = 0; token < step.tokens; ++token) {
+        own[token] = !ids        ? position_of(span, token)
+                     : counts_up ? count_up(ids[0], token)
+                                 : ids[of_ids.index(axis, row, token)];
+        if (limit) raise_if(check_position(row, span.total, own[token], *limit));
+      }
     }
     if (mask && !counts) {
       std::copy_n(mask, span.total, occupied);

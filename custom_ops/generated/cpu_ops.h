@@ -19,6 +19,7 @@ MakeKernel make_norm;
 MakeKernel make_pack_slots;
 MakeKernel make_pointwise;
 MakeKernel make_project;
+MakeKernel make_rotate_heads;
 MakeKernel make_select_top;
 MakeKernel make_slot_attention;
 MakeKernel make_window_slots;
@@ -38,6 +39,7 @@ inline constexpr CpuOp kCpuOps[] = {
     {&ops::PackSlots::kSignature, make_pack_slots},
     {&ops::Pointwise::kSignature, make_pointwise},
     {&ops::Project::kSignature, make_project},
+    {&ops::RotateHeads::kSignature, make_rotate_heads},
     {&ops::SelectTop::kSignature, make_select_top},
     {&ops::SlotAttention::kSignature, make_slot_attention},
     {&ops::WindowSlots::kSignature, make_window_slots},

@@ -25,6 +25,7 @@ MakeFoldingStage make_project;
 MakeFoldingStage make_project_experts;
 MakeStage make_rotary_angles;
 MakeStage make_rotary_lookup;
+MakeStage make_rotate_heads;
 MakeStage make_route;
 MakeStage make_sample;
 MakeStage make_select_top;
@@ -52,6 +53,7 @@ inline constexpr GpuOp kGpuOps[] = {
     {&ops::ProjectExperts::kSignature, nullptr, make_project_experts},
     {&ops::RotaryAngles::kSignature, make_rotary_angles, nullptr},
     {&ops::RotaryLookup::kSignature, make_rotary_lookup, nullptr},
+    {&ops::RotateHeads::kSignature, make_rotate_heads, nullptr},
     {&ops::Route::kSignature, make_route, nullptr},
     {&ops::Sample::kSignature, make_sample, nullptr},
     {&ops::SelectTop::kSignature, make_select_top, nullptr},

@@ -28,6 +28,7 @@ const Signature Append::kSignature{
         {"pages", {DType::kInt32}, kOwnType, 0, 1},
         {"offsets", {DType::kInt32}, kOwnType, 0, 1},
         {"k_offset", {DType::kFloat}, kOwnType, 0, 1},
+        {"v_norm_weight", {DType::kFloat, DType::kHalf, DType::kBFloat}, kOwnType, 0, 1},
     },
     {
         {"rotated_query", {}, 0, 1, 1},
@@ -60,6 +61,7 @@ const Signature Attention::kSignature{
         {"pages", {DType::kInt32}, kOwnType, 0, 1},
         {"offsets", {DType::kInt32}, kOwnType, 0, 1},
         {"k_offset", {DType::kFloat}, kOwnType, 0, 1},
+        {"gate", {}, 0, 0, 1},
     },
     {
         {"output", {}, 0, 1, 1},
@@ -345,6 +347,7 @@ const Signature RotaryAngles::kSignature{
         {"long_frequencies", {DType::kFloat}, kOwnType, 0, 1},
         {"attention_mask", {}, kOwnType, 0, 1},
         {"total_sequence_length", {DType::kInt32}, kOwnType, 0, 1},
+        {"axes", {DType::kInt64}, kOwnType, 0, 1},
     },
     {
         {"cos", {DType::kFloat}, kOwnType, 1, 1},
@@ -366,6 +369,7 @@ const Signature RotaryLookup::kSignature{
         {"long_sin_table", {}, 1, 0, 1},
         {"attention_mask", {}, kOwnType, 0, 1},
         {"total_sequence_length", {DType::kInt32}, kOwnType, 0, 1},
+        {"axes", {DType::kInt64}, kOwnType, 0, 1},
     },
     {
         {"cos", {DType::kFloat}, kOwnType, 1, 1},

@@ -48,6 +48,7 @@ struct Append {
     kPages,
     kOffsets,
     kKeyOffset,
+    kValueNormWeight,
     kCount
   };
   static const Signature kSignature;
@@ -67,6 +68,7 @@ struct Attention {
     kPages,
     kOffsets,
     kKeyOffset,
+    kGate,
     kCount
   };
   static const Signature kSignature;
@@ -194,7 +196,15 @@ struct ProjectExperts {
 };
 
 struct RotaryAngles {
-  enum { kPositions, kFrequencies, kLongFrequencies, kAttentionMask, kTotalSequenceLength, kCount };
+  enum {
+    kPositions,
+    kFrequencies,
+    kLongFrequencies,
+    kAttentionMask,
+    kTotalSequenceLength,
+    kAxes,
+    kCount
+  };
   static const Signature kSignature;
 };
 
@@ -207,6 +217,7 @@ struct RotaryLookup {
     kLongSinTable,
     kAttentionMask,
     kTotalSequenceLength,
+    kAxes,
     kCount
   };
   static const Signature kSignature;

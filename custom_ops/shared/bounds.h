@@ -50,12 +50,12 @@ struct Span {
   int total;
 };
 
-// Finds a row's token in a tensor [batch or 1, tokens or 1].
+// Finds a row's token in position_ids: [batch or 1, tokens or 1], or several axes of that.
 struct Broadcast {
-  long long row_stride, token_stride;
+  long long axes, axis_stride, row_stride, token_stride;
 
-  constexpr long long index(long long row, long long token) const {
-    return row * row_stride + token * token_stride;
+  constexpr long long index(long long axis, long long row, long long token) const {
+    return axis * axis_stride + row * row_stride + token * token_stride;
   }
 };
 

@@ -36,6 +36,11 @@ void check_key_offset(const Tensor& offset, const Tensor& cache, const Heads& he
   expect_floats("k_offset", offset, heads.kv_width());
 }
 
+void check_angles(const Tensor& angles, int64_t batch, int64_t tokens, int rotary_size) {
+  require(bool(angles) == (rotary_size > 0), "cos and sin go with a rotary_size");
+  expect_shape("cos or sin", angles, {batch, tokens, rotary_size / 2});
+}
+
 // Returns the batch.
 int64_t check_block_table(const Tensor& pages, const Tensor& offsets, const Tensor& cache) {
   expect_rank("block_table", pages, 2);
@@ -200,9 +205,11 @@ StepSizes check_locate(const std::vector<Tensor>& inputs, const int32_t* total_l
           " is ", step.total_length, ", below the step's ", step.tokens, " new tokens");
   require(step.capacity() <= kLongestCache, "seqlens_k cannot fit: a cache of ", step.capacity(),
           " slots exceeds the limit of ", kLongestCache);
-  const Shape& ids = inputs[In::kPositionIds].shape;
-  expect_shape("position_ids", inputs[In::kPositionIds],
-               {ids[0] == 1 ? 1 : batch, ids[1] == 1 ? 1 : step.tokens});
+  const Tensor& ids = inputs[In::kPositionIds];
+  const bool has_axes = ids.shape.rank() == 3;
+  expect_shape("position_ids", ids,
+               positions_shape(ids, ids.shape[has_axes] == 1 ? 1 : batch,
+                               ids.shape[has_axes + 1] == 1 ? 1 : step.tokens));
   const Tensor& limit = inputs[In::kPositionLimit];
   require(!limit || limit.shape.elements() == 1, "position_limit must hold one number");
   for (size_t index = In::kCaches; index < inputs.size(); ++index) {
@@ -281,15 +288,30 @@ void AppendSettings::check(const std::vector<Tensor>& inputs) const {
   expect_shape("the value cache", inputs[In::kPastValue], past.shape);
   require(occupied || pages, "Append needs `occupied`, or pages");
   expect_shape("occupied", occupied, {batch, std::max(occupied.shape[1], past.shape[2])});
-  for (int index : {In::kCos, In::kSin}) {
-    require(bool(inputs[index]) == (rotary_size > 0), "cos and sin go with a rotary_size");
-    expect_shape("cos or sin", inputs[index], {batch, tokens, rotary_size / 2});
-  }
+  for (int index : {In::kCos, In::kSin}) check_angles(inputs[index], batch, tokens, rotary_size);
   expect_floats("q_norm_weight", inputs[In::kQueryNormWeight], heads.size);
   expect_floats("k_norm_weight", inputs[In::kKeyNormWeight], heads.size);
   check_scale("k_scale", inputs[In::kKeyScale], past, heads);
   check_scale("v_scale", inputs[In::kValueScale], past, heads);
   check_key_offset(inputs[In::kKeyOffset], past, heads);
+  expect_floats("v_norm_weight", inputs[In::kValueNormWeight], heads.size);
+}
+
+RotateSettings::RotateSettings(const Attributes& attributes)
+    : heads(attributes.integer("num_heads")),
+      size(attributes.integer("head_size")),
+      rotary_size(attributes.integer("rotary_size")),
+      interleaved(attributes.integer("interleaved")),
+      epsilon(attributes.real("epsilon")) {
+  require(rotary_size <= size, "rotary_size is ", rotary_size, ", above head_size");
+}
+
+void RotateSettings::check(const std::vector<Tensor>& inputs) const {
+  using In = ops::RotateHeads;
+  const Shape& step = inputs[In::kX].shape;
+  expect_shape("x", inputs[In::kX], {step[0], step[1], int64_t{heads} * size});
+  for (int index : {In::kCos, In::kSin}) check_angles(inputs[index], step[0], step[1], rotary_size);
+  expect_floats("norm_weight", inputs[In::kNormWeight], size);
 }
 
 AttentionSettings::AttentionSettings(const Attributes& attributes, bool of_lists)
@@ -310,6 +332,7 @@ void AttentionSettings::check(const std::vector<Tensor>& inputs) const {
   expect_shape("occupied", occupied, {query.shape[0], keys.shape[2]});
   require(!bias || !pages, "a paged cache takes no attention_bias");
   check_bias_shape(bias, query.shape, heads);
+  expect_shape("gate", inputs[In::kGate], query.shape);
   expect_floats("head_sink", inputs[In::kSinks], heads.queries);
   check_scale("k_scale", inputs[In::kKeyScale], keys, heads);
   check_scale("v_scale", inputs[In::kValueScale], keys, heads);

@@ -23,7 +23,14 @@ StepSizes check_locate(const std::vector<Tensor>& inputs, const int32_t* total_l
 PagedSizes check_locate_pages(const std::vector<Tensor>& inputs, int64_t token_axis);
 
 inline Broadcast broadcast_of(const Tensor& tensor) {
-  return {tensor.shape[0] == 1 ? 0 : tensor.shape[1], tensor.shape[1] == 1 ? 0 : 1};
+  const bool has_axes = tensor.shape.rank() == 3;
+  const int64_t rows = tensor.shape[has_axes], tokens = tensor.shape[has_axes + 1];
+  return {has_axes ? tensor.shape[0] : 1, rows * tokens, rows == 1 ? 0 : tokens, tokens != 1};
+}
+
+// [rows, tokens], after the axes of position_ids if it has several.
+inline Shape positions_shape(const Tensor& ids, int64_t rows, int64_t tokens) {
+  return ids.shape.rank() == 3 ? Shape{ids.shape[0], rows, tokens} : Shape{rows, tokens};
 }
 
 // Of a paged Append or Attention whose shapes have been checked.
@@ -48,6 +55,15 @@ struct AppendSettings {
   int rotary_size;
   bool interleaved;
   float q_epsilon, k_epsilon;
+};
+
+struct RotateSettings {
+  explicit RotateSettings(const Attributes& attributes);
+  void check(const std::vector<Tensor>& inputs) const;
+
+  int heads, size, rotary_size;
+  bool interleaved;
+  float epsilon;
 };
 
 struct AttentionSettings {

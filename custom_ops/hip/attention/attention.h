@@ -10,14 +10,15 @@ namespace kvfuse {
 constexpr float kLowest = -3.0e38f;  // finite, so that the difference of two empty maxima is 0
 
 template <class QueryType, class StoredType, class OutputType, class BiasType, class SinkType,
-          int kQueryHeads, int kKeyHeads, int kHeadSize, bool kIsPaged, bool kIsMasked,
-          bool kIsCapped, bool kIsShifted>
+          class GateType, int kQueryHeads, int kKeyHeads, int kHeadSize, bool kIsPaged,
+          bool kIsMasked, bool kIsCapped, bool kIsShifted>
 struct AttentionForm {
   using Query = QueryType;
   using Stored = StoredType;
   using Output = OutputType;
   using Bias = BiasType;
   using Sinks = SinkType;
+  using Gate = GateType;
   static constexpr int kHeads = kQueryHeads, kKvHeads = kKeyHeads, kSize = kHeadSize;
   static constexpr int kSlice = least(kSize, kWidestSlice);
   static constexpr bool kMasked = kIsMasked, kCapped = kIsCapped, kScaled = sizeof(Stored) == 1;
@@ -158,6 +159,12 @@ struct Job {
     channel += first_channel;
     scale(state.sums, channel,
           state.total == 0 ? 0 : tensor_scale * reciprocal(state.total * Form::kLift));
+    if constexpr (kPresent<typename Form::Gate>) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i)
+        state.sums[i] *=
+            sigmoid(load<typename Form::Gate>(p.gate, first_element(row) + channel + i));
+    }
     store_run<typename Form::Output>(p.output, first_element(row) + channel, state.sums);
   }
 

@@ -41,7 +41,7 @@ struct AttentionParams {
   const float* key_offset;  // or null
   Feed bias;
   long long bias_row_stride, bias_head_stride;  // in rows of the bias
-  const void* sinks;
+  const void *sinks, *gate;
   float scale, softcap;
   int window;
   bool causal;

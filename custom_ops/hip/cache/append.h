@@ -5,14 +5,9 @@
 
 namespace kvfuse {
 
-// Heads are numbered as in a packed projection: Q's, then K's, then V's.
-template <class QueryType, class CacheType, int kQueryHeads, int kKvHeads, int kHeadSize,
-          int kRotarySize, bool kInterleaved, bool kPaged>
-struct CacheLayout {
-  using Query = QueryType;
-  using Cache = CacheType;
-  static constexpr int kQueries = kQueryHeads, kKv = kKvHeads, kSize = kHeadSize;
-  static constexpr int kHeads = kQueries + 2 * kKv, kRotaryPairs = kRotarySize / 2;
+template <int kRotarySize, bool kInterleaved>
+struct Rotation {
+  static constexpr int kRotaryPairs = kRotarySize / 2;
 
   // Channels go in pairs, of which the first kRotaryPairs rotate.
   static constexpr bool is_split(int pair) { return !kInterleaved && pair < kRotaryPairs; }
@@ -23,8 +18,19 @@ struct CacheLayout {
     if (kInterleaved || channel >= kRotarySize) return channel / 2;
     return channel < kRotaryPairs ? channel : channel - kRotaryPairs;
   }
+};
+
+// Heads are numbered as in a packed projection: Q's, then K's, then V's.
+template <class QueryType, class CacheType, int kQueryHeads, int kKvHeads, int kHeadSize,
+          int kRotarySize, bool kInterleaved, bool kPaged>
+struct CacheLayout : Rotation<kRotarySize, kInterleaved> {
+  using Query = QueryType;
+  using Cache = CacheType;
+  static constexpr int kQueries = kQueryHeads, kKv = kKvHeads, kSize = kHeadSize;
+  static constexpr int kHeads = kQueries + 2 * kKv;
+
   static constexpr bool rotates(int head, int pair) {
-    return head < kQueries + kKv && pair < kRotaryPairs;
+    return head < kQueries + kKv && pair < kRotarySize / 2;
   }
 
   using Where = Addressing<kPaged, kKvHeads>;
@@ -81,88 +87,123 @@ struct CacheLayout {
   }
 };
 
-// One head of Q, K or V as Append is given it, through its RMS norm if it has one.
-template <class Source, class Norm, int kSize>
-struct GivenHead {
-  const void *source, *weight;
-  Index first;
-  float factor = 1;
+// Whether each wave has whole heads, and all of one part, if the parts have these many heads.
+constexpr bool waves_have_whole_heads(int size, int heads, int other_heads) {
+  const int chunks = size / kChunk;
+  return kWave % chunks == 0 && heads * chunks % kWave == 0 && other_heads * chunks % kWave == 0;
+}
 
-  KVFUSE_DEVICE GivenHead(const void* array, Index head, const void* norm_weight, float epsilon)
-      : source(array), weight(norm_weight), first(head * kSize) {
-    if constexpr (kPresent<Norm>) {
-      float squares = 0;
-#pragma unroll 8
-      for (int chunk = 0; chunk < kSize / kChunk; ++chunk) {
-        const auto x = Chunk<Source>::at(source, first / kChunk + chunk);
+// A chunk of one head as it is given, through its RMS norm if it has one.
+template <class Source, class Norm, int kSize, bool kWaveHasHead>
+struct GivenChunk {
+  const void *source, *weight;
+  Index head;
+  int chunk;
+  float epsilon;
+
+  template <class Rotation>
+  KVFUSE_DEVICE void rotated(float (&x)[kChunk], bool rotates, const float* cos, const float* sin,
+                             Index token) const {
+    const auto own = Chunk<Source>::at(source, head * (kSize / kChunk) + chunk);
 #pragma unroll
-        for (int i = 0; i < kChunk; ++i) squares += x[i] * x[i];
+    for (int i = 0; i < kChunk; ++i) {
+      const int channel = chunk * kChunk + i, pair = Rotation::pair_of(channel);
+      x[i] = own[i] * gain(channel);
+      if (rotates && pair < Rotation::kRotaryPairs) {
+        const bool is_first = Rotation::channel(pair, 0) == channel;
+        const int other = Rotation::channel(pair, is_first);
+        const float partner = load<Source>(source, head * kSize + other) * gain(other);
+        const Index angle = token * Rotation::kRotaryPairs + pair;
+        x[i] = x[i] * cos[angle] + (is_first ? -partner : partner) * sin[angle];
       }
-      factor = 1 / sqrtf(squares / kSize + epsilon);
+    }
+    if constexpr (kPresent<Norm>) {
+      const float factor = 1 / sqrtf(squares_of_head(own) / kSize + epsilon);
+#pragma unroll
+      for (float& each : x) each *= factor;
     }
   }
 
+ private:
   KVFUSE_DEVICE float gain(int channel) const {
-    return kPresent<Norm> ? factor * load<Norm>(weight, channel) : 1;
+    return kPresent<Norm> ? load<Norm>(weight, channel) : 1;
   }
-  KVFUSE_DEVICE float operator[](int channel) const {
-    return load<Source>(source, first + channel) * gain(channel);
+
+  static KVFUSE_DEVICE float squares_of(const Chunk<Source>& x) {
+    float squares = 0;
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) squares += x[i] * x[i];
+    return squares;
   }
-  KVFUSE_DEVICE Chunk<Source> chunk(int index) const {
-    return Chunk<Source>::at(source, first / kChunk + index);
+
+  KVFUSE_DEVICE float squares_of_head([[maybe_unused]] const Chunk<Source>& own) const {
+    if constexpr (kWaveHasHead) return sum_lanes<kSize / kChunk>(squares_of(own));
+    float squares = 0;
+#pragma unroll 8
+    for (int each = 0; each < kSize / kChunk; ++each)
+      squares += squares_of(Chunk<Source>::at(source, head * (kSize / kChunk) + each));
+    return squares;
   }
 };
 
-template <class Layout, class Head>
-KVFUSE_DEVICE void append_chunk(const CacheParams& p, const Head& given, int token, int head,
-                                int chunk) {
+template <class Layout, class Given>
+KVFUSE_DEVICE void append_chunk(const CacheParams& p, const Given& given, int token, int head) {
   const auto permit = Layout::permit(p, token);
-  const auto own = given.chunk(chunk);
   float x[kChunk];
+  given.template rotated<Layout>(x, Layout::rotates(head, 0), p.cos, p.sin, token);
 #pragma unroll
-  for (int i = 0; i < kChunk; ++i) {
-    const int channel = chunk * kChunk + i, pair = Layout::pair_of(channel);
-    x[i] = own[i] * given.gain(channel);
-    if (Layout::rotates(head, pair)) {
-      const bool is_first = Layout::channel(pair, 0) == channel;
-      const float partner = given[Layout::channel(pair, is_first)];
-      const Index angle = Index(token) * Layout::kRotaryPairs + pair;
-      x[i] = x[i] * p.cos[angle] + (is_first ? -partner : partner) * p.sin[angle];
-    }
-    x[i] = Layout::units(p, head, channel)(x[i]);
-  }
+  for (int i = 0; i < kChunk; ++i) x[i] = Layout::units(p, head, given.chunk * kChunk + i)(x[i]);
   void* const destination = Layout::destination(p, permit, token, head);
-  Layout::store_head(destination, head,
-                     [&](auto type) { store_run<decltype(type)>(destination, chunk * kChunk, x); });
+  Layout::store_head(destination, head, [&](auto type) {
+    store_run<decltype(type)>(destination, given.chunk * kChunk, x);
+  });
 }
 
 // For Q, K and V that need a norm over each head, or that no Project of ours makes.
 // One thread a chunk. If they are packed, the three types are the same.
-template <class Layout, class Query, class Key, class Value, class QueryNorm, class KeyNorm>
+template <class Layout, class Query, class Key, class Value, class QueryNorm, class KeyNorm,
+          class ValueNorm>
 KVFUSE_DEVICE void append(const AppendParams& p) {
   start_next_kernel();
   await_inputs();
   constexpr int kSize = Layout::kSize, kChunks = kSize / kChunk, kQueries = Layout::kQueries,
                 kKv = Layout::kKv;
+  constexpr bool kWhole = waves_have_whole_heads(kSize, kQueries, kKv);
   const Index at = global_thread(), row = at / (kChunks * Layout::kHeads);
   if (row >= p.rows) return;
-  const int head = int(at / kChunks % Layout::kHeads);
+  const int head = int(at / kChunks % Layout::kHeads), chunk = int(at % kChunks);
   const auto append_from = [&](const auto& given) {
-    append_chunk<Layout>(p.cache, given, int(row), head, int(at % kChunks));
+    append_chunk<Layout>(p.cache, given, int(row), head);
   };
   const Index packed = row * Layout::kHeads + head;
   if (head < kQueries) {
-    append_from(GivenHead<Query, QueryNorm, kSize>(p.query, p.key ? row * kQueries + head : packed,
-                                                   p.query_norm, p.query_epsilon));
+    append_from(GivenChunk<Query, QueryNorm, kSize, kWhole>{
+        p.query, p.query_norm, p.key ? row * kQueries + head : packed, chunk, p.query_epsilon});
     return;
   }
   const Index index = p.key ? row * kKv + (head - kQueries) % kKv : packed;
   if (head < kQueries + kKv) {
-    append_from(
-        GivenHead<Key, KeyNorm, kSize>(p.key ? p.key : p.query, index, p.key_norm, p.key_epsilon));
+    append_from(GivenChunk<Key, KeyNorm, kSize, kWhole>{p.key ? p.key : p.query, p.key_norm, index,
+                                                        chunk, p.key_epsilon});
   } else {
-    append_from(GivenHead<Value, None, kSize>(p.key ? p.value : p.query, index, nullptr, 0));
+    append_from(GivenChunk<Value, ValueNorm, kSize, kWhole>{p.key ? p.value : p.query, p.value_norm,
+                                                            index, chunk, p.key_epsilon});
   }
+}
+
+// One thread a chunk.
+template <class Rotation, class Input, class Norm, class Output, int kHeads, int kSize>
+KVFUSE_DEVICE void rotate_heads(const RotateParams& p) {
+  start_next_kernel();
+  await_inputs();
+  constexpr int kChunks = kSize / kChunk;
+  const Index at = global_thread(), token = at / (kChunks * kHeads);
+  if (token >= p.rows) return;
+  const GivenChunk<Input, Norm, kSize, waves_have_whole_heads(kSize, kHeads, 0)> given{
+      p.x, p.norm, at / kChunks, int(at % kChunks), p.epsilon};
+  float x[kChunk];
+  given.template rotated<Rotation>(x, true, p.cos, p.sin, token);
+  store_run<Output>(p.output, at * kChunk, x);
 }
 
 // Copies the past into a present that is another buffer. It never runs in place.

@@ -55,16 +55,18 @@ KVFUSE_DEVICE void locate(const LocateParams& p) {
   const Span span = failed ? Span{} : placed.span;
   if (threadIdx.x == 0) p.spans[row] = span;
 
-  for (Index token = threadIdx.x; token < p.tokens; token += kThreads) {
-    const Index at = row * p.tokens + token;
-    const Index position = !position_ids ? position_of(span, token)
-                           : kPromptFromFirst && step.is_prompt()
-                               ? count_up(position_ids[0], token)
-                               : position_ids[p.of_position_ids.index(row, token)];
-    const bool bad =
-        failed || (p.position_limit &&
-                   report(p.verdict, check_position(row, span.total, position, *p.position_limit)));
-    p.positions[at] = bad ? 0 : position;
+  for (Index axis = 0; axis < p.of_position_ids.axes; ++axis) {
+    for (Index token = threadIdx.x; token < p.tokens; token += kThreads) {
+      const Index at = (axis * grid_size().x + row) * p.tokens + token;
+      const Index position = !position_ids ? position_of(span, token)
+                             : kPromptFromFirst && step.is_prompt()
+                                 ? count_up(position_ids[0], token)
+                                 : position_ids[p.of_position_ids.index(axis, row, token)];
+      const bool bad =
+          failed || (p.position_limit && report(p.verdict, check_position(row, span.total, position,
+                                                                          *p.position_limit)));
+      p.positions[at] = bad ? 0 : position;
+    }
   }
   if (!p.occupied) return;
   const Index end = p.clear_to_end ? step.capacity() : span.total;
@@ -138,14 +140,14 @@ KVFUSE_DEVICE void rotary(const RotaryParams& p) {
   bool is_long = kSwitch == Switch::kOnLength && resolve(p.length).width > p.switch_above;
   await_inputs();
   if constexpr (kSwitch == Switch::kOnPositions) {
-    for (Index token = threadIdx.x; token < p.tokens; token += kThreads)
+    for (Index token = threadIdx.x; token < p.axis_count * p.tokens; token += kThreads)
       is_long |= positions[token] >= p.switch_above;
     is_long = most_in_block(is_long) > 0;
   }
   const RotarySource source = is_long ? p.beyond : p.usual;
   const Index at = global_thread(), token = at / p.pairs, pair = at % p.pairs;
   if (token >= p.tokens) return;
-  const Index position = positions[token];
+  const Index position = positions[(p.axes ? p.axes[pair] * p.tokens : 0) + token];
   if constexpr (kPresent<Table>) {
     const int row = int(token / given.width);
     if (report(p.verdict, check_position(row, position + 1, position, source.rows))) return;

@@ -38,7 +38,8 @@ struct RotarySource {
 struct RotaryParams {
   Feed positions, length;  // the length is in the width
   RotarySource usual, beyond;
-  long long switch_above, tokens;
+  const long long* axes;  // of each pair, or null
+  long long switch_above, axis_count, tokens;
   int pairs;
   float *cos, *sin;
   Verdict verdict;
@@ -84,10 +85,18 @@ struct CacheParams {
 
 struct AppendParams {
   const void *query, *key, *value;  // the last two are null if packed into the first
-  const void *query_norm, *key_norm;
+  const void *query_norm, *key_norm, *value_norm;
   float query_epsilon, key_epsilon;
   long long rows;
   CacheParams cache;
+};
+
+struct RotateParams {
+  const void *x, *norm;
+  const float *cos, *sin;
+  float epsilon;
+  long long rows;
+  void* output;
 };
 
 struct GrowParams {

@@ -32,6 +32,8 @@ constexpr T most(T a, T b) {
 constexpr float kLog2E = 1.44269504f;
 KVFUSE_DEVICE float minus_infinity() { return __uint_as_float(0xff800000); }
 
+KVFUSE_DEVICE float sigmoid(float x) { return reciprocal(1 + power_of_two(-kLog2E * x)); }
+
 KVFUSE_DEVICE Index global_thread() { return Index(own_block().x) * kThreads + threadIdx.x; }
 
 KVFUSE_DEVICE int own_lane() { return threadIdx.x % kWave; }

@@ -39,6 +39,7 @@ struct SampleParams {
   int vocabulary;
   Feed seeds, settings, tokens;  // the width of the seeds is the number of steps
   MovingInput ids, positions, mask;
+  int position_axes;
   void* summaries;
   long long* steps_done;
   unsigned* arrivals;  // zero between launches

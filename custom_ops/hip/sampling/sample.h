@@ -49,8 +49,9 @@ KVFUSE_DEVICE void sample(const SampleParams& p) {
   const SampledRow<Logit> own(p);
   auto* const tokens = static_cast<long long*>(const_cast<void*>(resolve(p.tokens).data));
   const bool moves_position = own.has_next && p.positions.given;
-  const long long position =
-      moves_position ? static_cast<const long long*>(p.positions.given->data)[own.row] : 0;
+  const auto* given =
+      moves_position ? static_cast<const long long*>(p.positions.given->data) : nullptr;
+  const long long position = moves_position ? given[own.row] : 0;
   await_inputs();
   const int token = Draw<Logit>(own.logits, {p.summaries, own.row}, own.settings).token();
   if (threadIdx.x) return;
@@ -58,6 +59,10 @@ KVFUSE_DEVICE void sample(const SampleParams& p) {
   if (!own.has_next) return;
   p.ids.next[own.row] = token;
   if (moves_position) p.positions.next[own.row] = count_up(position, own.done);
+  for (int axis = 1; moves_position && axis < p.position_axes; ++axis) {
+    const Index at = Index(axis) * grid_size().x + own.row;
+    p.positions.next[at] = count_up(given[at], own.done);
+  }
   // Every block has read `steps_done` once it gets here.
   const unsigned last = grid_size().x - 1;
   if (last && atomicInc(p.arrivals, last) != last) return;

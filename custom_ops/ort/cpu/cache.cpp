@@ -1,4 +1,4 @@
-// CheckOperands, Locate, LocatePages and Append: what checks a step and stores its tokens.
+// CheckOperands, Locate, LocatePages, Append and RotateHeads: what comes before attention.
 #include "generated/cpu_ops.h"
 
 namespace kvfuse::ort {
@@ -27,8 +27,9 @@ struct LocateKernel : Kernel {
     const StepSizes step = check_locate(
         in, total.shape.elements() == 1 ? total.as<int32_t>() : nullptr, settings.mask_counts);
     const int64_t batch = in[ops::Locate::kTokens].shape[0];
+    const Shape positions = positions_shape(in[ops::Locate::kPositionIds], batch, step.tokens);
     cpu::locate(settings, step, in, context.output(0, DType::kInt32, {batch, 2}).as<Span>(),
-                context.output(1, DType::kInt64, {batch, step.tokens}).as<int64_t>(),
+                context.output(1, DType::kInt64, positions).as<int64_t>(),
                 context.output(2, DType::kBool, {batch, step.capacity()}).as<bool>());
   }
 
@@ -82,6 +83,21 @@ struct AppendKernel : Kernel {
   const cpu::Isa& isa;
 };
 
+struct RotateHeadsKernel : Kernel {
+  RotateHeadsKernel(const Attributes& attributes, cpu::IsaLevel level)
+      : settings(attributes), isa(cpu::select_isa(level, settings.size)) {}
+
+  void compute(const Context& context) const override {
+    settings.check(context.inputs);
+    const Tensor& x = context.inputs[ops::RotateHeads::kX];
+    cpu::rotate_heads(settings, context.inputs, context.output(0, x.type, x.shape), isa,
+                      context.pool());
+  }
+
+  RotateSettings settings;
+  const cpu::Isa& isa;
+};
+
 }  // namespace
 
 std::unique_ptr<Kernel> make_check_operands(const Node& attributes, cpu::IsaLevel) {
@@ -98,6 +114,10 @@ std::unique_ptr<Kernel> make_locate_pages(const Node& attributes, cpu::IsaLevel)
 
 std::unique_ptr<Kernel> make_append(const Node& attributes, cpu::IsaLevel level) {
   return std::make_unique<AppendKernel>(attributes, level);
+}
+
+std::unique_ptr<Kernel> make_rotate_heads(const Node& node, cpu::IsaLevel level) {
+  return std::make_unique<RotateHeadsKernel>(node, level);
 }
 
 }  // namespace kvfuse::ort

@@ -103,9 +103,10 @@ class Append : public RepeatableStage {
         value_(builder.read(node.input(In::kValue))),
         query_norm_(builder.read(node.input(In::kQueryNormWeight))),
         key_norm_(builder.read(node.input(In::kKeyNormWeight))),
+        value_norm_(builder.read(node.input(In::kValueNormWeight))),
         kernel_(builder.kernel("append", "AppendParams", store_.layout(), query_.type,
                                (key_ ? key_ : query_).type, (value_ ? value_ : query_).type,
-                               query_norm_.type, key_norm_.type)) {}
+                               query_norm_.type, key_norm_.type, value_norm_.type)) {}
 
   void infer() override { store_.infer(); }
 
@@ -117,6 +118,7 @@ class Append : public RepeatableStage {
     params.value = value_.data;
     params.query_norm = query_norm_.data;
     params.key_norm = key_norm_.data;
+    params.value_norm = value_norm_.data;
     params.query_epsilon = store_.settings.q_epsilon;
     params.key_epsilon = store_.settings.k_epsilon;
     params.rows = query_.shape.elements() / query_.shape.last();
@@ -131,7 +133,45 @@ class Append : public RepeatableStage {
 
  private:
   CacheStore store_;
-  const Operand &query_, &key_, &value_, &query_norm_, &key_norm_;
+  const Operand &query_, &key_, &value_, &query_norm_, &key_norm_, &value_norm_;
+  const Kernel* kernel_;
+};
+
+class RotateHeads : public RepeatableStage {
+  using In = ops::RotateHeads;
+
+ public:
+  RotateHeads(Builder& builder, const Node& node)
+      : settings_(node), output_(builder.write(node.outputs[0])) {
+    for (int index = 0; index < In::kCount; ++index)
+      inputs_.push_back(&builder.read(node.input(index)));
+    const std::string rotation =
+        Builder::instance("Rotation", settings_.rotary_size, settings_.interleaved);
+    kernel_ = builder.kernel("rotate_heads", "RotateParams", rotation, inputs_[In::kX]->type,
+                             inputs_[In::kNormWeight]->type, output_.type, settings_.heads,
+                             settings_.size);
+  }
+
+  void infer() override {
+    settings_.check(tensors(inputs_));
+    output_.shape = inputs_[In::kX]->shape;
+  }
+
+  void launch(const Step& step) const override {
+    step.launch(kernel_, grid_for(output_.shape.elements() / kChunk),
+                RotateParams{.x = inputs_[In::kX]->data,
+                             .norm = inputs_[In::kNormWeight]->data,
+                             .cos = inputs_[In::kCos]->as<float>(),
+                             .sin = inputs_[In::kSin]->as<float>(),
+                             .epsilon = settings_.epsilon,
+                             .rows = output_.shape[0] * output_.shape[1],
+                             .output = output_.data});
+  }
+
+ private:
+  RotateSettings settings_;
+  std::vector<const Operand*> inputs_;
+  Operand& output_;
   const Kernel* kernel_;
 };
 
@@ -139,6 +179,10 @@ class Append : public RepeatableStage {
 
 std::unique_ptr<Stage> make_append(Builder& builder, const Node& node) {
   return std::make_unique<Append>(builder, node);
+}
+
+std::unique_ptr<Stage> make_rotate_heads(Builder& builder, const Node& node) {
+  return std::make_unique<RotateHeads>(builder, node);
 }
 
 }  // namespace kvfuse::gpu

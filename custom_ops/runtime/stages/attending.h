@@ -34,9 +34,9 @@ class Attending : public RepeatableStage {
   }
 
   std::string form(DType query, DType cache, DType bias, DType sinks, bool paged, bool masked,
-                   bool shifted) const {
+                   bool shifted, DType gate = DType::kUndefined) const {
     const Heads& heads = settings_.heads;
-    return Builder::instance("AttentionForm", query, cache, output_.type, bias, sinks,
+    return Builder::instance("AttentionForm", query, cache, output_.type, bias, sinks, gate,
                              heads.queries, heads.kv, heads.size, paged, masked,
                              settings_.softcap > 0, shifted);
   }
@@ -79,6 +79,7 @@ class Attending : public RepeatableStage {
     params.bias_row_stride = shape[0] == 1 ? 0 : shape[1] * shape[2];
     params.bias_head_stride = shape[1] == 1 ? 0 : shape[2];
     params.sinks = in[In::kSinks].data;
+    params.gate = in[In::kGate].data;
     params.scale = settings_.scale;
     params.softcap = settings_.softcap;
     params.window = settings_.window;

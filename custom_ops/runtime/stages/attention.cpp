@@ -15,7 +15,8 @@ class Attention : public Attending {
     const DType cache = input(In::kKeyCache).type;
     const std::string type =
         form(input(In::kQuery).type, cache, input(In::kBias).type, input(In::kSinks).type,
-             bool(input(In::kPages)), bool(input(In::kOccupied)), bool(input(In::kKeyOffset)));
+             bool(input(In::kPages)), bool(input(In::kOccupied)), bool(input(In::kKeyOffset)),
+             input(In::kGate).type);
     const auto add_decoder = [&](int rows) {
       decoders_.push_back({builder.bulk_kernel("decode", "AttentionParams", type, rows), rows});
     };
@@ -30,7 +31,8 @@ class Attention : public Attending {
                 unmerged_ =
                     taker.kernel("decode", "AttentionParams", type, decoders_.front().rows, false);
               }};
-    if (Unmerged::suits(heads.queries, heads.size) && builder.is_read_once(node.outputs[0]))
+    if (Unmerged::suits(heads.queries, heads.size) && builder.is_read_once(node.outputs[0]) &&
+        !input(In::kGate))
       output_.offer = &offer_;
   }
 

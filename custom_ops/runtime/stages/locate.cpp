@@ -49,8 +49,7 @@ class Locate : public RepeatableStage {
         occupied_is_read_(occupied_leaves_) {
     for (ValueId id : node.inputs) inputs_.push_back(&builder.shape_of(id));
     for (const Node* reader : builder.readers(node.outputs[2]))
-      occupied_is_read_ |=
-          reader->op == "Attention" && reader->input(ops::Attention::kOccupied) == node.outputs[2];
+      occupied_is_read_ |= reader->op != "Append";
     const char* lengths = seqlens_       ? "kSeqlens"
                           : !mask_       ? "kPast"
                           : mask_counts_ ? "kMaskCount"
@@ -65,7 +64,7 @@ class Locate : public RepeatableStage {
     step_ = check_locate(tensors(inputs_), has_total ? &total : nullptr, mask_counts_);
     const int64_t batch = inputs_[In::kTokens]->shape[0];
     spans_.shape = {batch, 2};
-    positions_.shape = {batch, step_.tokens};
+    positions_.shape = positions_shape(position_ids_, batch, step_.tokens);
     occupied_.shape = {batch, step_.capacity()};
   }
 

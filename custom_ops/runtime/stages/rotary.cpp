@@ -29,6 +29,8 @@ class Rotary : public RepeatableStage {
         mask_(builder.feed(node.input(place(Lookup::kAttentionMask, Angles::kAttentionMask)))),
         total_length_(builder.host_scalar(
             node.input(place(Lookup::kTotalSequenceLength, Angles::kTotalSequenceLength)))),
+        axes_(builder.read(node.input(place(Lookup::kAxes, Angles::kAxes)))),
+        axes_needed_(axes_needed(builder.value(node.input(place(Lookup::kAxes, Angles::kAxes))))),
         switch_above_(node.integer("switch_above")),
         cos_(builder.write(node.outputs[0])),
         sin_(builder.write(node.outputs[1])) {
@@ -41,12 +43,16 @@ class Rotary : public RepeatableStage {
   }
 
   void infer() override {
-    require(positions_.shape.rank() == 2, "the positions have shape ", positions_.shape);
+    const Shape& given = positions_.shape;
+    require(axes_ ? given.rank() == 3 && given[0] >= axes_needed_ : given.rank() == 2,
+            "the positions have shape ", given);
     require(!mask_ || mask_.shape.rank() == 2, "attention_mask has shape ", mask_.shape);
     require(total_length_.shape.elements() == 1, "total_sequence_length must hold one number");
     check(usual_);
     if (beyond_.cos) check(beyond_);
-    cos_.shape = sin_.shape = positions_.shape.with(2, usual_.cos.shape.last());
+    const int64_t pairs = usual_.cos.shape.last();
+    expect_shape("axes", axes_, {pairs});
+    cos_.shape = sin_.shape = {given[given.rank() - 2], given.last(), pairs};
   }
 
   void launch(const Step& step) const override {
@@ -55,8 +61,10 @@ class Rotary : public RepeatableStage {
                              .length = step.feed(mask_ ? mask_ : total_length_),
                              .usual = usual_.params(),
                              .beyond = beyond_.params(),
+                             .axes = axes_.as<long long>(),
                              .switch_above = switch_above_,
-                             .tokens = positions_.shape.elements(),
+                             .axis_count = axes_ ? positions_.shape[0] : 1,
+                             .tokens = cos_.shape[0] * cos_.shape[1],
                              .pairs = static_cast<int>(cos_.shape.last()),
                              .cos = cos_.as<float>(),
                              .sin = sin_.as<float>(),
@@ -65,6 +73,16 @@ class Rotary : public RepeatableStage {
 
  private:
   int place(int in_lookup, int in_angles) const { return is_lookup_ ? in_lookup : in_angles; }
+
+  static int64_t axes_needed(const Value& axes) {
+    if (!axes.tensor) return 0;
+    require(axes.is_constant && axes.tensor.shape.elements() > 0, "axes must be a constant");
+    const auto* first = axes.tensor.as<int64_t>();
+    if (!first) return 0;  // the plan that only decides what to claim has no data
+    const auto [lowest, highest] = std::minmax_element(first, first + axes.tensor.shape.elements());
+    require(*lowest >= 0 && *highest < INT32_MAX, "axes goes from ", *lowest, " to ", *highest);
+    return *highest + 1;
+  }
 
   Source source(Builder& builder, const Node& node, int first, const char* amplitude) const {
     return {builder.read(node.input(first)), builder.read(node.input(first + is_lookup_)),
@@ -81,8 +99,8 @@ class Rotary : public RepeatableStage {
   bool is_lookup_;
   const Operand& positions_;
   Source usual_, beyond_;
-  const Operand &mask_, &total_length_;
-  int64_t switch_above_;
+  const Operand &mask_, &total_length_, &axes_;
+  int64_t axes_needed_, switch_above_;
   Operand &cos_, &sin_;
   const Kernel* kernel_;
 };

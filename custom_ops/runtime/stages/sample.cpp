@@ -75,7 +75,7 @@ class Sample : public RepeatableStage {
               " cannot change between steps");
     expect_shape("input_ids", ids_, {batch, 1});
     expect_shape("attention_mask", mask_, {batch, mask_.shape.last()});
-    expect_shape("position_ids", positions_, {batch, 1});
+    expect_shape("position_ids", positions_, positions_shape(positions_, batch, 1));
     const int64_t total = mask_.shape.last() + steps() - 1;
     require(total <= cache_.shape[2], steps(), " steps take seqlens_k to ", total - 1,
             ", and the cache's capacity is ", cache_.shape[2]);
@@ -85,7 +85,7 @@ class Sample : public RepeatableStage {
   int64_t zero_bytes() const override { return sizeof(unsigned); }
   // The summaries, and the next step's ids, positions and mask.
   int64_t scratch_bytes() const override {
-    const int64_t moving = steps() == 1 ? 0 : 2 + cache_.shape[2];
+    const int64_t moving = steps() == 1 ? 0 : 1 + axes() + cache_.shape[2];
     return logits_.shape[0] * (kSummaryBytes + moving * sizeof(long long));
   }
 
@@ -104,7 +104,8 @@ class Sample : public RepeatableStage {
                               .tokens = step.feed(tokens_),
                               .ids = moving(ids_, 0),
                               .positions = moving(positions_, batch),
-                              .mask = moving(mask_, 2 * batch),
+                              .mask = moving(mask_, (1 + axes()) * batch),
+                              .position_axes = static_cast<int>(axes()),
                               .summaries = step.scratch,
                               .steps_done = step.slots.steps_done(),
                               .arrivals = reinterpret_cast<unsigned*>(step.zeros)};
@@ -114,6 +115,8 @@ class Sample : public RepeatableStage {
   }
 
  private:
+  int64_t axes() const { return broadcast_of(positions_).axes; }
+
   const Operand &logits_, &seeds_, &settings_, &ids_, &mask_, &positions_, &cache_;
   Operand& tokens_;
   const Kernel *summarise_, *kernel_;

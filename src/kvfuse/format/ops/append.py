@@ -86,6 +86,7 @@ def _body(
     pages: ir.Value | None,
     offsets: ir.Value | None,
     k_offset: ir.Value | None,
+    v_norm_weight: ir.Value | None,
     *,
     num_heads: int,
     kv_num_heads: int,
@@ -99,8 +100,12 @@ def _body(
 
     `query` is [B,S,heads*size]; without `key` and `value` it holds Q, K and V side by side. The
     caches are [B,kv_heads,length,size], and each present is as long as `occupied` is wide. A norm
-    weight [size] asks for an RMS norm over each head. Then `cos` and `sin` [B,S,rotary_size/2]
-    rotate the first `rotary_size` channels of each head.
+    weight [size] asks for an RMS norm over each head; V's has `k_epsilon`. Then `cos` and `sin`
+    [B,S,rotary_size/2] rotate the first `rotary_size` channels of each head of Q and K.
+
+    Gemma 4's V has a norm weight of ones, and where it is K's projection, `value` is `key`. Its
+    partial rotary pairs channels across the whole head: `rotary_size` is `head_size`, and the
+    frequencies of the pairs that stay are 0.
 
     An fp8 or int8 cache holds x / scale, rounded to even and saturated; each scale has 1 or
     kv_heads*size elements. `k_offset`, of kv_heads*size, is first taken from its rotated keys.
@@ -118,6 +123,7 @@ def _body(
         for part, width in zip(parts, widths, strict=True)
     )
     q, k = _normalise(op, q, q_norm_weight, q_epsilon), _normalise(op, k, k_norm_weight, k_epsilon)
+    v = _normalise(op, v, v_norm_weight, k_epsilon)
     if cos is not None and sin is not None:
         q, k = (_rotate(op, x, cos, sin, head_size, rotary_size, interleaved) for x in (q, k))
     if k_offset is not None:
@@ -154,7 +160,8 @@ def _rotate_heads(
 ) -> Any:
     """Normalises and rotates each head of x [B,S,heads*size], as Append does its query.
 
-    It makes the query of a layer that attends to another layer's presents.
+    A layer that reads another layer's cache has this in Append's place. Its Attention takes `y`,
+    and the other layer's presents, with that layer's scales and `k_offset`.
     """
     y = op.Reshape(to_float(op, x), [0, 0, num_heads, head_size])
     y = _normalise(op, y, norm_weight, epsilon)
@@ -187,6 +194,7 @@ APPEND = Op(
         "pages": optional(INT32),
         "offsets": optional(INT32),
         "k_offset": optional(FLOAT32),
+        "v_norm_weight": optional(FLOATS),
     },
     outputs={
         "rotated_query": like("query"),
@@ -218,5 +226,5 @@ ROTATE_HEADS = Op(
         "epsilon": Bounded(1e-6, lowest=0),
     },
     body=_rotate_heads,
-    kernels=Kernels.NONE,
+    kernels=Kernels.CPU | Kernels.GPU,
 )

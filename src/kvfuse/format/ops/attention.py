@@ -56,6 +56,7 @@ def _body(
     pages: ir.Value | None,
     offsets: ir.Value | None,
     k_offset: ir.Value | None,
+    gate: ir.Value | None,
     *,
     num_heads: int,
     kv_num_heads: int,
@@ -72,7 +73,9 @@ def _body(
     slots never reach the result. Scores are scaled, capped, then added to `bias`
     [B or 1, heads or 1, S, T]. `sinks` [heads] is one more logit, with no value. The scales,
     `pages` and `offsets` are as for Append. `k_offset` is added back to each key; as it moves all
-    of a query's scores alike, it matters only with a cap or sinks.
+    of a query's scores alike, it matters only with a cap or sinks. The result is multiplied by the
+    sigmoid of `gate`, which has the query's shape. Qwen3.5's gate is the second half of each head
+    of its query's projection: give those columns an output, or a Project, of their own.
     """
     start, total = (op.Gather(to_long(op, spans), [i], axis=1) for i in (0, 1))
     longest = reduce(op, "ReduceMax", total, 0, keepdims=0)
@@ -128,7 +131,10 @@ def _body(
     if offsets is not None:
         places = (op.Unsqueeze(x, [1]) for x in token_places(op, offsets, dim(op, packed, 0)))
         mixed = op.GatherND(mixed, op.Concat(*places, axis=1))
-    return cast(op, op.Reshape(mixed, op.Shape(query)), query.dtype)
+    mixed = op.Reshape(mixed, op.Shape(query))
+    if gate is not None:
+        mixed = op.Mul(mixed, op.Sigmoid(to_float(op, gate)))
+    return cast(op, mixed, query.dtype)
 
 
 ATTENTION = Op(
@@ -146,6 +152,7 @@ ATTENTION = Op(
         "pages": optional(INT32),
         "offsets": optional(INT32),
         "k_offset": optional(FLOAT32),
+        "gate": optional(like("query")),
     },
     outputs={"output": like("query")},
     attributes={

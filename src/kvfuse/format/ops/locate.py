@@ -44,7 +44,8 @@ def _body(
     Outputs: `spans` [B,2], each row's first new slot and its total; `positions` [B,S], which are
     `position_ids` [B or 1, S or 1] or else the slots; `occupied` [B,C], the slots that hold a real
     token after the step. C is the present's length: the larger of the past's and
-    `total_sequence_length`.
+    `total_sequence_length`. For multi-axis rotary, `position_ids` and `positions` have one more
+    axis in front, and each of its positions is held to `position_limit`.
 
     `prompt_from_first=1` is GroupQueryAttention's reading of `position_ids`: without
     `query_seqlens`, every row of a first prompt counts up from the first element of the first row.
@@ -107,7 +108,7 @@ def _body(
     if position_ids is None:
         positions = op.Where(op.Less(slots, total), slots, 1)
     else:
-        shape, full = op.Shape(position_ids), op.Shape(slots)
+        shape, full = op.Slice(op.Shape(position_ids), [-2], [3]), op.Shape(slots)
         expected = op.Where(op.Equal(shape, 1), 1, full)
         failures.append(mismatch(op, "position_ids_differs_in_shape", shape, expected))
         positions = op.Expand(position_ids, after(op, failures[-1:], full))
