@@ -67,6 +67,15 @@ struct IndexerTask {
   float* logits;  // out, [count]
 };
 
+// One token of one head of the gated delta rule.
+struct DeltaToken {
+  float* state;  // [key_size][value_size], which it advances
+  int key_size, value_size;
+  const float *query, *key, *value;
+  float kept, beta;
+  float* output;
+};
+
 struct Isa {
   int lanes;                    // head sizes and converted counts must be multiples of this
   int few_rows;                 // up to this many for each KV head, K and V are read in place
@@ -77,6 +86,7 @@ struct Isa {
   void (*index)(const IndexerTask&);
   // `vector` is padded with zeros to a multiple of kMostLanes.
   void (*multiply)(DType, const void* matrix, int rows, int size, const float* vector, float* to);
+  void (*advance_state)(const DeltaToken&);
 };
 
 enum class IsaLevel { kPortable, kAvx2, kAvx512, kAvx512Vnni };

@@ -1,5 +1,6 @@
 // Compiled once for each instruction set; KVFUSE_ISA names the table that it defines.
 #include "cpu/decode.h"
+#include "cpu/delta_rule.h"
 #include "cpu/dots.h"
 #include "cpu/prefill.h"
 
@@ -25,7 +26,7 @@ void from_float(DType type, const float* from, void* to, int count) {
 
 }  // namespace
 
-const Isa KVFUSE_ISA = {kLanes,   kFewRows,   kStripRows, kMostStrips,  attend,
-                        to_float, from_float, index_keys, multiply_rows};
+const Isa KVFUSE_ISA = {kLanes,   kFewRows,   kStripRows, kMostStrips,   attend,
+                        to_float, from_float, index_keys, multiply_rows, advance_state};
 
 }  // namespace kvfuse::cpu

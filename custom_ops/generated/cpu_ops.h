@@ -11,6 +11,7 @@ MakeKernel make_candidate_blocks;
 MakeKernel make_candidate_logits;
 MakeKernel make_check_operands;
 MakeKernel make_embed;
+MakeKernel make_gated_delta;
 MakeKernel make_indexer_logits;
 MakeKernel make_locate;
 MakeKernel make_locate_pages;
@@ -21,6 +22,7 @@ MakeKernel make_pointwise;
 MakeKernel make_project;
 MakeKernel make_rotate_heads;
 MakeKernel make_select_top;
+MakeKernel make_short_conv;
 MakeKernel make_slot_attention;
 MakeKernel make_window_slots;
 
@@ -31,6 +33,7 @@ inline constexpr CpuOp kCpuOps[] = {
     {&ops::CandidateLogits::kSignature, make_candidate_logits},
     {&ops::CheckOperands::kSignature, make_check_operands},
     {&ops::Embed::kSignature, make_embed},
+    {&ops::GatedDelta::kSignature, make_gated_delta},
     {&ops::IndexerLogits::kSignature, make_indexer_logits},
     {&ops::Locate::kSignature, make_locate},
     {&ops::LocatePages::kSignature, make_locate_pages},
@@ -41,6 +44,7 @@ inline constexpr CpuOp kCpuOps[] = {
     {&ops::Project::kSignature, make_project},
     {&ops::RotateHeads::kSignature, make_rotate_heads},
     {&ops::SelectTop::kSignature, make_select_top},
+    {&ops::ShortConv::kSignature, make_short_conv},
     {&ops::SlotAttention::kSignature, make_slot_attention},
     {&ops::WindowSlots::kSignature, make_window_slots},
 };

@@ -11,6 +11,7 @@ MakeStage make_candidate_blocks;
 MakeStage make_candidate_logits;
 MakeStage make_check_operands;
 MakeFoldingStage make_embed;
+MakeStage make_gated_delta;
 MakeStage make_indexer_logits;
 MakeStage make_last_token;
 MakeStage make_locate;
@@ -29,6 +30,7 @@ MakeStage make_rotate_heads;
 MakeStage make_route;
 MakeStage make_sample;
 MakeStage make_select_top;
+MakeStage make_short_conv;
 MakeStage make_slot_attention;
 MakeStage make_window_slots;
 
@@ -39,6 +41,7 @@ inline constexpr GpuOp kGpuOps[] = {
     {&ops::CandidateLogits::kSignature, make_candidate_logits, nullptr},
     {&ops::CheckOperands::kSignature, make_check_operands, nullptr},
     {&ops::Embed::kSignature, nullptr, make_embed},
+    {&ops::GatedDelta::kSignature, make_gated_delta, nullptr},
     {&ops::IndexerLogits::kSignature, make_indexer_logits, nullptr},
     {&ops::LastToken::kSignature, make_last_token, nullptr},
     {&ops::Locate::kSignature, make_locate, nullptr},
@@ -57,6 +60,7 @@ inline constexpr GpuOp kGpuOps[] = {
     {&ops::Route::kSignature, make_route, nullptr},
     {&ops::Sample::kSignature, make_sample, nullptr},
     {&ops::SelectTop::kSignature, make_select_top, nullptr},
+    {&ops::ShortConv::kSignature, make_short_conv, nullptr},
     {&ops::SlotAttention::kSignature, make_slot_attention, nullptr},
     {&ops::WindowSlots::kSignature, make_window_slots, nullptr},
 };

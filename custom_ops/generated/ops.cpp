@@ -157,8 +157,8 @@ const Signature GatedDelta::kSignature{
     },
     {{"key_heads", 1, 4096, 1, "from 1 to 4096"},
      {"value_heads", 1, 4096, 1, "from 1 to 4096"},
-     {"key_size", 4, 256, 4, "a multiple of 4 from 4 to 256"},
-     {"value_size", 4, 256, 4, "a multiple of 4 from 4 to 256"},
+     {"key_size", 8, 256, 8, "a multiple of 8 from 8 to 256"},
+     {"value_size", 8, 256, 8, "a multiple of 8 from 8 to 256"},
      {"scale", -INFINITY, INFINITY, kReal, "finite"},
      {"length_epsilon", 0, INFINITY, kReal, "finite and at least 0"},
      {"epsilon", 0, INFINITY, kReal, "finite and at least 0"}}};

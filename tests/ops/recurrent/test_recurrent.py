@@ -9,8 +9,9 @@ from tests.support.ops.recurrent import CAPACITY, Conv, Delta, Run, model_of
 
 LAYERS = [
     Delta("fp16", 1, 2, 128, 128),
-    Delta("fp32", 2, 6, 12, 20),
+    Delta("fp32", 2, 6, 16, 24),
     Delta("bf16", 2, 2, 40, 136, is_bare=True, state="bf16"),
+    Delta("fp32", 1, 1, 256, 72, is_bare=True),
     Conv("fp16", 300, 3, is_gated=True),
 ]
 MODEL = model_of(LAYERS)

@@ -6,7 +6,13 @@ import onnx_ir as ir
 from onnxscript import OpBuilder
 
 from .definition import Kernels, Op, arange, cast, dim, reduce, to_float, to_long
-from .limits import LARGEST_STATE_SIDE, LONGEST_CONVOLUTION, MOST_FEATURES, MOST_HEADS
+from .limits import (
+    HEAD_SIZE_STEP,
+    LARGEST_STATE_SIDE,
+    LONGEST_CONVOLUTION,
+    MOST_FEATURES,
+    MOST_HEADS,
+)
 from .signature import ANY, BOOL, FLOAT32, FLOATS, INT32, Bounded, like, optional
 
 
@@ -165,7 +171,7 @@ def _gated_delta(
 
 
 _PLACES = {"spans": INT32, "occupied": BOOL, "cache": optional(ANY)}
-_SIDE = Bounded(0, 4, LARGEST_STATE_SIDE, step=4)
+_SIDE = Bounded(0, HEAD_SIZE_STEP, LARGEST_STATE_SIDE, HEAD_SIZE_STEP)
 
 SHORT_CONV = Op(
     "ShortConv",
@@ -185,7 +191,7 @@ SHORT_CONV = Op(
         "silu": 0,
     },
     body=_short_conv,
-    kernels=Kernels.NONE,
+    kernels=Kernels.CPU | Kernels.GPU,
 )
 GATED_DELTA = Op(
     "GatedDelta",
@@ -212,5 +218,5 @@ GATED_DELTA = Op(
         "epsilon": Bounded(1e-6, lowest=0),
     },
     body=_gated_delta,
-    kernels=Kernels.NONE,
+    kernels=Kernels.CPU | Kernels.GPU,
 )

@@ -1,0 +1,252 @@
+// ShortConv and GatedDelta. Both advance a state, so neither can be repeated. In a step of a few
+// tokens a row, GatedDelta's kernel takes in the convolution that it alone reads.
+#include <optional>
+
+#include "generated/gpu_ops.h"
+#include "hip/recurrent/params.h"
+#include "shared/recurrent_contracts.h"
+
+namespace kvfuse::gpu {
+namespace {
+
+constexpr int kFewTokens = 8;  // a draft's, and the one before it
+constexpr int kLongestHeldConvolution = 4;
+constexpr int64_t kMostArrivals = 1 << 16;
+
+// The operands of a node with a state. The first inputs of both ops are the same.
+class Operands {
+  using In = ops::ShortConv;
+  static_assert(int{In::kCache} == ops::GatedDelta::kCache);
+
+ public:
+  Operands(Builder& builder, const Node& node, int count) {
+    for (int index = 0; index < count; ++index) {
+      const ValueId id = node.input(index);
+      inputs.push_back(index == In::kCache ? &builder.shape_of(id) : &builder.read(id));
+    }
+  }
+
+  const Operand& operator[](int index) const { return *inputs[index]; }
+  int64_t rows() const { return inputs[0]->shape[0]; }
+  int tokens() const { return static_cast<int>(inputs[0]->shape[1]); }
+
+  bool are_settled(std::initializer_list<int> indices) const {
+    return std::all_of(indices.begin(), indices.end(), [&](int index) {
+      const auto home = inputs[index]->home;
+      return home == Operand::Home::kInput || home == Operand::Home::kConstant;
+    });
+  }
+
+  TokenParams token_params(const Step& step, const Operand& present) const {
+    require(!step.repeats || present.data == inputs[In::kPast]->data,
+            "several steps in one run need each past and its present in one buffer");
+    const Operand& occupied = *inputs[In::kOccupied];
+    return {.spans = inputs[In::kSpans]->as<Span>(),
+            .occupied = occupied.as<bool>(),
+            .count = tokens(),
+            .capacity = static_cast<int>(occupied.shape[1]),
+            .verdict = step.verdict};
+  }
+
+  std::vector<const Operand*> inputs;
+};
+
+// A ShortConv node's side of either kernel.
+class Convolution {
+  using In = ops::ShortConv;
+
+ public:
+  Convolution(Builder& builder, const Node& node)
+      : settings(node), in(builder, node, In::kCount), present_(builder.read(node.outputs[1])) {}
+
+  std::string form() const {
+    return Builder::instance("ConvForm", in[In::kX].type, in[In::kPast].type, in[In::kWeight].type,
+                             in[In::kBias].type, in[In::kInGate].type, in[In::kOutGate].type,
+                             settings.channels, settings.size, settings.silu);
+  }
+
+  ConvParams params(const Step& step) const {
+    ConvParams params{};
+    params.x = in[In::kX].data;
+    params.past = in[In::kPast].data;
+    params.weight = in[In::kWeight].data;
+    params.bias = in[In::kBias].data;
+    params.in_gate = in[In::kInGate].data;
+    params.out_gate = in[In::kOutGate].data;
+    params.present = present_.data;
+    params.tokens = in.token_params(step, present_);
+    params.tiles = 1;
+    params.is_settled = in.are_settled({In::kPast, In::kWeight, In::kBias});
+    return params;
+  }
+
+  const ConvSettings settings;
+  const Operands in;
+
+ private:
+  const Operand& present_;
+};
+
+bool has_step_kernel(const DeltaSettings& settings) {
+  return StateShare(settings.key_size, settings.value_size).fits_registers();
+}
+
+bool takes_step_kernel(const DeltaSettings& settings, const Operands& in) {
+  return has_step_kernel(settings) && in.tokens() <= kFewTokens &&
+         in.rows() * settings.key_heads <= kMostArrivals;
+}
+
+// The GatedDelta whose step kernel takes this node in, or null.
+const Node* taker_of(const Builder& builder, const Node& conv) {
+  using In = ops::ShortConv;
+  if (conv.op != "ShortConv" || !builder.is_read_once(conv.outputs[0])) return nullptr;
+  const Node* delta = builder.only_reader(conv.outputs[0]);
+  const bool fits = delta->op == "GatedDelta" && delta->input(0) == conv.outputs[0] &&
+                    delta->input(In::kSpans) == conv.input(In::kSpans) &&
+                    delta->input(In::kOccupied) == conv.input(In::kOccupied) &&
+                    !conv.input(In::kInGate) && !conv.input(In::kOutGate) &&
+                    builder.readers(conv.outputs[1]).empty() &&
+                    ConvSettings(conv).size <= kLongestHeldConvolution;
+  return fits && has_step_kernel(DeltaSettings(*delta)) ? delta : nullptr;
+}
+
+class ShortConv : public Stage {
+ public:
+  ShortConv(Builder& builder, const Node& node)
+      : conv_(builder, node),
+        output_(builder.write_activation(node.outputs[0])),
+        present_(builder.write(node.outputs[1])),
+        kernel_(builder.bulk_kernel("short_conv", "ConvParams", conv_.form(), output_.type)) {
+    if (const Node* delta = taker_of(builder, node)) taker_.emplace(*delta);
+    kernel_->is_in_monokernel |= !taker_;
+  }
+
+  void infer() override {
+    conv_.settings.check(tensors(conv_.in.inputs));
+    require(conv_.in.tokens() > 0, "a step needs a token");
+    output_.shape = conv_.in[ops::ShortConv::kX].shape;
+    present_.shape = conv_.in[ops::ShortConv::kPast].shape;
+  }
+
+  void launch(const Step& step) const override {
+    const Operands& in = conv_.in;
+    if (taker_ && takes_step_kernel(*taker_, in)) return;
+    const int64_t parts = ceil_div(conv_.settings.channels, kThreads);
+    ConvParams last = conv_.params(step);
+    last.output = output_.data;
+    if (const int earlier_tiles = (in.tokens() - 1) / kConvolvedTokens) {
+      ConvParams earlier = last;
+      earlier.present = nullptr, earlier.tiles = earlier_tiles;
+      step.launch(kernel_, {in.rows() * earlier_tiles, parts}, earlier);
+      last.first_token = earlier_tiles * kConvolvedTokens;
+    }
+    step.launch(kernel_, {in.rows(), parts}, last);
+  }
+
+ private:
+  Convolution conv_;
+  Operand &output_, &present_;
+  Kernel* kernel_;
+  std::optional<DeltaSettings> taker_;
+};
+
+class GatedDelta : public Stage {
+  using In = ops::GatedDelta;
+
+ public:
+  GatedDelta(Builder& builder, const Node& node)
+      : settings_(node),
+        in_(builder, node, In::kCount),
+        output_(builder.write_activation(node.outputs[0])),
+        present_(builder.write(node.outputs[1])),
+        wave_size_(builder.properties().wave_size) {
+    for (const Node& earlier : builder.graph().nodes)
+      if (taker_of(builder, earlier) == &node) conv_.emplace(builder, earlier);
+    const std::string type = form(), conv = conv_ ? conv_->form() : "None";
+    if (has_step_kernel(settings_)) {
+      one_ = builder.kernel("delta_step", "DeltaParams", type, conv, 1);
+      few_ = builder.bulk_kernel("delta_step", "DeltaParams", type, conv, kFewTokens);
+    }
+    chunks_ = builder.bulk_kernel("delta_chunks", "DeltaParams", type);
+    finish_ = builder.bulk_kernel("delta_finish", "DeltaParams", type);
+    builder.prefetch_plan.add_attention();
+  }
+
+  void infer() override {
+    settings_.check(tensors(in_.inputs));
+    require(in_.tokens() > 0, "a step needs a token");
+    output_.shape = in_[In::kQkv].shape.with(2, settings_.value_width());
+    present_.shape = in_[In::kPast].shape;
+  }
+
+  int64_t zero_bytes() const override { return kMostArrivals * sizeof(unsigned); }
+  int64_t scratch_bytes() const override {
+    return takes_step_kernel(settings_, in_) ? 0 : output_.shape.elements() * sizeof(float);
+  }
+
+  void launch(const Step& step) const override {
+    DeltaParams launched = params(step);
+    const int64_t heads = in_.rows() * settings_.value_heads;
+    if (takes_step_kernel(settings_, in_)) {
+      if (conv_) {
+        launched.conv = conv_->params(step);
+        launched.is_settled &= launched.conv.is_settled;
+      }
+      return step.launch(in_.tokens() == 1 ? one_ : few_, {heads}, launched);
+    }
+    const int64_t slices = ceil_div(settings_.value_size, ChunkShape(settings_.key_size).columns);
+    step.launch(chunks_, {heads * slices}, launched);
+    step.launch(finish_, grid_for(launched.heads * wave_size_), launched);
+  }
+
+ private:
+  std::string form() const {
+    return Builder::instance("DeltaForm", in_[In::kQkv].type, in_[In::kPast].type,
+                             in_[In::kDecay].type, in_[In::kBeta].type, in_[In::kNormWeight].type,
+                             in_[In::kGate].type, output_.type, settings_.key_heads,
+                             settings_.value_heads, settings_.key_size, settings_.value_size,
+                             settings_.unit_length, bool(in_[In::kDecayRate]));
+  }
+
+  DeltaParams params(const Step& step) const {
+    DeltaParams params{};
+    params.qkv = in_[In::kQkv].data;
+    params.past = in_[In::kPast].data;
+    params.decay = in_[In::kDecay].data;
+    params.beta = in_[In::kBeta].data;
+    params.norm_weight = in_[In::kNormWeight].data;
+    params.gate = in_[In::kGate].data;
+    params.decay_rate = in_[In::kDecayRate].as<float>();
+    params.decay_bias = in_[In::kDecayBias].as<float>();
+    params.output = output_.data;
+    params.present = present_.data;
+    params.tokens = in_.token_params(step, present_);
+    params.scale = settings_.scale;
+    params.length_epsilon = settings_.length_epsilon;
+    params.epsilon = settings_.epsilon;
+    params.is_settled = in_.are_settled({In::kPast, In::kNormWeight});
+    params.arrivals = reinterpret_cast<unsigned*>(step.zeros);
+    params.unnormed = reinterpret_cast<float*>(step.scratch);
+    params.heads = in_.rows() * in_.tokens() * settings_.value_heads;
+    return params;
+  }
+
+  DeltaSettings settings_;
+  Operands in_;
+  Operand &output_, &present_;
+  int wave_size_;
+  std::optional<Convolution> conv_;
+  const Kernel *one_ = nullptr, *few_ = nullptr, *chunks_, *finish_;
+};
+
+}  // namespace
+
+std::unique_ptr<Stage> make_short_conv(Builder& builder, const Node& node) {
+  return std::make_unique<ShortConv>(builder, node);
+}
+
+std::unique_ptr<Stage> make_gated_delta(Builder& builder, const Node& node) {
+  return std::make_unique<GatedDelta>(builder, node);
+}
+
+}  // namespace kvfuse::gpu
