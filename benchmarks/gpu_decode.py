@@ -1,4 +1,4 @@
-"""Seeded Llamas on the GPU: kvfuse by the wall clock, beside torch.compile in a CUDA graph."""
+"""Seeded models on the GPU: kvfuse by the wall clock, beside torch.compile in a CUDA graph."""
 
 import argparse
 import json
@@ -16,7 +16,9 @@ import onnxruntime as ort
 import torch  # before any session, so that it loads the GPU libraries that it was built with
 
 import kvfuse
-from fixtures.seeded import SHAPES, write_llama
+from fixtures.seeded import write_llama
+from fixtures.seeded_checkpoints import CONFIGS, write_model
+from kvfuse.format import files, validity
 
 from . import trace
 from .torch_peer import read_bandwidth
@@ -24,6 +26,7 @@ from .torch_peer import read_bandwidth
 CONTEXT = 1024
 _RUN = 32  # steps in one call of KVCache.sample, as in `kvfuse generate`
 _REPEATS = 7
+_TOKENS = 49152  # the shortest vocabulary
 
 
 class Case(NamedTuple):
@@ -45,13 +48,17 @@ CASES = {
     "1b-prompt": Case("llama-3.2-1b", prompt=2048),
     "8b": Case("llama-3.1-8b"),
     "8b-int4": Case("llama-3.1-8b", "int4"),
+    "30b-a3b-int4": Case("qwen3-30b-a3b", "int4"),
+    "gpt-oss-20b": Case("gpt-oss-20b", "mxfp4"),
 }
 
 
 def prepare(case: Case, folder: Path) -> Path:
     """The rewritten model, reused if `folder` has it."""
     path = folder / f"{case.shape}-{case.weights}" / "model.onnx"
-    if not path.exists():
+    if not path.exists() and case.shape in CONFIGS:
+        write_model(path, CONFIGS[case.shape], case.weights)
+    elif not path.exists():
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as original:
             bits = 4 if case.weights == "int4" else 0
@@ -77,9 +84,7 @@ def measure(case: Case, path: Path, args: argparse.Namespace) -> dict[str, float
     session = kvfuse.session(path, "gpu", options, samples=not args.logits)
     figures = {"session_s": time.perf_counter() - start}
     length = case.prompt or CONTEXT
-    ids = np.random.default_rng(0).integers(
-        SHAPES[case.shape].vocabulary, size=(case.batch, length)
-    )
+    ids = np.random.default_rng(0).integers(_TOKENS, size=(case.batch, length))
     cache = kvfuse.KVCache(session, case.batch, length + _RUN)
     feed: Callable[[Any], Any] = cache.step if args.logits else cache.sample
     if case.prompt:
@@ -103,7 +108,7 @@ def measure(case: Case, path: Path, args: argparse.Namespace) -> dict[str, float
 
         events = trace.trace_step(again)
         print(case, trace.describe(events), sep="\n", file=sys.stderr)
-    weights = path.with_name("model.onnx.data").stat().st_size
+    weights = sum(tensor.nbytes for tensor in validity.tensors(files.load(path)))
     return figures | {
         "read_bytes": cache.layout.weight_bytes + case.batch * length * cache.bytes_per_token,
         "held_mb": (weights + case.batch * cache.capacity * cache.bytes_per_token) / 1e6,

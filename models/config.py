@@ -60,6 +60,12 @@ class Config:
     def words(self, name: str, count: int) -> list[str]:
         return self._listed(name, count, lambda each: isinstance(each, str), "names")
 
+    def indices(self, name: str) -> list[int]:
+        def all_fit(value: Any) -> bool:
+            return isinstance(value, list) and all(type(each) is int for each in value)
+
+        return self._checked(name, [], all_fit, "a list of integers")
+
     def flag(self, name: str, absent: bool = False) -> bool:
         return bool(self._checked(name, absent, lambda v: v in (True, False), "true or false"))
 

@@ -108,6 +108,7 @@ class Attention:
     head_norm: RmsNorm | None = None
     scale: float | None = None  # in place of 1 / sqrt(size)
     softcap: float = 0.0
+    has_sinks: bool = False
     is_packed: bool = False  # whether Q, K and V are one tensor
 
     def __call__(self, scope: Scope, x: ir.Value, norm: Gain) -> ir.Value:
@@ -144,6 +145,8 @@ class Attention:
             **epsilons,
             rotary_size=self.rotation.size,
         )
+        if self.has_sinks:
+            step["sinks"] = scope.constant("sinks", scope.numbers("sinks", heads.queries))
         return scope.add(
             ATTENTION,
             {"query": query, "key_cache": keys, "value_cache": values, **step},
@@ -182,8 +185,13 @@ class GatedMlp:
 
     @property
     def formula(self) -> str:
-        activated = ACTIVATIONS[self.activation]
-        return f"{activated};Mul t{activated.count(';')} x1"
+        return gated(self.activation)
+
+
+def gated(activation: str) -> str:
+    """Pointwise's formula, of a gate and a value."""
+    activated = ACTIVATIONS[activation]
+    return f"{activated};Mul t{activated.count(';')} x1"
 
 
 def layer_count(config: Config) -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import onnx_ir as ir
@@ -17,7 +17,7 @@ from .checkpoint import Checkpoint
 from .graph import FLOAT, Graph
 from .quantised import Format
 
-# Project's accuracy_level that lets a GPU multiply in each type, though the scales are float32.
+# Project's accuracy_level that lets a GPU multiply in each type, whatever the scales' is.
 _ACCURACY_LEVELS = {ir.DataType.FLOAT16: 2, ir.DataType.BFLOAT16: 3}
 
 
@@ -80,6 +80,17 @@ class Scope:
             weight = Weight.dense(streamed.cast(matrix, self.dtype or matrix.dtype))
         return Linear(weight, self.numbers(bias, rows) if has_bias else None, order)
 
+    def has_stack(self, name: str) -> bool:
+        return self.path + name in self.checkpoint or self._is_quantised(name)
+
+    def stack(self, name: str, count: int, rows: int, columns: int) -> Weight:
+        """The matrices of all of a layer's experts, from one tensor."""
+        if self._is_quantised(name):
+            return self.linear(name, count * rows, columns).weight
+        stored = self.checkpoint.take(self.path + name, [count, rows, columns])
+        matrix = streamed.reshaped(stored, [count * rows, columns])
+        return Weight.dense(streamed.cast(matrix, self.dtype or matrix.dtype))
+
     def _is_quantised(self, name: str) -> bool:
         return bool(
             self.quantisation and self.quantisation.holds(self.checkpoint, self.path + name)
@@ -90,6 +101,11 @@ class Scope:
 
     def weight_inputs(self, weight: Weight, experts: int = 0) -> dict[str, ir.Value]:
         return weight.inputs(lambda name, t: self.graph.constant(self.path + name, t), experts)
+
+    def settings_of(self, weight: Weight) -> dict[str, Any]:
+        if not weight.scales or weight.scales.dtype in _ACCURACY_LEVELS:
+            return weight.settings
+        return weight.settings | {"accuracy_level": _ACCURACY_LEVELS.get(self.graph.dtype, 0)}
 
     def add(
         self, op: Op, inputs: Inputs, outputs: Sequence[ir.Value | int], **settings: Setting
@@ -135,9 +151,7 @@ class Scope:
         widths: Sequence[int] = (),
     ) -> Sequence[ir.Value]:
         """One Project, of a weight whose `inputs` are in the graph already."""
-        settings = weight.settings | {"widths": tuple(widths or [weight.out_features])}
-        if weight.scales and weight.scales.dtype == FLOAT:
-            settings["accuracy_level"] = _ACCURACY_LEVELS.get(self.graph.dtype, 0)
+        settings = self.settings_of(weight) | {"widths": tuple(widths or [weight.out_features])}
         if norm:
             inputs = {**inputs, "norm_weight": self.constant("norm_weight", norm.weight)}
             settings |= {"norm": "rms", "epsilon": norm.epsilon}

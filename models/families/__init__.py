@@ -6,7 +6,7 @@ from dataclasses import replace
 from ..config import Config
 from ..decoder import Decoder
 from ..layers import FULL
-from . import gemma, llama, mistral, phi3, qwen, qwen_vl
+from . import gemma, gpt_oss, llama, mistral, phi3, qwen, qwen_vl
 
 FAMILIES: dict[str, Callable[[Config], Decoder]] = {
     "llama": llama.describe,
@@ -17,6 +17,8 @@ FAMILIES: dict[str, Callable[[Config], Decoder]] = {
     "qwen2_vl_text": qwen_vl.describe_2,
     "qwen2_5_vl_text": qwen_vl.describe_2,
     "qwen3_vl_text": qwen_vl.describe_3,
+    "qwen3_moe": qwen.describe_3_moe,
+    "gpt_oss": gpt_oss.describe,
     "gemma2": gemma.describe_2,
     "gemma3_text": gemma.describe_3,
     "phi3": phi3.describe,

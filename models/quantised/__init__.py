@@ -8,11 +8,13 @@ from .awq import Awq
 from .blocks import Format as Format
 from .fp8 import Fp8
 from .gptq import Gptq
+from .mxfp4 import Mxfp4
 
 _METHODS: dict[str, Callable[[Config], Format]] = {
     "awq": Awq,
     "gptq": Gptq,
     "fp8": Fp8.of,
+    "mxfp4": lambda _: Mxfp4(),
     "compressed-tensors": compressed_tensors.format_of,
 }
 

@@ -33,7 +33,7 @@ class Layout:
     caches: list[CacheTensor]
     padding: Literal["anywhere", "right"]  # where attention_mask may hold zeros
     unfused_layers: int
-    weight_bytes: int  # read by every step
+    weight_bytes: int  # read by every step; of experts, those that one token chooses
     positions: int | None = None  # the config's limit, or the rows of a shorter table
     takes_row_ends: bool = False  # whether the mask may say where each row ends; see Locate
     causal: bool = True  # whether no token attends to a later one

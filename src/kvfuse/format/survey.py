@@ -8,7 +8,20 @@ from .findings import Findings
 from .graph import attribute, is_constant, is_op, operand, producer, scalar, upstream
 from .layout import CacheTensor, Layout, StateTensor
 from .names import CACHE_POSITION, MASK, POSITIONS, TOKENS, role
-from .ops import APPEND, ATTENTION, DOMAIN, EMBED, LOCATE, PROJECT, ROTARY_ANGLES, ROTARY_LOOKUP
+from .ops import (
+    APPEND,
+    ATTENTION,
+    DOMAIN,
+    EMBED,
+    LOCATE,
+    MIX_EXPERTS,
+    OPS,
+    PROJECT,
+    PROJECT_EXPERTS,
+    ROTARY_ANGLES,
+    ROTARY_LOOKUP,
+    ROUTE,
+)
 from .ops.recurrent import GATED_DELTA, SHORT_CONV
 
 
@@ -27,12 +40,6 @@ def layout_of(model: ir.Model, unfused_layers: int, positions: int | None = None
     locates = list(filter(LOCATE.matches, nodes))
     by_mask = all(LOCATE.input(node, "attention_mask") for node in locates)
     by_width = by_mask and not any(attribute(node, "mask_counts") for node in locates)
-    weight_bytes = sum(
-        value.const_value.nbytes
-        for node in filter(PROJECT.matches, nodes)
-        for value in node.inputs
-        if value is not None and value.const_value is not None and is_constant(value)
-    )
     found = Findings.read(model.metadata_props)
     changes = {attribute(node, "switch_above") for node in nodes} | {found.changes_above}
     first_change, *later_changes = sorted(filter(None, changes)) or [None]
@@ -44,7 +51,7 @@ def layout_of(model: ir.Model, unfused_layers: int, positions: int | None = None
         caches,
         "anywhere" if by_width else "right",
         unfused_layers,
-        weight_bytes,
+        sum(map(_bytes_read, nodes)),
         positions=min(filter(None, [positions, *_position_limits(model.graph)]), default=None),
         takes_row_ends=takes_row_ends,
         causal=all(attribute(node, "causal") for node in filter(ATTENTION.matches, nodes)),
@@ -59,6 +66,27 @@ def layout_of(model: ir.Model, unfused_layers: int, positions: int | None = None
         has_fp16=any(v.dtype == ir.DataType.FLOAT16 for n in model.graph for v in n.outputs),
         states=list(_states(nodes)),
         takes_marks=takes_marks,
+    )
+
+
+def _bytes_read(node: ir.Node) -> int:
+    """Of a product's constants, for one token."""
+    if not any(op.matches(node) for op in (PROJECT, PROJECT_EXPERTS, MIX_EXPERTS)):
+        return 0
+    tensors = [
+        v.const_value for v in node.inputs if v and v.const_value is not None and is_constant(v)
+    ]
+    if PROJECT.matches(node):
+        return sum(tensor.nbytes for tensor in tensors)
+    experts = OPS[node.op_type].input(node, "experts")
+    route = experts and experts.producer()
+    is_routed = route is not None and ROUTE.matches(route)
+    chosen = attribute(route, "k") + attribute(route, "shared", 0) if route and is_routed else 1
+    return sum(
+        tensor.nbytes // tensor.shape.numpy()[0] * chosen
+        if len(tensor.shape) > 1
+        else tensor.nbytes
+        for tensor in tensors
     )
 
 
