@@ -40,6 +40,7 @@ class Decoder:
     is_tied: bool
     embedding_scale: float = 1.0
     logit_cap: float = 0.0
+    norm_name: str = "norm"  # of the last one
     skipped: Sequence[str] = ()  # patterns for the tensors that play no part in decoding text
 
     @classmethod
@@ -56,7 +57,7 @@ class Decoder:
         positions: int | None,
     ) -> ir.Model:
         """Its weights stay on disk until it is saved. `positions` is the config's limit."""
-        prefix = next((p for p in _PLACES if f"{p}norm.weight" in checkpoint), "model.")
+        prefix = next((p for p in _PLACES if f"{p}{self.norm_name}.weight" in checkpoint), "model.")
         graph = Graph(dtype or self._own_type(checkpoint, prefix))
         root = Scope(graph, checkpoint, quantisation, dtype)
         model, head = replace(root, path=prefix), root / _PLACES[prefix]
@@ -70,7 +71,7 @@ class Decoder:
         for index, layer in enumerate(self.layers):
             for residual in layer:
                 x = residual(replace(model / f"layers.{index}", layer=index), x, self.norm)
-        norm = self.norm.read(model / "norm", self.hidden)
+        norm = self.norm.read(model / self.norm_name, self.hidden)
         if own_head:
             (logits,) = head.project(x, [own_head], norm)
         else:
@@ -83,7 +84,7 @@ class Decoder:
 
     def _own_type(self, checkpoint: Checkpoint, prefix: str) -> ir.DataType:
         """The embedding's, as norms may be kept wider than the rest."""
-        names = (f"{prefix}{_EMBEDDING}.weight", f"{prefix}norm.weight")
+        names = (f"{prefix}{_EMBEDDING}.weight", f"{prefix}{self.norm_name}.weight")
         types = map(checkpoint.dtype, names)
         return next((dtype for dtype in types if dtype in FLOAT_TYPES), ir.DataType.FLOAT)
 

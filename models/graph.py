@@ -37,6 +37,7 @@ class Graph:
         self.spans = ir.val("spans", ir.DataType.INT32)
         self.positions = ir.val("positions", ir.DataType.INT64)
         self.occupied = ir.val("occupied", ir.DataType.BOOL)
+        self.a_cache = ir.val("a_cache", dtype)  # stands for the first, which may come later
         self.shared: dict[Hashable, Sequence[ir.Value]] = {}  # what several layers read
 
     def constant(self, name: str, tensor: Tensor) -> ir.Value:
@@ -52,6 +53,16 @@ class Graph:
         past = ir.val(f"past_key_values.{name}", self.dtype, [_BATCH, heads, _PAST, size])
         present = ir.val(f"present.{name}", self.dtype, [_BATCH, heads, _TOTAL, size])
         self._caches.append(past)
+        self._graph.inputs.append(past)
+        self._graph.outputs.append(present)
+        return past, present
+
+    def state(self, name: str, *shape: int) -> tuple[ir.Value, ir.Value]:
+        """A new input and output, with this shape for each row."""
+        past, present = (
+            ir.val(f"{when}.{name}", FLOAT, ir.Shape([_BATCH, *shape]))
+            for when in ("past_key_values", "present")
+        )
         self._graph.inputs.append(past)
         self._graph.outputs.append(present)
         return past, present
@@ -76,6 +87,7 @@ class Graph:
         }
         self.add("step", LOCATE, inputs, [self.spans, self.positions, self.occupied])
         self._graph.insert_before(self._graph[0], self._graph[-1])
+        self.a_cache.replace_all_uses_with(self._caches[0])
         logits.name = "logits"
         self._graph.outputs.insert(0, logits)
         model = ir.Model(self._graph, ir_version=_IR_VERSION, producer_name="kvfuse")

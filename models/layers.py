@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 import onnx_ir as ir
@@ -110,19 +110,43 @@ class Attention:
     softcap: float = 0.0
     has_sinks: bool = False
     is_packed: bool = False  # whether Q, K and V are one tensor
+    has_gate: bool = False  # on the output: each head of q_proj is a query and then its gate
+    head_norm_name: str = "norm"  # after q_ and k_
+    output_name: str = "o_proj"
 
     def __call__(self, scope: Scope, x: ir.Value, norm: Gain) -> ir.Value:
+        if self.has_gate:
+            *qkv, gate = self._project_with_gate(scope, x, norm)
+            attended = self.attend(scope, qkv, gate)
+        else:
+            attended = self.attend(scope, self._project(scope, x, norm))
+        sizes = width_of(x), self.heads.widths[0]
+        output = scope.linear(self.output_name, *sizes, self.has_output_bias)
+        return (scope / self.output_name).project(attended, [output])[0]
+
+    def _project(self, scope: Scope, x: ir.Value, norm: Gain) -> Sequence[ir.Value]:
         hidden, widths = width_of(x), self.heads.widths
         names = ("q_proj", "k_proj", "v_proj")
         parts = (
             {"qkv_proj": sum(widths)} if self.is_packed else dict(zip(names, widths, strict=True))
         )
         linears = [scope.linear(name, rows, hidden, self.has_bias) for name, rows in parts.items()]
-        attended = self.attend(scope, (scope / "qkv_proj").project(x, linears, norm))
-        output = scope.linear("o_proj", hidden, widths[0], self.has_output_bias)
-        return (scope / "o_proj").project(attended, [output])[0]
+        return (scope / "qkv_proj").project(x, linears, norm)
 
-    def attend(self, scope: Scope, qkv: Sequence[ir.Value]) -> ir.Value:
+    def _project_with_gate(self, scope: Scope, x: ir.Value, norm: Gain) -> Sequence[ir.Value]:
+        width, *others = self.heads.widths
+        both, key, value = (
+            scope.linear(f"{name}_proj", rows, width_of(x), self.has_bias)
+            for name, rows in zip("qkv", [2 * width, *others], strict=True)
+        )
+        halves = np.arange(2 * width).reshape(-1, 2, self.heads.size).swapaxes(0, 1)
+        query, gate = (both.taken(half.reshape(-1)) for half in halves)
+        widths = [width + sum(others), width]
+        return (scope / "qkv_proj").project(x, [query, key, value, gate], norm, widths)
+
+    def attend(
+        self, scope: Scope, qkv: Sequence[ir.Value], gate: ir.Value | None = None
+    ) -> ir.Value:
         """`qkv` is three values, or one that holds them side by side."""
         graph, heads, width = scope.graph, self.heads, self.heads.widths[0]
         past_key, keys = graph.cache(f"{scope.layer}.key", heads.keys, heads.size)
@@ -134,7 +158,7 @@ class Attention:
         epsilons = {}
         if self.head_norm:
             for side in "qk":
-                gain = self.head_norm.read(scope / f"{side}_norm", heads.size)
+                gain = self.head_norm.read(scope / f"{side}_{self.head_norm_name}", heads.size)
                 inputs[f"{side}_norm_weight"] = scope.constant(f"{side}_norm.weight", gain.weight)
                 epsilons[f"{side}_epsilon"] = gain.epsilon
         query, *_ = scope.add(
@@ -149,7 +173,7 @@ class Attention:
             step["sinks"] = scope.constant("sinks", scope.numbers("sinks", heads.queries))
         return scope.add(
             ATTENTION,
-            {"query": query, "key_cache": keys, "value_cache": values, **step},
+            {"query": query, "key_cache": keys, "value_cache": values, "gate": gate, **step},
             [width],
             **heads.settings,
             scale=self.scale or heads.size**-0.5,
@@ -165,18 +189,19 @@ class GatedMlp:
     activation: str
     has_bias: bool = False
     is_packed: bool = False  # whether the gate and the values are one tensor
+    names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
 
     @classmethod
-    def of(cls, config: Config, activation: str = "hidden_act", **options: bool) -> Self:
+    def of(cls, config: Config, activation: str = "hidden_act", **options: Any) -> Self:
         kind = config.one_of(activation, ACTIVATIONS)
         return cls(config.integer("intermediate_size"), kind, **options)
 
     def __call__(self, scope: Scope, x: ir.Value, norm: Gain) -> ir.Value:
         hidden, width = width_of(x), self.width
         parts = {"gate_up_proj": 2 * width}
-        parts = parts if self.is_packed else {"gate_proj": width, "up_proj": width}
+        parts = parts if self.is_packed else dict.fromkeys(self.names[:2], width)
         ups = [scope.linear(name, rows, hidden, self.has_bias) for name, rows in parts.items()]
-        down = scope.linear("down_proj", hidden, width, self.has_bias)
+        down = scope.linear(self.names[2], hidden, width, self.has_bias)
         if down.order is not None:  # its input is made in that order, so that it needs no Permute
             rows = np.concatenate([down.order, down.order + width])[: ups[0].weight.out_features]
             ups, down = [each.taken(rows) for each in ups], down._replace(order=None)

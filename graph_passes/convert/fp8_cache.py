@@ -8,7 +8,16 @@ from onnxscript import version_converter
 
 from ...format.errors import Error
 from ...format.graph import Array, attribute, is_op, operand
-from ...format.ops import APPEND, ATTENTION, LOCATE, LOCATE_PAGES, Op, detach_functions
+from ...format.ops import (
+    APPEND,
+    ATTENTION,
+    GATED_DELTA,
+    LOCATE,
+    LOCATE_PAGES,
+    SHORT_CONV,
+    Op,
+    detach_functions,
+)
 from ..editor import Editor
 
 FP8 = ir.DataType.FLOAT8E4M3FN
@@ -87,7 +96,7 @@ def _sees_common_shift(attention: ir.Node) -> bool:
 
 
 def _takes_fp8(node: ir.Node) -> bool:
-    cache_ops = LOCATE, LOCATE_PAGES, APPEND, ATTENTION
+    cache_ops = LOCATE, LOCATE_PAGES, APPEND, ATTENTION, SHORT_CONV, GATED_DELTA
     return is_op(node, "Shape") or any(op.matches(node) for op in cache_ops)
 
 

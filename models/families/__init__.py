@@ -6,7 +6,7 @@ from dataclasses import replace
 from ..config import Config
 from ..decoder import Decoder
 from ..layers import FULL
-from . import gemma, gpt_oss, llama, mistral, phi3, qwen, qwen_vl
+from . import gemma, gpt_oss, lfm2, llama, mistral, phi3, qwen, qwen3_5, qwen_vl
 
 FAMILIES: dict[str, Callable[[Config], Decoder]] = {
     "llama": llama.describe,
@@ -22,6 +22,8 @@ FAMILIES: dict[str, Callable[[Config], Decoder]] = {
     "gemma2": gemma.describe_2,
     "gemma3_text": gemma.describe_3,
     "phi3": phi3.describe,
+    "qwen3_5_text": qwen3_5.describe,
+    "lfm2": lfm2.describe,
 }
 # Multimodal models that treat text as their text model alone does: its usual family, and whether
 # the head is tied unless the config says otherwise.
@@ -32,6 +34,7 @@ MULTIMODAL = {
     "qwen2_vl": ("qwen2_vl_text", False),
     "qwen2_5_vl": ("qwen2_5_vl_text", False),
     "qwen3_vl": ("qwen3_vl_text", False),
+    "qwen3_5": ("qwen3_5_text", False),
     "idefics3": ("llama", False),
     "smolvlm": ("llama", False),
 }

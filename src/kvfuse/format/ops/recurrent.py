@@ -16,8 +16,12 @@ from .limits import (
 from .signature import ANY, BOOL, FLOAT32, FLOATS, INT32, Bounded, like, optional
 
 
-def _real(op: OpBuilder, x: ir.Value, spans: ir.Value, occupied: ir.Value) -> Any:
+def _real(
+    op: OpBuilder, x: ir.Value, spans: ir.Value, occupied: ir.Value, cache: ir.Value | None
+) -> Any:
     """[B,S,1]: which of the step's tokens are no padding."""
+    if cache is not None:
+        op.Shape(cache)  # ORT lets an input that nothing reads have only the older types: no fp8
     start, total = (op.Gather(to_long(op, spans), [i], axis=1) for i in (0, 1))
     slots = op.Add(start, arange(op, dim(op, x, 1)))
     is_real = op.And(op.GatherElements(occupied, slots, axis=1), op.Less(slots, total))
@@ -55,7 +59,7 @@ def _short_conv(
     then the caches' presents must be theirs too. `cache` is any one of those pasts. Only its shape
     is read, to refuse a step that overflows it before the state has moved on.
     """
-    real = _real(op, x, spans, occupied)
+    real = _real(op, x, spans, occupied, cache)
     given = to_float(op, x) if in_gate is None else op.Mul(to_float(op, x), to_float(op, in_gate))
     count, ones = dim(op, x, 1), op.Cast(real, to=ir.DataType.INT64)
     places = op.Unsqueeze(arange(op, count), [1])
@@ -139,7 +143,7 @@ def _gated_delta(
 
     Padding, `cache` and a `present` in `past`'s buffer are as for ShortConv.
     """
-    real = op.Unsqueeze(_real(op, qkv, spans, occupied), [3])
+    real = op.Unsqueeze(_real(op, qkv, spans, occupied, cache), [3])
     widths = [key_heads * key_size] * 2 + [value_heads * value_size]
     *keyed, v = op.Split(to_float(op, qkv), widths, axis=2, _outputs=3)
     shared = [head // (value_heads // key_heads) for head in range(value_heads)]
