@@ -63,15 +63,17 @@ install: $(VENV)/.installed
 clean:
 	rm -rf $(VENV) build
 
-# torch goes first, or another package could pull in a different build of it.
-$(VENV)/.torch: $(PINS)
+$(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+
+# torch goes first, or another package could pull in a different build of it.
+$(VENV)/.torch: $(PINS) | $(BIN)/python
 	$(PIP) $(shell grep '^torch==' $(PINS))
 	touch $@
 
 # As a user installs it.
-$(VENV)/.demo: $(VENV)/.torch $(SOURCES)
-	$(PIP) --constraint $(PINS) ".[ort,export]"
+$(VENV)/.demo: $(PINS) $(SOURCES) | $(BIN)/python
+	$(PIP) --constraint $(PINS) ".[ort]"
 	touch $@
 
 $(VENV)/.tools: $(VENV)/.torch

@@ -1,6 +1,7 @@
 #!/bin/sh
 # Installs HEAD from a wheel, an sdist and a git URL, each into a clean environment with no torch,
-# and generates from the ONNX folder $1. It compiles three times, so CI leaves it out.
+# and generates from the ONNX folder $1 and from the same model's id. It compiles three times, so CI
+# leaves it out.
 # PYTHON builds the wheel, and OTHER_PYTHON installs it.
 set -eu
 model=$(realpath "$1")
@@ -19,10 +20,12 @@ check() {
   before=$(user/bin/pip freeze | grep '^onnxruntime')
   user/bin/pip install --quiet "$2"
   test "$(user/bin/pip freeze | grep -E '^(onnxruntime|torch)')" = "$before"
-  user/bin/kvfuse generate "$model" "What is the capital of France?" --max-tokens 16 >answer
-  cat answer
-  test -f first-answer || cp answer first-answer
-  cmp answer first-answer
+  for name in "$model" HuggingFaceTB/SmolLM2-135M-Instruct; do
+    user/bin/kvfuse generate "$name" "What is the capital of France?" --max-tokens 16 >answer
+    cat answer
+    test -f first-answer || cp answer first-answer
+    cmp answer first-answer
+  done
 }
 
 git clone --quiet "$repository" source

@@ -11,8 +11,10 @@ import transformers
 
 from .engine import companions
 from .engine.settings.configs import CONFIG, GENERATION_CONFIG
+from .format.errors import Error
 from .format.files import DEFAULT_NAME, StrPath
-from .rewriting.outputs import Companions, Output, files_under
+from .format.paths import files_under
+from .rewriting.outputs import Companions, Output
 from .store import hub
 
 
@@ -51,7 +53,11 @@ def export_dynamo(source: StrPath, folder: StrPath, opset: int = 23) -> Path:
     """
     folder = Path(folder)
     checkpoint = Path(source) if Path(source).is_dir() else hub.download(os.fspath(source))
-    model: Any = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
+    if not checkpoint.is_dir():
+        raise Error(f"{source} has an ONNX export, and no checkpoint")
+    model: Any = transformers.AutoModelForCausalLM.from_pretrained(
+        checkpoint, dtype=torch.float32, trust_remote_code=False
+    )
     is_own_folder = folder.is_dir() and folder.samefile(checkpoint)
     beside = None if is_own_folder else Companions.of(_companions(checkpoint, model))
     Output(folder / DEFAULT_NAME, beside).write(partial(_write_graph, model, opset))
@@ -62,12 +68,14 @@ def _companions(checkpoint: Path, model: Any) -> dict[str, bytes]:
     """The configs skip `save_pretrained`, which refuses settings that transformers reads."""
     with TemporaryDirectory() as scratch:
         if any((checkpoint / name).exists() for name in companions.VOCABULARIES):
-            transformers.AutoTokenizer.from_pretrained(checkpoint).save_pretrained(scratch)
+            text = transformers.AutoTokenizer.from_pretrained(checkpoint, trust_remote_code=False)
+            text.save_pretrained(scratch)
         saved = {name: file.read_bytes() for name, file in files_under(Path(scratch)).items()}
     if (file := checkpoint / "chat_template.json").exists():  # a processor's, not the tokenizer's
         saved[file.name] = file.read_bytes()
     # The model's own copy of the config has lost the checkpoint's dtype.
-    config = transformers.AutoConfig.from_pretrained(checkpoint).to_json_string().encode()
+    stated = transformers.AutoConfig.from_pretrained(checkpoint, trust_remote_code=False)
+    config = stated.to_json_string().encode()
     if (file := checkpoint / GENERATION_CONFIG).exists():
         generation = file.read_bytes()
     else:

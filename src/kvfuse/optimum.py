@@ -1,19 +1,19 @@
 """optimum's `ORTModelForCausalLM`, with its cache written in place. Needs the `optimum` extra."""
 
 import warnings
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Self
 
 import numpy as np
 
-from . import store
+from . import api, store
 from .cache import KVCache
 from .format import files
 from .format.errors import Error
 from .rewriting import rewrite
-from .session import opening
+from .rewriting.building import check_family
 
 try:
     import optimum.onnxruntime
@@ -125,7 +125,7 @@ class ORTModelForCausalLM(optimum.onnxruntime.ORTModelForCausalLM):  # type: ign
 
     @classmethod
     def from_pretrained(cls, *arguments: Any, **options: Any) -> Any:
-        """Loads a rewritten model, or rewrites an original, or with `export=True` exports one."""
+        """Loads a fused model, rewrites an export, or builds a checkpoint without `export`."""
         providers = list(options.get("providers") or [options.get("provider")])
         if providers not in ([None], [_CPU_PROVIDER]) or options.get("provider_options"):
             raise Error("kvfuse has its own provider; pass device='cpu' or 'gpu' instead")
@@ -134,7 +134,19 @@ class ORTModelForCausalLM(optimum.onnxruntime.ORTModelForCausalLM):  # type: ign
             raise Error("kvfuse needs a model with a cache; leave use_cache at True")
         if options.get("dtype", torch.float32) not in _DTYPES:
             raise Error(f"dtype must be one of {', '.join(map(str, _DTYPES))}")
-        return super().from_pretrained(*arguments, **options)
+        others = {"export", *_HUB_OPTIONS} - {"revision"}
+        may_build = len(arguments) < 3 and not any(map(options.get, others))
+        return super().from_pretrained(*arguments, **options, may_build=may_build)
+
+    @classmethod
+    def _export(cls, model_id: str, config: Any, *, may_build: bool, **options: Any) -> Any:
+        """optimum comes here if it finds no ONNX file."""
+        revision = None if Path(model_id).is_dir() else options.get("revision")
+        if not (may_build and (source := _buildable(model_id, revision))):
+            return super()._export(model_id, config, **options)
+        dtype = _DTYPES[options.pop("dtype", torch.float32)] or "fp32"
+        form = store.Form(dtype, None, options.pop("kv_cache", None), options.pop("max_kl", None))
+        return cls._from_pretrained(store.fused(source, form).parent, config, **options)
 
     @classmethod
     def _from_pretrained(
@@ -154,15 +166,15 @@ class ORTModelForCausalLM(optimum.onnxruntime.ORTModelForCausalLM):  # type: ign
     ) -> Any:
         hub = {name: options.pop(name) for name in _HUB_OPTIONS if name in options}
         known = {"provider", "providers", "provider_options", "trust_remote_code"}
-        if unknown := options.keys() - known - {"use_cache", "use_io_binding"}:
+        if unknown := options.keys() - known - {"use_cache", "use_io_binding", "may_build"}:
             raise TypeError(f"from_pretrained takes no argument {min(unknown)!r}")
         source = cls._find_file(model_id, file_name, hub)
         if isinstance(model_save_dir, TemporaryDirectory):  # an export: nothing to find again
             path = Path(model_save_dir.name, "kvfuse", source.name)
             rewrite(source, path, _DTYPES[dtype], kv_cache, max_kl=max_kl)
         else:
-            path = store.rewritten(source, _DTYPES[dtype], nullcontext, kv_cache, max_kl)
-        session = opening.session(path, device, session_options)
+            path = store.fused(source, store.Form(_DTYPES[dtype], None, kv_cache, max_kl))
+        session = api.session(path, device, session_options)
         KVCache(session, capacity=1)  # says now, not at the first token, if it cannot run in place
 
         if generation_config is None:
@@ -232,6 +244,15 @@ class ORTModelForCausalLM(optimum.onnxruntime.ORTModelForCausalLM):  # type: ign
     def _reorder_cache(past_key_values: InPlaceCache, beam_idx: Any) -> InPlaceCache:
         past_key_values.reorder_cache(beam_idx)
         return past_key_values
+
+
+def _buildable(model_id: str, revision: str | None) -> store.Source | None:
+    """None where it takes optimum's exporter, which also reads other families and pickles."""
+    with suppress(Error):
+        if not isinstance(source := store.find(model_id, revision), Path):
+            check_family(source.fetch(check_family))
+            return source
+    return None
 
 
 def _check_other_arguments(arguments: dict[str, Any]) -> None:

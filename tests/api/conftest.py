@@ -7,7 +7,7 @@ from typing import NamedTuple
 import pytest
 
 import kvfuse
-from fixtures.exports import export
+from fixtures.exports import SMOLLM2, checkpoint, export
 from kvfuse import cli
 
 
@@ -48,14 +48,16 @@ def opened(rewritten):
 @pytest.fixture
 def store_root(tmp_path, monkeypatch):
     """An empty store of models. Compiled kernels stay where all tests share them."""
-    monkeypatch.setattr("kvfuse.store.root", lambda: tmp_path / "store")
+    monkeypatch.setattr("kvfuse.store.places.root", lambda: tmp_path / "store")
     return tmp_path / "store"
 
 
 @pytest.fixture
-def workspace(tmp_path, monkeypatch):
+def workspace(tmp_path, monkeypatch, store_root):
     """The manual's working folder, with a tiny model in SmolLM2's place."""
     (tmp_path / "smollm2").symlink_to(export("optimum"))
+    (tmp_path / SMOLLM2).parent.mkdir()
+    (tmp_path / SMOLLM2).symlink_to(checkpoint())  # a path comes before an id
     monkeypatch.chdir(tmp_path)
 
 

@@ -7,17 +7,19 @@ import warnings
 import typer
 
 from ..format.errors import Error
+from .cache import cache
 from .generate import generate
 from .terminal import note
-from .tools import bench, doctor, inspect, rewrite, verify
+from .tools import bench, doctor, inspect, perplexity, verify
+from .writing import build, rewrite
 
 app = typer.Typer(
-    help="Makes exported ONNX language models decode at the speed of memory.",
+    help="Makes language models decode at the speed of memory, inside stock ONNX Runtime.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (generate, rewrite, inspect, verify, bench, doctor):
+for command in (generate, build, rewrite, inspect, verify, perplexity, bench, cache, doctor):
     app.command()(command)
 
 

@@ -6,9 +6,10 @@ from typing import Annotated, Any
 
 import typer
 
+from .. import api, store
 from ..cache import KVCache
 from ..cache.sampler import Sampler
-from ..engine import drafts
+from ..engine import companions, drafts
 from ..engine.chat import Chat
 from ..engine.generation import Generation
 from ..engine.markov_head import MarkovHead
@@ -17,19 +18,24 @@ from ..engine.settings.generation_settings import GenerationSettings
 from ..engine.settings.position_limits import position_limit
 from ..engine.text.tokenizer import Tokenizer, companions_folder
 from ..format.errors import Error
-from ..session import devices, opening
-from ..tools import inspection, timing
+from ..session import devices, opening, runtime
+from ..tools.node_counts import describe_cpu_nodes
+from ..tools.timing import turn_taking_options
 from .options import (
     CacheOption,
     DeviceOption,
     DtypeOption,
     MaxKlOption,
     ModelArgument,
+    QuantizeOption,
     RevisionOption,
-    source_of,
-    stored_rewrite,
+    ThreadsOption,
+    TokenizerOption,
+    form_of,
+    source_to_run,
 )
 from .terminal import note, progress
+from .writing import SHOWN
 
 
 def generate(
@@ -38,15 +44,15 @@ def generate(
         str | None, typer.Argument(help="What to ask. Without it, each line of input is a turn.")
     ] = None,
     device: DeviceOption = "auto",
+    threads: ThreadsOption = None,
     max_tokens: Annotated[int, typer.Option(min=1, help="Stop after this many tokens.")] = 256,
     raw: Annotated[bool, typer.Option("--raw", help="Do not apply the chat template.")] = False,
     dtype: DtypeOption = None,
+    quantize: QuantizeOption = None,
     kv_cache: CacheOption = None,
     max_kl: MaxKlOption = None,
     revision: RevisionOption = None,
-    tokenizer: Annotated[
-        Path | None, typer.Option(help="The folder of tokenizer.json, if not the model's.")
-    ] = None,
+    tokenizer: TokenizerOption = None,
     temperature: Annotated[float, typer.Option(help="0 takes the likeliest token.")] = 0,
     top_k: Annotated[
         int | None,
@@ -65,12 +71,15 @@ def generate(
     """Answer a prompt, or chat."""
     limits: dict[str, Any] = {"top_k": top_k, "top_p": top_p}
     limits = {name: value for name, value in limits.items() if value is not None}
-    Sampler(temperature, seed=seed, **limits)  # a wrong option shows before a long export
+    Sampler(temperature, seed=seed, **limits)  # a wrong option shows before a long download
     if not temperature and (top_k or limits.get("top_p", 1) < 1):
         raise Error("--top-k and --top-p need a --temperature above 0")
     chosen = devices.choose(device)
-    source, dtype = source_of(model, chosen, dtype, revision)
-    configs = companions_folder(source)
+    source, form = source_to_run(model, revision), form_of(dtype, quantize, kv_cache, max_kl)
+    # An export has its tokenizer and configs beside it, and they are checked before a long rewrite.
+    first = source if isinstance(source, Path) else store.fused(source, form, SHOWN)
+    companions.check(first)
+    configs = companions_folder(first)
     text = Tokenizer(tokenizer or configs)
     if not raw and not text.has_chat_template:
         note("The model has no chat template, so it continues the prompt as it is.")
@@ -81,18 +90,20 @@ def generate(
     least = 1e-30  # transformers takes a top_p of 0, for the likeliest token
     limits = {"top_k": settings.top_k, "top_p": settings.top_p or least} | limits
     sampler = Sampler(temperature, seed=seed, **limits)
-    drafter = None if draft is None else _drafter(draft, source, chosen, text, bool(tokenizer))
-    options = None if draft in (None, "lookup") else timing.turn_taking_options()
+    drafter = (
+        None if draft is None else _drafter(draft, first, chosen, threads, text, bool(tokenizer))
+    )
+    options = (runtime.session_options if draft in (None, "lookup") else turn_taking_options)(
+        threads
+    )
 
-    path = stored_rewrite(source, dtype, kv_cache, max_kl)
+    path = store.fused(source, form, SHOWN) if isinstance(source, Path) else first
     with progress("Loading the model"):
-        session = opening.session(
-            path, chosen.id, options, "host" if settings.need_logits else True
-        )
+        session = api.session(path, chosen.id, options, "host" if settings.need_logits else True)
     if chosen is devices.CPU:
         note("Device: cpu")
     else:
-        summary = inspection.describe_cpu_nodes(opening.cpu_nodes(session))
+        summary = describe_cpu_nodes(opening.cpu_nodes(session))
         note(f"Device: {chosen.id} ({chosen.name}), {summary}")
 
     positions = position_limit(configs, KVCache(session, capacity=1).vocabulary)
@@ -104,25 +115,31 @@ def generate(
 
 
 def _drafter(
-    draft: str, model: Path, device: devices.Device, text: Tokenizer, is_shared: bool
+    draft: str,
+    model: Path,
+    device: devices.Device,
+    threads: int | None,
+    text: Tokenizer,
+    is_shared: bool,
 ) -> drafts.Drafter:
     """If the tokenizer `is_shared`, as with --tokenizer, a draft model needs none of its own."""
     if draft == "lookup":
         return drafts.Lookup()
     if draft == "markov":
-        return MarkovHead(model.parent, device.id, timing.turn_taking_options())
-    source, dtype = source_of(draft, device, None)
-    folder = companions_folder(source)
+        return MarkovHead(model.parent, device.id, turn_taking_options(threads))
+    source = source_to_run(draft)
+    first = source if isinstance(source, Path) else store.fused(source, watcher=SHOWN)
+    folder = companions_folder(first)
     has_own = (folder / "tokenizer.json").is_file()
     if not (text.has_tokens_of(Tokenizer(folder)) if has_own else is_shared):
         raise Error(
             f"{folder}: a draft model needs a tokenizer.json with the model's own tokens, "
             "or none and --tokenizer"
         )
-    path = stored_rewrite(source, dtype)
+    path = store.fused(first, watcher=SHOWN)
     with progress("Loading the draft model"):
-        options = timing.turn_taking_options()
-        return drafts.DraftModel(opening.session(path, device.id, options, samples=True))
+        options = turn_taking_options(threads)
+        return drafts.DraftModel(api.session(path, device.id, options, samples=True))
 
 
 def _converse(chat: Chat) -> None:

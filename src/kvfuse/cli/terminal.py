@@ -2,15 +2,15 @@
 
 import json
 import math
+import os
 import sys
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
-import rich.progress
-from rich.console import Console
-from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+_LINE_SECONDS = 10
 
 
 def show(result: Any, as_json: bool = False, *properties: str) -> None:
@@ -21,13 +21,17 @@ def show(result: Any, as_json: bool = False, *properties: str) -> None:
 
     if as_json:
         summary = {name: getattr(result, name) for name in properties}
-        print(json.dumps(summary | asdict(result, dict_factory=without_infinity), indent=2))
+        fields = asdict(result, dict_factory=without_infinity)
+        print(json.dumps(summary | fields, indent=2, default=os.fspath))
     else:
         print("\n".join(map(_printable, str(result).splitlines())))
 
 
 def track(activity: str, items: list[int]) -> Iterable[int]:
     """Draws only between items, so that no thread of its own disturbs a timing."""
+    import rich.progress
+    from rich.console import Console
+
     console = Console(stderr=True)
     return rich.progress.track(
         items, activity, auto_refresh=False, console=console, disable=not console.is_terminal
@@ -35,15 +39,44 @@ def track(activity: str, items: list[int]) -> Iterable[int]:
 
 
 @contextmanager
-def progress(activity: str) -> Iterator[None]:
+def progress(activity: str) -> Iterator[Callable[[int, int], None]]:
+    """Yields a function to call with how much is done, and of how much."""
     if not sys.stderr.isatty():
         note(f"{activity}...")
-        yield
+        yield _Lines(activity)
         return
-    columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
-    with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
-        progress.add_task(activity, total=None)
-        yield
+    from rich import console, progress
+
+    with progress.Progress(
+        progress.SpinnerColumn(),
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.TaskProgressColumn(),
+        progress.TimeElapsedColumn(),
+        console=console.Console(stderr=True),
+        transient=True,
+    ) as bar:
+        task, last = bar.add_task(activity, total=None), 0
+
+        def advance(done: int, total: int) -> None:
+            nonlocal last
+            if done < last:  # a further stage
+                bar.reset(task)
+            bar.update(task, completed=(last := done), total=total)
+
+        yield advance
+
+
+class _Lines:
+    """Progress for a log."""
+
+    def __init__(self, activity: str) -> None:
+        self._activity, self._shown = activity, time.monotonic()
+
+    def __call__(self, done: int, total: int) -> None:
+        if total and time.monotonic() - self._shown >= _LINE_SECONDS:
+            self._shown = time.monotonic()
+            note(f"{self._activity}: {done / total:.0%}")
 
 
 def note(message: str) -> None:

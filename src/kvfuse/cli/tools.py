@@ -1,4 +1,4 @@
-"""The commands that rewrite, check and time a model."""
+"""The commands that check and time a model. Each imports its tool, so that others start fast."""
 
 import re
 from functools import partial
@@ -7,10 +7,11 @@ from typing import Annotated
 
 import typer
 
-from .. import rewriting
-from ..session import devices
-from ..tools import comparison, inspection, timing
-from ..tools.doctor import diagnose, self_test
+from .. import store
+from ..session import devices, runtime
+from ..store import exporting
+from ..tools import timing
+from ..tools.defaults import PROMPT_TOKENS
 from ..tools.plot import Plot
 from .options import (
     CacheOption,
@@ -19,55 +20,33 @@ from .options import (
     JsonOption,
     MaxKlOption,
     ModelArgument,
+    QuantizeOption,
     RevisionOption,
-    source_of,
-    stored_rewrite,
-    writing,
+    ThreadsOption,
+    TokenizerOption,
+    form_of,
+    source_to_run,
 )
 from .terminal import note, progress, show, track
-
-
-def rewrite(
-    source: Annotated[Path, typer.Argument(metavar="IN", help="An ONNX file or folder.")],
-    destination: Annotated[  # a Path would lose a final slash
-        str, typer.Argument(metavar="OUT", help="The folder to write, or a file named *.onnx.")
-    ],
-    dtype: DtypeOption = None,
-    kv_cache: CacheOption = None,
-    max_kl: MaxKlOption = None,
-    calibrate: Annotated[
-        Path | None,
-        typer.Option(metavar="TEXT_FILE", help="Fit the fp8 cache to this text."),
-    ] = None,
-) -> None:
-    """Rewrite an exported model into kvfuse's ops, and say what fused."""
-    with writing("Rewriting and measuring the model" if kv_cache else "Rewriting the model"):
-        report = rewriting.rewrite(
-            source,
-            destination,
-            dtype and dtype.value,
-            kv_cache and kv_cache.value,
-            calibrate,
-            max_kl,
-        )
-    show(report)
-    if not (report.fused_layers or report.sparse_ops):
-        raise typer.Exit(1)
+from .writing import SHOWN
 
 
 def inspect(
-    model: Annotated[Path, typer.Argument(help="An ONNX file or folder, rewritten or not.")],
+    model: ModelArgument,
     as_json: JsonOption = False,
 ) -> None:
-    """Say what fuses, layer by layer, and what would stay on the CPU. Writes nothing."""
+    """Say what fuses, layer by layer, and what would stay on the CPU."""
+    from ..tools import inspection
+
+    path = store.onnx_file(model, SHOWN)
     with progress("Reading the model"):
-        result = inspection.inspect(model)
+        result = inspection.inspect(path)
     show(result, as_json, "fused_layers", "cache_bytes_per_token")
 
 
 def verify(
-    original: Annotated[Path, typer.Argument(help="The exported ONNX file or folder.")],
-    rewritten: Annotated[Path, typer.Argument(help="What `kvfuse rewrite` made of it.")],
+    original: Annotated[str, typer.Argument(help="The export, or an id or checkpoint to export.")],
+    rewritten: Annotated[str, typer.Argument(help="What `rewrite` or `build` made of it.")],
     device: DeviceOption = "auto",
     tolerance: Annotated[
         float | None,
@@ -75,27 +54,62 @@ def verify(
             help="The relative error allowed.", show_default="set by the original's own rounding"
         ),
     ] = None,
-    prompt_tokens: Annotated[
-        int, typer.Option(min=1, help="The prompt's length.")
-    ] = comparison.PROMPT_TOKENS,
+    prompt_tokens: Annotated[int, typer.Option(min=1, help="The prompt's length.")] = PROMPT_TOKENS,
     as_json: JsonOption = False,
 ) -> None:
     """Compare a rewritten model's logits with the original's. Exits with 1 on a mismatch."""
+    from ..tools import comparison
+
+    chosen = devices.choose(device).id
+    after, before = store.onnx_file(rewritten, SHOWN), store.original(store.find(original), SHOWN)
     with progress("Running both models"):
-        result = comparison.verify(original, rewritten, device, tolerance, prompt_tokens)
+        result = comparison.verify(before, after, chosen, tolerance, prompt_tokens)
     show(result, as_json, "passed")
     if not result.passed:
         raise typer.Exit(1)
 
 
+def perplexity(
+    model: ModelArgument,
+    text: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="A UTF-8 text file.")],
+    device: DeviceOption = "auto",
+    threads: ThreadsOption = None,
+    context: Annotated[
+        int | None, typer.Option(min=2, help="The tokens in a window.", show_default="1024")
+    ] = None,
+    tokens: Annotated[
+        int | None, typer.Option(min=2, help="Read only this many tokens of the text.")
+    ] = None,
+    dtype: DtypeOption = None,
+    quantize: QuantizeOption = None,
+    kv_cache: CacheOption = None,
+    max_kl: MaxKlOption = None,
+    revision: RevisionOption = None,
+    tokenizer: TokenizerOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Measure how well a model predicts a text, to see what quantising it costs."""
+    from ..tools.perplexity import perplexity
+
+    chosen, form = devices.choose(device).id, form_of(dtype, quantize, kv_cache, max_kl)
+    path = store.fused(source_to_run(model, revision), form, SHOWN)
+    options = runtime.session_options(threads)
+    with progress("Reading the text"):
+        result = perplexity(path, text, chosen, context, tokens, tokenizer, options)
+    show(result, as_json)
+
+
 def bench(
     model: ModelArgument,
     device: DeviceOption = "auto",
+    threads: ThreadsOption = None,
     contexts: Annotated[
         str | None, typer.Option(help="Lengths, between commas.", show_default="128,1024,4096")
     ] = None,
     turns: Annotated[int, typer.Option(min=1, help="Of four tokens, at each length.")] = 8,
+    alone: Annotated[bool, typer.Option("--alone", help="Do not time the original.")] = False,
     dtype: DtypeOption = None,
+    quantize: QuantizeOption = None,
     kv_cache: CacheOption = None,
     max_kl: MaxKlOption = None,
     revision: RevisionOption = None,
@@ -107,13 +121,18 @@ def bench(
         raise typer.BadParameter("give lengths such as 128,8000", param_hint="--contexts")
     lengths = None if contexts is None else list(map(int, contexts.split(",")))
     picture, chosen = plot and Plot(plot), devices.choose(device)
-    source, dtype = source_of(model, chosen, dtype, revision)
-    path = stored_rewrite(source, dtype, kv_cache, max_kl)
-    if path == source:
+    source, original = source_to_run(model, revision), None
+    if not alone and (isinstance(source, Path) or exporting.is_installed()):
+        original = store.original(source, SHOWN)
+    elif not alone:
+        note("The model is timed alone; to time torch's export too, install the `export` extra.")
+    path = store.fused(source, form_of(dtype, quantize, kv_cache, max_kl), SHOWN)
+    if path == original:
         note("The model is rewritten already; name the original to compare the two.")
+        original = None
     note("Loading...")
-    original = None if path == source else source
-    result = timing.bench(original, path, chosen.id, lengths, turns, partial(track, "Timing"))
+    tracked = partial(track, "Timing")
+    result = timing.bench(original, path, chosen.id, lengths, turns, tracked, threads)
     show(result, as_json)
     if picture:
         picture.save(result)
@@ -126,6 +145,8 @@ def doctor(
     as_json: JsonOption = False,
 ) -> None:
     """Show what kvfuse finds here, and what to do about what is missing."""
+    from ..tools.doctor import diagnose, self_test
+
     if tests_kernels:
         tested = self_test(note)
         show(tested, as_json, "can_run", "passed")

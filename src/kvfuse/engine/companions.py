@@ -30,6 +30,12 @@ def found_in(folder: Path) -> dict[str, Path]:
     return {file.relative_to(folder).as_posix(): file for file in found}
 
 
+def is_named_as_one(name: str) -> bool:
+    """`name` is a file's path within a model's folder."""
+    is_template = Path(name).parent == Path(TEMPLATES) and name.endswith(".jinja")
+    return is_template or name in (*_OF_THE_EXPORT, *_CONFIGS, *VOCABULARIES)
+
+
 def of(model: Path) -> dict[str, Path]:
     """The companions of an ONNX file, by name."""
     if model.name == HEAD_FILE:

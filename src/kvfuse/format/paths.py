@@ -58,6 +58,11 @@ def last_written(folder: Path) -> Path | None:
     return None if is_users else models.get(record.last)
 
 
+def files_under(folder: Path) -> dict[str, Path]:
+    found = filter(Path.is_file, folder.rglob("*"))
+    return {file.relative_to(folder).as_posix(): file for file in found}
+
+
 @contextmanager
 def blamed_on(path: Path, problem: str) -> Iterator[None]:
     """A damaged model can make protobuf, onnx-ir or numpy raise any kind of exception."""

@@ -222,11 +222,6 @@ class Output:
             raise Error(f"{self._path}: cannot be written ({error.strerror or error})") from error
 
 
-def files_under(folder: Path) -> dict[str, Path]:
-    found = filter(Path.is_file, folder.rglob("*"))
-    return {file.relative_to(folder).as_posix(): file for file in found}
-
-
 def is_in(file: Path, folder: Path) -> bool:
     return folder.is_dir() and file.parent.samefile(folder)
 

@@ -1,61 +1,50 @@
 """Opening a model in ONNX Runtime, with kvfuse's kernels."""
 
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
-import onnx_ir as ir
-
-from ..format import files
+from ..format import paths
 from ..format.errors import Error
-from ..format.layout import read_layout
-from ..format.ops import CPU_OPS, variants
-from ..graph_passes.convert.sampling import end_with_last_logits, end_with_sample
-from . import devices, gathering, hosts, runtime
+from . import devices, hosts, runtime
 from .devices import CPU_PROVIDER
 from .libraries import library_path, provider_path
+from .prepared import Prepared, Samples, prepare
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession, SessionOptions
 
+_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 _RECORDS_NODES = "session.record_ep_graph_assignment_info"
 
 
 def session(
-    path: files.StrPath,
+    path: paths.StrPath,
     device: str = "auto",
     options: "SessionOptions | None" = None,
-    samples: bool | Literal["host"] = False,
+    samples: Samples = False,
+    read: Callable[[Path, Samples], Prepared] = prepare,
 ) -> "InferenceSession":
-    """Opens the ONNX file or folder `path` on "auto", "cpu", "gpu" or "gpu:N".
-
-    The library and the provider are added to `options`, so give each session its own. With
-    `samples`, the session chooses tokens on its device, for `KVCache.sample`, and has no logits;
-    with "host", it gives only those to draw from, for `KVCache.last_logits`.
-    """
+    """`kvfuse.session`, for an ONNX file or folder. `read` may know the graph from before."""
     ort = runtime.onnxruntime()
     if samples not in (False, True, "host"):
         raise Error(f'samples must be True, False or "host", not {samples!r}')
     if options is not None and not isinstance(options, ort.SessionOptions):
         raise Error(f"options must be an onnxruntime.SessionOptions, not {options!r}")
     chosen = devices.choose(device)
-    model = _openable(files.find_model(path))
-    loaded = files.load(model)  # names a damaged or too new file more clearly than ORT does
+    model = _openable(paths.find_model(path))
+    prepared = prepare(model, samples, is_hosted=True) if chosen.host else read(model, samples)
+    source = prepared.graph
     if options is None:
         options = ort.SessionOptions()
-    variant_count = variants.most(loaded, CPU_OPS)
-    if samples:
-        read_layout(loaded.metadata_props)
-        (end_with_last_logits if samples == "host" else end_with_sample)(loaded)
-    if chosen.host:
-        gathering.gather(loaded)
-    source = _serialised(loaded, model, options) if samples or chosen.host else None
-    del loaded
     try:
-        if chosen.host and chosen.memory and source:
+        if source:
+            options.add_session_config_entry(_DATA_FOLDER, prepared.folder)
+        if chosen.host and chosen.memory:
             options.register_custom_ops_library(provider_path())
             return hosts.open_on(chosen.host, chosen.memory.ordinal, source, options)
-        options.add_session_config_entry("kvfuse.variants", str(max(variant_count, 1)))
+        options.add_session_config_entry("kvfuse.variants", str(max(prepared.variants, 1)))
         options.register_custom_ops_library(library_path())
         if chosen.ep_device is not None:
             options.add_session_config_entry(_RECORDS_NODES, "1")
@@ -74,15 +63,6 @@ def _openable(model: Path) -> Path:
     except UnicodeEncodeError as error:
         raise Error(f"{model}: ONNX Runtime needs a path that is UTF-8; rename it") from error
     return model
-
-
-def _serialised(loaded: ir.Model, path: Path, options: "SessionOptions") -> bytes:
-    folder = files.point_at_external_data(path, loaded)
-    options.add_session_config_entry(
-        "session.model_external_initializers_file_folder_path", str(folder)
-    )
-    with variants.numbered(loaded):
-        return bytes(ir.to_proto(loaded).SerializeToString())
 
 
 def stock_session(model: Path, options: "SessionOptions | None" = None) -> "InferenceSession":

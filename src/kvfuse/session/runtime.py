@@ -42,6 +42,13 @@ def _remedy(oldest: tuple[int, int]) -> str:
     return f"pip install --upgrade '{wheel}{version}'"
 
 
+def session_options(threads: int | None = None) -> Any:
+    """By default, ORT runs a thread on each core."""
+    options = onnxruntime().SessionOptions()
+    options.intra_op_num_threads = threads or 0
+    return options
+
+
 def run_options() -> Any:
     options = onnxruntime().RunOptions()
     options.log_severity_level = FATAL_ONLY  # a failure is raised instead

@@ -7,8 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..format import record, staging
+from ..format.paths import files_under
 from ..format.record import Record
-from ..rewriting.outputs import files_under
 
 _SEAL = ".seal"  # each file's digest, and its stamp when it last had that digest
 

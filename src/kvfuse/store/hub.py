@@ -1,15 +1,20 @@
-"""Checkpoints on the Hugging Face Hub."""
+"""Models on the Hugging Face Hub. No pickle and no code is downloaded."""
 
 import re
+from collections.abc import Callable, Collection
 from pathlib import Path
+from typing import NamedTuple
 
+from ..engine import companions
+from ..engine.settings.configs import CONFIG, read_json, section
 from ..format.errors import Error
+from ..format.paths import DEFAULT_NAME, HEAD_FILE, files_under
 
 MAIN = "main"
 COMMIT = re.compile(r"[0-9a-f]{40}")
 
-_CHECKPOINT_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "model*.safetensors"]
-_OLDER_WEIGHTS = ["pytorch_model*.bin"]
+_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_QUANTISERS_CONFIGS = "quantize_config.json", "quant_config.json", "hf_quant_config.json"
 _TIMEOUT_SECONDS = 10
 
 
@@ -17,30 +22,115 @@ class NoAnswer(Error):
     """The Hub is out of reach, or does not show this repository."""
 
 
-def commit_of(model_id: str, revision: str) -> str:
-    """The commit that a branch or tag is at now."""
-    if COMMIT.fullmatch(revision):
-        return revision
-    import huggingface_hub
+class Snapshot(NamedTuple):
+    """A repository at one commit."""
+
+    commit: str
+    files: list[str]
+
+
+def ask(model_id: str, revision: str) -> Snapshot:
+    """Where a branch or tag is now."""
+    from huggingface_hub import HfApi
     from huggingface_hub.errors import RevisionNotFoundError
 
     try:
-        api = huggingface_hub.HfApi()
-        return str(api.model_info(model_id, revision=revision, timeout=_TIMEOUT_SECONDS).sha)
+        info = HfApi().model_info(model_id, revision=revision, timeout=_TIMEOUT_SECONDS)
     except RevisionNotFoundError as error:
         raise Error(f"{model_id} has no revision {revision!r} on the Hub") from error
     except Exception as error:  # the hub and its HTTP client share no narrower base
-        raise NoAnswer(type(error).__name__) from error
+        raise NoAnswer(summary(error)) from error
+    return Snapshot(str(info.sha), [file.rfilename for file in info.siblings or ()])
 
 
-def download(model_id: str, revision: str = MAIN) -> Path:
-    """The checkpoint's folder in the Hub's own cache. It is named after the commit."""
-    import huggingface_hub
+def cached(model_id: str, revision: str) -> Snapshot | None:
+    """What the Hub's own cache on this machine has of it."""
+    from huggingface_hub import try_to_load_from_cache
 
-    def fetch(at: str, patterns: list[str]) -> Path:
-        return Path(
-            huggingface_hub.snapshot_download(model_id, revision=at, allow_patterns=patterns)
+    try:
+        config = try_to_load_from_cache(model_id, CONFIG, revision=revision)
+    except ValueError:  # the Hub allows no such id
+        return None
+    if not isinstance(config, str):
+        return None
+    return Snapshot(Path(config).parent.name, list(files_under(Path(config).parent)))
+
+
+def download(
+    model_id: str,
+    revision: str = MAIN,
+    commit: str | None = None,
+    check: Callable[[Path], object] = lambda _: None,
+) -> Path:
+    """The checkpoint's folder in the Hub's own cache, or without one, the repository's ONNX file.
+
+    `commit` is where `revision` is known to be. `check` is given the folder with a checkpoint's
+    configs, so that it may refuse the model before the weights are fetched.
+    """
+    try:
+        snapshot = ask(model_id, commit or revision)
+    except NoAnswer as error:
+        if (local := cached(model_id, commit or revision)) is None:
+            raise failure(model_id, error) from error
+        snapshot = local
+    else:
+        if CONFIG in snapshot.files and revision != snapshot.commit:
+            _fetch(model_id, revision, CONFIG)  # so that its cache knows the branch offline
+
+    def fetch(names: Collection[str]) -> list[Path]:
+        return [_fetch(model_id, snapshot.commit, name) for name in sorted(names)]
+
+    top = {name for name in snapshot.files if companions.is_named_as_one(name)}
+    if CONFIG not in top or not {_WEIGHTS, _INDEX} & {*snapshot.files}:
+        name = _onnx_file(model_id, snapshot.files)
+        folder = name.removesuffix(Path(name).name)
+        beside = [n for n in snapshot.files if companions.is_named_as_one(n.removeprefix(folder))]
+        fetch({*top, *beside, *(n for n in snapshot.files if n.startswith(name))})
+        return fetch([name])[0]
+    fetch(top | {*_QUANTISERS_CONFIGS} & {*snapshot.files})
+    check(checkpoint := fetch([CONFIG])[0].parent)
+    fetch([_WEIGHTS] if _WEIGHTS in snapshot.files else _shards(model_id, *fetch([_INDEX])))
+    return checkpoint
+
+
+def failure(model_id: str, cause: object) -> Error:
+    return Error(f"{model_id} is no file or folder, and downloading it failed: {cause}")
+
+
+def summary(error: Exception) -> str:
+    """Of a library's error, in one line."""
+    return " ".join(" ".join(str(error).splitlines()[:3]).split()) or type(error).__name__
+
+
+def _fetch(model_id: str, revision: str, name: str) -> Path:
+    """At a commit, a file that is here already takes no request."""
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(model_id, name, revision=revision))
+    except Exception as error:  # the hub and its HTTP client share no narrower base
+        raise failure(model_id, f"{name}: {summary(error)}") from error
+
+
+def _shards(model_id: str, index: Path) -> set[str]:
+    names = set(map(str, section(read_json(index), "weight_map").values()))
+    for name in names:
+        if not name.endswith(".safetensors") or Path(name).name != name:
+            raise Error(f"{model_id}: {_INDEX} names {name!r}, not a safetensors file beside it")
+    return names
+
+
+def _onnx_file(model_id: str, files: list[str]) -> str:
+    found = [name for name in files if name.endswith(".onnx") and Path(name).name != HEAD_FILE]
+    usual = [name for name in (DEFAULT_NAME, f"onnx/{DEFAULT_NAME}") if name in found]
+    if usual or len(found) == 1:
+        return (usual or found)[0]
+    if found:
+        raise Error(f"{model_id} has several models; download and name one of {', '.join(found)}")
+    problem = f"{model_id} has neither {CONFIG} with {_WEIGHTS}, nor an ONNX file"
+    if any(name.endswith((".bin", ".pt", ".pth")) for name in files):
+        problem += (
+            ". kvfuse loads no pickles; if you trust these, load the model in transformers, "
+            "call save_pretrained, and name that folder"
         )
-
-    folder = fetch(revision, _CHECKPOINT_FILES)
-    return folder if any(folder.glob("*.safetensors")) else fetch(folder.name, _OLDER_WEIGHTS)
+    raise Error(problem)

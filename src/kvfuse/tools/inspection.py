@@ -1,4 +1,4 @@
-"""What a rewrite makes of a model, found without writing a file or opening a session."""
+"""What a rewrite makes of a model, found without opening a session."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -8,11 +8,13 @@ from typing import Any
 
 import onnx_ir as ir
 
+from .. import store
 from ..format import files
 from ..format.layout import METADATA_KEY
 from ..format.ops import DOMAIN
 from ..graph_passes import Refusal, rewrite_model
 from ..graph_passes.report import NOTHING_TO_FUSE, LayerDetail
+from .node_counts import describe_cpu_nodes
 
 
 @dataclass(frozen=True)
@@ -59,20 +61,14 @@ class Inspection:
 
 
 def inspect(path: files.StrPath) -> Inspection:
-    """Says what fuses in the ONNX file or folder `path`, an original or a rewritten model."""
-    model = files.load(files.find_model(path))
+    """Says what fuses in an original or a rewritten model; a checkpoint or an id is built first."""
+    model = files.load(store.onnx_file(path))
     is_rewritten = METADATA_KEY in model.metadata_props
     report = rewrite_model(model)
     in_layers = {(layer.node, layer.reason) for layer in report.details}
     declined = [left for left in report.declined if (left.node, left.reason) not in in_layers]
     cpu_nodes = list(_cpu_nodes(model.graph))
     return Inspection(is_rewritten, report.details, declined, cpu_nodes, report.sparse_ops)
-
-
-def describe_cpu_nodes(counts: Counter[str]) -> str:
-    kinds = ", ".join(f"{count} {op_type}" for op_type, count in counts.most_common())
-    nodes = "1 node" if counts.total() == 1 else f"{counts.total()} nodes"
-    return f"{nodes} on the CPU" + (f" ({kinds})" if counts else "")
 
 
 def _describe(layer: LayerDetail) -> str:

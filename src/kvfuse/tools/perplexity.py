@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from .. import store
+from ..api import session
 from ..cache import KVCache, arguments
 from ..engine.text.tokenizer import Tokenizer, companions_folder
 from ..format import files
@@ -14,7 +16,6 @@ from ..format.errors import Error
 from ..format.graph import Array
 from ..format.layout import read_layout
 from ..rewriting.lossy.sample_text import read_text
-from ..session.opening import session
 
 if TYPE_CHECKING:
     from onnxruntime import SessionOptions
@@ -46,14 +47,14 @@ def perplexity(
     tokenizer: files.StrPath | None = None,
     options: "SessionOptions | None" = None,
 ) -> Perplexity:
-    """Of a rewritten or built `model` on the UTF-8 file `text`, or on its first `tokens`.
+    """Of any `model` that `generate` takes, on the UTF-8 file `text`, or on its first `tokens`.
 
     The text is cut into windows of `context` tokens, each read from an empty cache. Every token but
     the first is predicted once. `tokenizer` is a folder, if the model's own has none.
     """
     if context is not None and arguments.positive("context", context) < 2:
         raise Error("context must be 2 or more: one token to read, and one to predict")
-    path = files.find_model(model)
+    path = store.fused(store.find(model, prefers_checkpoint=True))
     reader = Tokenizer(companions_folder(path) if tokenizer is None else files.as_path(tokenizer))
     ids = _token_ids(reader, files.as_path(text), tokens)
     opened = session(path, device, options)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from .. import api
 from ..format.errors import Error
 from ..format.layout import read_layout
 from ..session import opening, runtime
@@ -63,17 +64,19 @@ def bench(
     contexts: list[int] | None,
     turns: int,
     track: Callable[[list[int]], Iterable[int]] = iter,
+    threads: int | None = None,
 ) -> Benchmark:
     """`track` is given the contexts, to show progress over them."""
     shares_cores = original is not None and device == "cpu"
-    session = opening.session(rewritten, device, turn_taking_options() if shares_cores else None)
+    options = (turn_taking_options if shares_cores else runtime.session_options)(threads)
+    session = api.session(rewritten, device, options)
     positions = read_layout(session.get_modelmeta().custom_metadata_map).longest
     if positions is not None and positions <= steps_of(turns):
         raise Error(
             f"{turns} turns take more than the model's {positions} positions; lower --turns"
         )
     contexts = _fitting(contexts, positions and positions - steps_of(turns))
-    stock = original and opening.stock_session(original, turn_taking_options())
+    stock = original and opening.stock_session(original, turn_taking_options(threads))
     return Benchmark(device, [_time(stock, session, each, turns) for each in track(contexts)])
 
 
@@ -95,9 +98,9 @@ def median_milliseconds(
     return [1e3 * statistics.median(taken[WARM_UP:]) for taken in seconds]
 
 
-def turn_taking_options() -> Any:
+def turn_taking_options(threads: int | None = None) -> Any:
     """Otherwise one session's idle threads would spin through the other's turn."""
-    options = runtime.onnxruntime().SessionOptions()
+    options = runtime.session_options(threads)
     options.add_session_config_entry("session.force_spinning_stop", "1")
     return options
 

@@ -42,11 +42,12 @@ def test_the_page_lists_each_commands_options(name):
     assert set(re.findall(r"^\| `(--[\w-]+)`", section, re.MULTILINE)) == options
 
 
-def test_the_readme_and_the_gpu_page(command, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+@pytest.mark.usefixtures("workspace")
+def test_the_readme_and_the_gpu_page(command, tmp_path):
     (tmp_path / "exported").symlink_to(export("optimum"))
     (tmp_path / "smollm2-fused").symlink_to("fused")
-    for line in blocks("../README.md", "sh")[1].splitlines()[:2]:
+    by_name, exported = (block.splitlines() for block in blocks("../README.md", "sh")[:2])
+    for line in (*by_name[1:], *exported[:2]):
         assert command(*shlex.split(line, comments=True)[1:]).status == 0
     names = {}
     exec("\n".join([*blocks("../README.md", "python"), *blocks("gpus.md", "python")]), names)

@@ -14,7 +14,6 @@ import tokenizers
 
 import kvfuse
 from fixtures.exports import checkpoint, export
-from kvfuse import store
 from kvfuse.engine import generation
 from tests.support.api import stock
 
@@ -144,13 +143,13 @@ def test_a_model_is_rewritten_once_and_again_when_it_changes(generate, copy, sto
     assert "Rewriting" in generate(copy, "--dtype=bf16").err
     os.utime(copy / "model.onnx", (0, 0))
     assert "Rewriting" in generate(copy).err
-    assert len(list((store_root / "models").iterdir())) == 3
+    assert len(list((store_root / "models").iterdir())) == 2
     assert sorted(copy.iterdir()) == before
 
 
 def test_a_rewritten_model_is_used_as_it_is(generate, rewritten, store_root):
     assert generate(rewritten(), "--raw").out == answer("Hi")[0]
-    assert not store_root.exists()
+    assert not (store_root / "models").exists()
     assert "name the original export" in generate(rewritten(), "--dtype=fp16").err
 
 
@@ -161,19 +160,10 @@ def test_a_store_that_cannot_be_written(generate, store_root):
     assert "set KVFUSE_CACHE" in err
 
 
-def test_a_checkpoint_is_exported_once(generate):
+def test_a_checkpoint_is_built_once(generate):
     first, second = (generate(checkpoint(), "--raw") for _ in range(2))
     assert first.out == second.out == answer("Hi")[0]
-    assert "Exporting" in first.err
-    assert "Exporting" not in second.err
-
-
-@pytest.mark.parametrize(
-    ("model", "is_id"),
-    [("gpt2", True), ("a/b-1.5B", True), ("a/b.onnx", False), ("./a", False), ("a/b/c", False)],
-)
-def test_what_counts_as_a_hub_id(model, is_id):
-    assert store.is_hub_id(model) == is_id
+    assert ("Building" in first.err, "Building" in second.err) == (True, False)
 
 
 def test_an_empty_prompt(command, rewritten):

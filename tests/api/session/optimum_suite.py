@@ -194,6 +194,15 @@ def test_exporting_and_saving(theirs, tmp_path, store_root):
     assert not store_root.exists()
 
 
+def test_a_checkpoint_is_built(theirs, tmp_path, store_root):
+    model = ORTModelForCausalLM.from_pretrained(checkpoint(), device="cpu")
+    assert generate(model) == generate(theirs)
+    assert len(list((store_root / "models").iterdir())) == 1
+    model.save_pretrained(tmp_path / "saved")
+    again = ORTModelForCausalLM.from_pretrained(tmp_path / "saved", device="cpu")
+    assert generate(again) == generate(theirs)
+
+
 @pytest.mark.usefixtures("store_root")
 @pytest.mark.parametrize(
     ("options", "size"),

@@ -9,6 +9,8 @@ from urllib.parse import unquote, urlsplit
 
 from huggingface_hub import constants
 
+from kvfuse.format.paths import files_under
+
 REPOSITORY = "someone/tiny"
 
 
@@ -20,10 +22,15 @@ class MockHub(ThreadingHTTPServer):
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def push(self, folder, branch="main"):
-        files = {file.name: file.read_bytes() for file in sorted(folder.iterdir())}
-        commit = hashlib.sha1(b"".join(files.values())).hexdigest()
+        files = {name: file.read_bytes() for name, file in sorted(files_under(folder).items())}
+        commit = hashlib.sha1(repr(files).encode()).hexdigest()
         self.commits[commit], self.branches[branch] = files, commit
         return commit
+
+    def downloads(self):
+        """The names of the files that were asked for."""
+        found = (re.search(r"/resolve/[^/]+/(.+)", path) for path in self.requests)
+        return {match[1] for match in found if match}
 
     def use(self, monkeypatch, cache):
         """huggingface_hub reads its environment once, at import."""

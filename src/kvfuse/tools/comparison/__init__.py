@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import onnx_ir as ir
 
+from ... import store
 from ...cache.copying import padding_of
 from ...cache.signature import Signature
 from ...engine.settings import position_limits
@@ -19,8 +20,9 @@ from ...format.graph import attribute
 from ...format.layout import METADATA_KEY, Layout, read_layout
 from ...format.ops import DOMAIN, LOCATE
 from ...session import devices, opening, runtime
+from ..defaults import PROMPT_TOKENS
 from . import quantisers
-from .conversations import PROMPT_TOKENS, Conversations, Logits
+from .conversations import Conversations, Logits
 from .far import FarSteps
 from .limits import IN_PLACE, UNROUNDED, judge
 from .reference import Reference, edited
@@ -43,14 +45,15 @@ def verify(
 
     The rewritten one runs three times: copying and in place on `device`, and with no library.
     `tolerance` is the relative error allowed: by default 1e-4, or a few times what rounding alone
-    does to the original.
+    does to the original. A checkpoint or an id stands for torch's export of it as `original`, and
+    for the built model as `rewritten`.
     """
     if tolerance is not None and not (isinstance(tolerance, Real) and 0 < tolerance < math.inf):
         raise Error(f"tolerance must be a positive number, not {tolerance!r}")
     if not isinstance(prompt_tokens, int | np.integer) or prompt_tokens < 1:
         raise Error(f"prompt_tokens must be positive and whole, not {prompt_tokens!r}")
     chosen = devices.choose(device).id
-    source, result = files.find_model(original), files.find_model(rewritten)
+    source, result = store.original(store.find(original)), store.onnx_file(rewritten)
     before, after = files.load(source), files.load(result)
     files.open_external_data(source, before)
     layout = _layout(before, after)

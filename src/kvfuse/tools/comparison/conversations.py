@@ -18,7 +18,6 @@ from ...format.layout import Layout
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession
 
-PROMPT_TOKENS = 19
 PADDED = "padded batch"
 SPARE_SLOTS = 5  # so that a capacity taken for the length shows
 
