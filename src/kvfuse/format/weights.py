@@ -38,9 +38,9 @@ class Weight:
     @classmethod
     def of(cls, node: ir.Node) -> Self:
         """That of a Project or an Embed whose weight is constant."""
-        parts = [value and value.const_value for value in (optional(node, i) for i in (1, 2, 3))]
-        sizes = (attribute(node, name) for name in ("in_features", "bits", "block_size"))
-        return cls.from_parts(parts, *sizes, attribute(node, "format", codes.INT))
+        parts = [v.const_value if v else None for v in (optional(node, i) for i in (1, 2, 3))]
+        width, bits, block = (attribute(node, n) for n in ("in_features", "bits", "block_size"))
+        return cls.from_parts(parts, width, bits, block, attribute(node, "format", codes.INT))
 
     @classmethod
     def from_parts(
