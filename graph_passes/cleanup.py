@@ -11,18 +11,24 @@ from ..format.ops import CONTRIB, DOMAIN
 from .dense.reshapes import drop_idle_moves, unflatten_tokens
 from .dense.weights import load_small_tensors, shape_of
 from .editor import Editor
+from .recurrent import RECURRENT_OPS
 
 _LONGEST_FOLDED_VECTOR = 2**16
 _FOLDED = (
-    *("Add", "Sub", "Mul", "Div", "Neg", "Pow", "Sqrt", "Reciprocal", "Cast", "CastLike"),
+    *("Add", "Sub", "Mul", "Div", "Neg", "Pow", "Sqrt", "Reciprocal", "Exp"),
+    *("Cast", "CastLike"),
     *("Reshape", "Squeeze", "Unsqueeze", "Concat", "Slice", "Gather", "Expand", "ConstantOfShape"),
 )
 
 
 def inline_functions(model: ir.Model) -> None:
     """Some exporters write each module as a function."""
-    if any(function.domain != DOMAIN for function in model.functions.values()):
-        common.InlinePass(lambda function: function.domain != DOMAIN)(model)
+
+    def is_unknown(function: ir.Function) -> bool:
+        return function.domain != DOMAIN and (function.domain, function.name) not in RECURRENT_OPS
+
+    if any(map(is_unknown, model.functions.values())):
+        common.InlinePass(is_unknown)(model)
 
 
 def simplify(editor: Editor) -> None:

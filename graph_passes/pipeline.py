@@ -15,13 +15,15 @@ from .attention.findings import record_findings
 from .cleanup import inline_functions, simplify, simplify_the_rest
 from .convert.fp8_cache import Fit, check_caches, convert_caches, raise_opset
 from .convert.precision import check_precision, convert_precision
-from .dense.folding import fold_biases, fold_norms, pack_siblings
+from .dense.folding import fold_biases, fold_gates, fold_norms, pack_siblings
 from .dense.norms import fuse_norms
 from .dense.pointwise import fuse_pointwise
 from .dense.projections import fuse_projections
-from .dense.selections import fold_selections
+from .dense.selections import fold_selections, straighten_selections
 from .editor import Editor
+from .experts import fuse_experts
 from .merged import drop_choice, open_merged, restore_choice
+from .recurrent import fuse_recurrent
 from .report import Report
 from .sparse import fuse_sparse
 
@@ -31,6 +33,9 @@ _DENSE_PASSES = (
     fuse_norms,
     fuse_projections,
     fold_biases,
+    straighten_selections,
+    fuse_experts,
+    fold_gates,
     fuse_pointwise,
     fold_selections,
     pack_siblings,
@@ -59,6 +64,7 @@ def rewrite_model(model: ir.Model, positions: int | None = None) -> Report:
         restore_cache_casts(model.graph, casts, report)
         report.sparse_ops = fuse_sparse(editor)
         if report.fused_layers:
+            fuse_recurrent(editor)
             fuse_dense(editor)
         _finish(editor, positions)
     report.nodes_after = _count_nodes(model)

@@ -89,6 +89,7 @@ class Waves:
     positions: ir.Value | None
     switch: Switch | None = None
     long_source: Angles | Tables | None = None
+    axes: tuple[int, ...] | None = None  # of each pair, if the positions are [A,B,S]
 
 
 @dataclass(frozen=True)

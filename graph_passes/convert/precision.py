@@ -5,9 +5,11 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from ...format import streamed
+from ...format.codes import MXFP4
 from ...format.errors import Error
-from ...format.graph import is_op, operand
+from ...format.graph import attribute, is_op, operand
 from ...format.ops import APPEND, DOMAIN, EMBED, PROJECT
+from ...format.ops.experts import MIX_EXPERTS, PROJECT_EXPERTS
 from ..dense.weights import tensor_of
 from ..editor import Editor
 from .fp8_cache import is_quantised
@@ -50,8 +52,10 @@ def convert_precision(editor: Editor, name: str) -> None:
 
 
 def _weights(editor: Editor) -> Iterator[tuple[ir.Node, int]]:
-    for node in (*editor.nodes(EMBED), *editor.nodes(PROJECT)):
-        yield node, PROJECT.inputs.index("scales" if PROJECT.input(node, "scales") else "weight")
+    for op in (EMBED, PROJECT, PROJECT_EXPERTS, MIX_EXPERTS):
+        for node in editor.nodes(op):
+            if attribute(node, "format") != MXFP4:  # whose scales are bytes
+                yield node, op.inputs.index("scales" if op.input(node, "scales") else "weight")
 
 
 def _needs_converting(value: ir.Value, name: str) -> bool:

@@ -13,11 +13,18 @@ from ...format.graph import (
     only_reader,
     operand,
     optional,
+    producer,
+    upstream,
 )
-from ...format.ops import APPEND, NORM, POINTWISE, PROJECT
+from ...format.ops import APPEND, ATTENTION, NORM, POINTWISE, PROJECT
+from ...format.ops.experts import PROJECT_EXPERTS
+from ...format.ops.recurrent import GATED_DELTA
 from ..editor import Editor
-from .projections import ROW_WISE, changed_project, whole_project
+from .projections import ROW_WISE, changed, whole_project
 from .weights import reshaped, shape_of, stacked
+
+# Ops whose input may hold those after it as well, and how many that makes.
+_PACKED_INPUTS = ((APPEND, "query", 3), (GATED_DELTA, "decay", 2))
 
 
 def fold_biases(editor: Editor) -> None:
@@ -30,19 +37,31 @@ def fold_biases(editor: Editor) -> None:
             adds_no_axis = not ones or editor.probes.shapes(y) == editor.probes.shapes(*add.outputs)
             if width == attribute(node, "out_features") and set(ones) <= {1} and adds_no_axis:
                 inputs = {"bias": reshaped(editor, bias, [width])}
-                editor.replace(add.outputs[0], *changed_project(editor, node, inputs))
+                editor.replace(add.outputs[0], *changed(editor, node, inputs))
+    editor.tidy()
+
+
+def fold_gates(editor: Editor) -> None:
+    """Attention times the sigmoid of a gate."""
+    for node in editor.nodes(ATTENTION):
+        y = node.outputs[0]
+        times = only_reader(y)
+        for own, other in both_orders(times) if times and is_op(times, "Mul") else ():
+            sigmoid, shapes = producer(other, "Sigmoid"), editor.probes.shapes(y)
+            if own is not y or sigmoid is None or ATTENTION.input(node, "gate"):
+                continue
+            gate = operand(sigmoid, 0)
+            if shapes and editor.probes.shapes(gate) == shapes and y not in upstream([gate]):
+                assert times is not None
+                editor.replace(times.outputs[0], *changed(editor, node, {"gate": gate}))
     editor.tidy()
 
 
 def pack_siblings(editor: Editor) -> None:
     """Projects of one input become one: Q, K and V, or the two halves of a gated MLP."""
-    for append in editor.nodes(APPEND):
-        private = [value for value in append.inputs[:3] if value and only_reader(value)]
-        projects = [node for node in map(whole_project, private) if node]
-        if len(set(projects)) == 3 and len({_form(node) for node in projects}) == 1:
-            rows = sum(attribute(node, "out_features") for node in projects)
-            for index, value in enumerate((*_side_by_side(editor, projects, [rows]), None, None)):
-                append.replace_input_with(index, value)
+    for op, first, count in _PACKED_INPUTS:
+        for reader in editor.nodes(op):
+            _pack_inputs(editor, reader, op.inputs.index(first), count)
     editor.tidy()
 
     groups: dict[Hashable, list[ir.Node]] = {}
@@ -63,17 +82,30 @@ def fold_norms(editor: Editor) -> None:
     """A Norm that only Projects read moves into them."""
     for norm in editor.nodes(NORM):
         readers = norm.outputs[0].consumers()
-        can_take_it = all(PROJECT.matches(n) and not attribute(n, "norm") for n in readers)
+        can_take_it = all(
+            (PROJECT.matches(n) or PROJECT_EXPERTS.matches(n)) and not attribute(n, "norm")
+            for n in readers
+        )
         if norm.outputs[0].is_graph_output() or not can_take_it:
             continue
         inputs = {"x": operand(norm, 0), "norm_weight": norm.inputs[1]}
         inputs["norm_bias"] = optional(norm, 2)
         settings = {name: attribute(norm, name) for name in NORM.attributes}
         for node in readers:
-            results = changed_project(editor, node, inputs, **settings)
+            results = changed(editor, node, inputs, **settings)
             for old, new in zip(node.outputs, results, strict=True):
                 editor.replace(old, new)
     editor.tidy()
+
+
+def _pack_inputs(editor: Editor, reader: ir.Node, first: int, count: int) -> None:
+    private = [value for value in reader.inputs[first:][:count] if value and only_reader(value)]
+    projects = [node for node in map(whole_project, private) if node]
+    if len(set(projects)) == count and len({_form(node) for node in projects}) == 1:
+        rows = sum(attribute(node, "out_features") for node in projects)
+        (packed,) = _side_by_side(editor, projects, [rows])
+        for index in range(first, first + count):
+            reader.replace_input_with(index, packed if index == first else None)
 
 
 def _stage_fed(value: ir.Value) -> tuple[ir.Node | None, int]:
@@ -112,4 +144,4 @@ def _side_by_side(
                 for part, size in zip(parts, sizes, strict=True)
             ]
             inputs[name] = stacked(editor, filled)
-    return changed_project(editor, nodes[0], inputs, out_features=sum(widths), widths=tuple(widths))
+    return changed(editor, nodes[0], inputs, out_features=sum(widths), widths=tuple(widths))

@@ -62,6 +62,15 @@ def _leaky_relu(x: Term, alpha: float) -> Step:
     return _step("Add", _step("Relu", x), _step("Mul", _step("Min", x, 0.0), alpha))
 
 
+def gated(gate: Term, up: Term, kind: str, alpha: float, beta: float, limit: float) -> Step:
+    """The activations "geglu" and "swiglu" of ORT's MoE."""
+    if kind == "geglu":
+        return _step("Mul", _tanh_gelu(gate), up)
+    if limit < np.finfo(np.float32).max:
+        gate, up = _clipped(gate, None, limit), _clipped(up, -limit, limit)
+    return _step("Mul", _swish(gate, alpha), _step("Add", up, beta) if beta else up)
+
+
 _SPELLINGS: dict[tuple[str, str], Callable[[ir.Node, ir.Value], Step | None]] = {
     ("", "Cast"): lambda n, x: _step("Identity", x) if attribute(n, "to") in FLOAT_TYPES else None,
     ("", "Clip"): lambda n, x: _clipped(x, optional(n, 1), optional(n, 2)),

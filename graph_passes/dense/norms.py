@@ -146,23 +146,25 @@ def _uncast(value: ir.Value) -> ir.Value:
 
 def _match_division(editor: Editor, node: ir.Node) -> _Norm | None:
     """x / sqrt(mean(x²) + epsilon), where x may be some input less its mean."""
-    pairs: list[tuple[ir.Value, ir.Value | None]] = []
-    if is_op(node, "Div"):
-        pairs = [(operand(node, 0), _square_of(operand(node, 1)))]
-    elif is_op(node, "Mul"):
-        pairs = [(x, _inverse_square_of(factor)) for x, factor in both_orders(node)]
-    for x, variance in pairs:
+    for x, variance in quotients(node):
         add = producer(variance, "Add")
         for mean, number in both_orders(add) if add else []:
-            epsilon, squared = scalar(number), _base(_averaged(editor, mean))
-            if epsilon is None or squared is None or len(shape_of(number)) > 1:
+            epsilon, base = scalar(number), squared(_averaged(editor, mean))
+            if epsilon is None or base is None or len(shape_of(number)) > 1:
                 continue
             source = _uncentred(editor, _uncast(x))
-            if source is not None and source is _uncentred(editor, _uncast(squared)):
+            if source is not None and source is _uncentred(editor, _uncast(base)):
                 return _Norm(source, "layer", epsilon)
-            if _uncast(x) is _uncast(squared):
+            if _uncast(x) is _uncast(base):
                 return _Norm(x, "rms", epsilon)
     return None
+
+
+def quotients(node: ir.Node) -> list[tuple[ir.Value, ir.Value | None]]:
+    """Each x and v for which the node may give x / sqrt(v)."""
+    if is_op(node, "Div"):
+        return [(operand(node, 0), _square_of(operand(node, 1)))]
+    return [(x, _inverse_square_of(y)) for x, y in both_orders(node)] if is_op(node, "Mul") else []
 
 
 def _square_of(value: ir.Value | None) -> ir.Value | None:
@@ -184,7 +186,7 @@ def _inverse_square_of(value: ir.Value) -> ir.Value | None:
     return node.inputs[0] if scalar(node.inputs[1]) == -0.5 else None
 
 
-def _base(value: ir.Value | None) -> ir.Value | None:
+def squared(value: ir.Value | None) -> ir.Value | None:
     """x, if `value` is x²."""
     node = producer(value, "Pow", "Mul")
     if node is None:

@@ -22,7 +22,7 @@ from ...format.graph import (
     scalar,
 )
 from ...format.nodes import by_name
-from ...format.ops import CONTRIB, EMBED, LOCATE, PROJECT, Setting
+from ...format.ops import CONTRIB, EMBED, LOCATE, OPS, PROJECT, Setting
 from ..editor import Editor
 from .block_quantised import from_float_zero_points, repack
 from .weights import Matrices, reshaped, shape_of
@@ -59,17 +59,19 @@ def whole_project(value: ir.Value) -> ir.Node | None:
     return node if node and PROJECT.matches(node) and len(node.outputs) == 1 else None
 
 
-def changed_project(
+def changed(
     editor: Editor, node: ir.Node, inputs: Mapping[str, ir.Value | None], **changes: Setting
 ) -> Sequence[ir.Value]:
-    """A copy of a Project with some inputs and attributes changed."""
+    """A copy of a fused node whose outputs have one type, with other inputs or attributes."""
+    op = OPS[node.op_type]
     settings: dict[str, Any] = {
-        name: changes.get(name, attribute(node, name)) for name in PROJECT.attributes
+        name: changes.get(name, attribute(node, name, usual))
+        for name, usual in op.attributes.items()
     }
     return editor.fused(
-        PROJECT,
-        {name: inputs.get(name) or PROJECT.input(node, name) for name in PROJECT.inputs},
-        [node.outputs[0].dtype] * len(settings["widths"]),
+        op,
+        {name: inputs.get(name) or op.input(node, name) for name in op.inputs},
+        [node.outputs[0].dtype] * len(settings.get("widths", node.outputs)),
         **settings,
     )
 

@@ -6,8 +6,24 @@ import onnx_ir as ir
 from ...format.graph import Array, attribute, is_constant, is_op, is_unread, operand
 from ...format.ops import POINTWISE, PROJECT
 from ..editor import Editor
-from .projections import ROW_WISE, changed_project, whole_project
+from .columns import emit_columns, trace_columns
+from .projections import ROW_WISE, changed, whole_project
 from .weights import taken
+
+
+def straighten_selections(editor: Editor) -> None:
+    """Makes a Gather of each detour by which columns are chosen, such as through heads."""
+    probes = editor.probes
+    for node in reversed(list(editor.graph)):
+        rows = node.outputs[0]
+        is_rows = (
+            is_op(node, "Reshape", "Transpose") and len(probes.short[0][rows].shape or ()) == 3
+        )
+        if is_rows and not is_unread(rows) and (found := trace_columns(probes, rows)):
+            is_whole = np.array_equal(found.taken, np.arange(probes.width(found.source) or 0))
+            if found.source is not rows and (is_whole or whole_project(found.source)):
+                editor.substitute(rows, emit_columns(editor, found.source, found.taken))
+    editor.tidy()
 
 
 def fold_selections(editor: Editor) -> None:
@@ -81,4 +97,4 @@ def _selected(editor: Editor, value: ir.Value, columns: Array) -> ir.Value:
     parts = {name: PROJECT.input(node, name) for name in ROW_WISE}
     inputs = {name: part and taken(editor, part, columns) for name, part in parts.items()}
     width = len(columns)
-    return changed_project(editor, node, inputs, out_features=width, widths=(width,))[0]
+    return changed(editor, node, inputs, out_features=width, widths=(width,))[0]

@@ -108,6 +108,12 @@ def _normed_embedding(node: ir.Node, x: Sequence[Type]) -> dict[int, Type]:
     return {0: rows, 2: rows}
 
 
+def _linear_attention(node: ir.Node, x: Sequence[Type]) -> dict[int, Type]:
+    queries, states = attribute(node, "q_num_heads", 1), attribute(node, "kv_num_heads", 1)
+    width = x[2][1][-1] * max(queries // states, 1) if x[2][1] else None
+    return {0: _rows_of(x[0], width), 1: x[3]}
+
+
 _KINDS: dict[tuple[str, ...], Rule] = {
     (
         *("BiasGelu", "FastGelu", "Gelu", "QuickGelu", "ScaledSiLU", "BiasAdd", "GatedAdd"),
@@ -137,6 +143,9 @@ _KINDS: dict[tuple[str, ...], Rule] = {
     ("MultiHeadAttention",): lambda _, x: {0: x[0]} if len(x[0][1] or ()) == 3 else {},
     ("GroupQueryAttention", "PagedAttention", "SparseAttention"): _grouped_attention,
     ("GatherBlockQuantized",): _quantised_rows,
+    ("CausalConvWithState",): lambda _, x: {0: x[0], 1: x[3]},
+    ("LinearAttention",): _linear_attention,
+    ("LinearAttentionGate",): lambda _, x: {0: x[0], 1: x[3]},
     ("GatherPacked",): _packed_rows,
     ("EmbedLayerNormalization",): _normed_embedding,
 }

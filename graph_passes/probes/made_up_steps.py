@@ -195,6 +195,8 @@ class Step:
         if interface.tokens not in (None, value) and is_weight(value):
             symbols = (_symbol(value, axis) for axis in range(_rank(value)))
             return self.declared(value, tuple(self._symbols.get(s, self._free) for s in symbols))
+        if value is interface.named(POSITIONS, 3):
+            return self.declared(value, (None, batch, tokens))
         if value not in interface.pasts:
             sizes = (batch, None, tokens, self.columns) if _rank(value) == 4 else (batch, tokens)
             return self.declared(value, sizes)

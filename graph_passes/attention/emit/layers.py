@@ -173,7 +173,7 @@ def _table_rows(editor: Editor, table: ir.Value) -> int | ir.Value:
 
 
 def _position_ids(editor: Editor, positions: ir.Value) -> ir.Value:
-    """As int64 [B or 1, S]."""
+    """As int64 [B or 1, S], or with one more axis in front."""
     ids = editor.cast(positions, INT64)
     if positions.shape is None or len(positions.shape) != 1:
         return ids
@@ -215,6 +215,8 @@ def _emit_waves(editor: Editor, waves: Waves, located: _Located) -> Sequence[ir.
         elif source is not None:
             inputs[f"{prefix}cos_table"] = _table(editor, source.cos)
             inputs[f"{prefix}sin_table"] = _table(editor, source.sin)
+    if waves.axes is not None:
+        inputs["axes"] = integers(editor, waves.axes)
     op = ROTARY_ANGLES if isinstance(waves.source, Angles) else ROTARY_LOOKUP
     if op is ROTARY_ANGLES:
         inputs["positions"] = _positions(editor, waves.positions, located)

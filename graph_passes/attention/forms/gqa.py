@@ -27,6 +27,7 @@ from ..layer import (
     Waves,
 )
 from ..masks.patterns import blind_queries, match_mask
+from ..positions.multi_axis import multi_axis_rotary
 from ..positions.rotary import TOLERANCE, rotary_probes, wave_candidates, waves_on, with_switch
 from .core import check_allow_list, inputs_from, presents_of
 from .operands import RMS_NORMS, Abilities, match_operands
@@ -296,6 +297,11 @@ def _with_operands(editor: Editor, node: ir.Node, layer: Layer) -> Layer:
     if any([s[:-1] for s in editor.probes.shapes(end.value) or []] != steps for end in ends):
         return layer
     is_bare = not any(layer.norms)
+    q, k = (multi_axis_rotary(editor.probes, end.value, layer.head_size) for end in ends[:2])
+    if q is not None and q == k and is_bare and layer.rotary is None:
+        rotations = filter(None, (end.value.producer() for end in ends[:2]))
+        ends[:2] = (Heads(operand(rotation, 0)) for rotation in rotations)
+        layer = replace(layer, rotary=q)
     abilities = Abilities(is_bare and layer.rotary is None, is_bare, layer.lengths.follows_past)
     operands, rotary, gain = match_operands(
         editor, node, ends, layer.head_size, layer.dtype, abilities

@@ -6,14 +6,15 @@ import onnx_ir as ir
 import pytest
 
 import kvfuse
-from fixtures.exports import export
+from fixtures.exports import SMOLLM2, checkpoint, export
 from kvfuse.format import files, ops
 from kvfuse.format.weights import Weight
 from kvfuse.rewriting.lossy import weight_rounding as rounding
+from kvfuse.tools.perplexity import perplexity
 from tests.support.api import stock
 from tests.support.graphs import open_session
 
-from .test_lossy import first_step
+from .test_lossy import ALICE, first_step
 
 IDS = np.random.default_rng(1).integers(96, size=(1, 24))
 # Of a normal weight. Fitted codes give up some of this, for their product's sake.
@@ -84,6 +85,16 @@ def test_a_refusal_writes_nothing(tmp_path, exporter, settings, message):
     with pytest.raises(kvfuse.Error, match=message):
         kvfuse.rewrite(export(exporter), tmp_path / "out", **settings)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_trained_model_in_int4_keeps_its_perplexity(tmp_path):
+    figures = []
+    for quantize in (None, "int4"):
+        kvfuse.build(checkpoint(SMOLLM2), tmp_path / str(quantize), quantize=quantize)
+        figures.append(perplexity(tmp_path / str(quantize), ALICE, "cpu", tokens=1024).perplexity)
+    assert figures[0] == pytest.approx(19.57, 0.01)  # as transformers has it in float32
+    assert figures[1] < 1.15 * figures[0]
+    assert sum(file.stat().st_size for file in (tmp_path / "int4").iterdir()) < 105e6
 
 
 def test_fitted_codes_keep_a_product_closer_than_the_nearest_do():

@@ -32,7 +32,7 @@ ON_GPU = [
     ("dynamo18", "gemma2"),
     ("optimum-fp16", "qwen2"),
 ]
-WITH_OTHER_NODES = ("bloom", "gpt-oss")  # ALiBi, experts
+WITH_OTHER_NODES = ("bloom", "gpt-oss")  # ALiBi, and experts that are spelled out
 
 
 @pytest.fixture(scope="session")

@@ -24,22 +24,30 @@ def run(model, x, optimised=None):
     return ort.InferenceSession(ir.to_proto(model).SerializeToString(), options).run(None, {"x": x})
 
 
-def fused(build, dtype="fp32", opset=21, shape=(2, 5)):
-    """The fused form of `build(weights, x)`, which gives one value or several."""
+def built(build, dtype="fp32", opset=21, width=WIDTH):
+    """`build(weights, x)` gives one value or several."""
     graph = Graph()
     graph.graph.opset_imports[""] = opset
-    results = build(Weights(graph, dtype), graph.input("x", dtype, ["batch", "tokens", WIDTH]))
+    results = build(Weights(graph, dtype), graph.input("x", dtype, ["batch", "tokens", width]))
     for index, value in enumerate([results] if isinstance(results, ir.Value) else results):
         value.name, value.dtype = f"y{index}", graph.type(dtype)
         graph.graph.outputs.append(value)
-    model = ir.Model(graph.graph, ir_version=10)
-    x = typed(np.random.default_rng(1).normal(0.5, 1.5, (*shape, WIDTH)), dtype)
-    expected = run(model, x)
+    return ir.Model(graph.graph, ir_version=10)
 
+
+def rewrite(model):
     editor = Editor(model, Report())
     simplify(editor)
     fuse_dense(editor)
     attach_functions(model)
+    return editor.report
+
+
+def fused(build, dtype="fp32", opset=21, shape=(2, 5), width=WIDTH):
+    model = built(build, dtype, opset, width)
+    x = typed(np.random.default_rng(1).normal(0.5, 1.5, (*shape, width)), dtype)
+    expected = run(model, x)
+    rewrite(model)
     for actual, wanted in zip(run(model, x), expected, strict=True):
         assert_close(actual, wanted, TOLERANCES[dtype])
     return model
