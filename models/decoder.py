@@ -14,9 +14,11 @@ from ..format.weights import Weight
 from .checkpoint import Checkpoint
 from .config import Config
 from .graph import Graph
-from .layers import Residual, RmsNorm
+from .layers import Block, RmsNorm
 from .quantised import Format
 from .scope import Linear, Scope
+
+EMBEDDED = "embedded"  # the first layer's input, in Graph.shared
 
 # Where a checkpoint keeps the text model, and its head. The last is a model saved without one.
 _PLACES = {
@@ -36,7 +38,7 @@ class Decoder:
     vocabulary: int
     hidden: int
     norm: RmsNorm
-    layers: Sequence[Sequence[Residual]]
+    layers: Sequence[Sequence[Block]]
     is_tied: bool
     embedding_scale: float = 1.0
     logit_cap: float = 0.0
@@ -44,7 +46,7 @@ class Decoder:
     skipped: Sequence[str] = ()  # patterns for the tensors that play no part in decoding text
 
     @classmethod
-    def of(cls, config: Config, layers: Sequence[Sequence[Residual]], **changes: Any) -> Self:
+    def of(cls, config: Config, layers: Sequence[Sequence[Block]], **changes: Any) -> Self:
         sizes = config.integer("vocab_size"), config.integer("hidden_size")
         norm, is_tied = RmsNorm(config.number("rms_norm_eps")), config.flag("tie_word_embeddings")
         return replace(cls(*sizes, norm, layers, is_tied), **changes)
@@ -68,9 +70,10 @@ class Decoder:
         (x,) = embedding.add(EMBED, {"ids": graph.ids, **rows}, [self.hidden], **table.settings)
         if self.embedding_scale != 1:
             x = embedding.pointwise(f"Mul x0 {self.embedding_scale}", x)
+        graph.shared[EMBEDDED] = [x]
         for index, layer in enumerate(self.layers):
-            for residual in layer:
-                x = residual(replace(model / f"layers.{index}", layer=index), x, self.norm)
+            for block in layer:
+                x = block(replace(model / f"layers.{index}", layer=index), x, self.norm)
         norm = self.norm.read(model / self.norm_name, self.hidden)
         if own_head:
             (logits,) = head.project(x, [own_head], norm)

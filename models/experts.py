@@ -1,7 +1,7 @@
 """A mixture of experts, and the ways in which checkpoints store one."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from ..format import streamed
 from ..format.errors import Error
+from ..format.nodes import Inputs
 from ..format.ops import MIX_EXPERTS, PROJECT_EXPERTS, ROUTE, Op, Setting
 from ..format.ops.limits import MOST_CHOSEN_EXPERTS, MOST_EXPERTS
 from ..format.weights import Weight
@@ -20,21 +21,31 @@ from .scope import Gain, Linear, Scope, width_of
 # each expert's gates first, and all their down projections.
 Reader = Callable[[Scope, int, int, int], tuple[Linear, Linear]]
 
+_NAMES = "gate_proj", "up_proj", "down_proj"
 
-def apart_or_stacked(scope: Scope, count: int, hidden: int, width: int) -> tuple[Linear, Linear]:
+
+def apart_or_stacked(
+    scope: Scope, count: int, hidden: int, width: int, names: Sequence[str] = _NAMES
+) -> tuple[Linear, Linear]:
     """A module for each expert, as they are saved, or two tensors, as transformers holds them."""
     if scope.has_stack("gate_up_proj"):
         up = scope.stack("gate_up_proj", count, 2 * width, hidden)
         return Linear(up), Linear(scope.stack("down_proj", count, hidden, width))
 
-    def of_all(names: Sequence[str], rows: int, columns: int) -> Linear:
-        each = [scope.linear(f"{n}.{name}", rows, columns) for n in range(count) for name in names]
+    return _apart(scope, [str(n) for n in range(count)], hidden, width, names)
+
+
+def _apart(
+    scope: Scope, modules: Sequence[str], hidden: int, width: int, names: Sequence[str] = _NAMES
+) -> tuple[Linear, Linear]:
+    def of_all(parts: Sequence[str], rows: int, columns: int) -> Linear:
+        each = [scope.linear(f"{m}.{part}", rows, columns) for m in modules for part in parts]
         if any(one.order is not None or one.bias is not None for one in each):
             problem = "have biases or reordered columns, which the builder does not implement"
             raise Error(f"{scope.checkpoint.folder}: {scope.path}* {problem}")
         return Linear(Weight.stacked([one.weight for one in each]))
 
-    return of_all(["gate_proj", "up_proj"], width, hidden), of_all(["down_proj"], hidden, width)
+    return of_all(names[:2], width, hidden), of_all(names[2:], hidden, width)
 
 
 def interleaved(scope: Scope, count: int, hidden: int, width: int) -> tuple[Linear, Linear]:
@@ -65,46 +76,73 @@ class Experts:
     router: str = "gate"
     has_router_bias: bool = False
     read: Reader = apart_or_stacked
+    shared_width: int = 0  # of one more expert, which takes every token through a sigmoid gate
 
     @classmethod
-    def of(cls, config: Config, width: str, formula: str, **options: Any) -> Self:
-        """`width` names a setting. The count has two names, of which transformers takes either."""
+    def of(
+        cls,
+        config: Config,
+        width: str,
+        formula: str,
+        k: str = "num_experts_per_tok",
+        **options: Any,
+    ) -> Self:
+        """`width` and `k` name settings. transformers takes either of the count's two names."""
         name = "num_experts" if config.get("num_local_experts") is None else "num_local_experts"
-        count, chosen = config.integer(name), config.integer("num_experts_per_tok")
+        count, chosen = config.integer(name), config.integer(k)
         if count > MOST_EXPERTS:
             raise config.unimplemented(name, f"the limit is {MOST_EXPERTS}")
         if chosen > (most := min(count, MOST_CHOSEN_EXPERTS)):
-            raise config.wrong("num_experts_per_tok", f"is {chosen}; the limit is {most}")
+            raise config.wrong(k, f"is {chosen}; the limit is {most}")
         return cls(count, chosen, config.integer(width), formula, **options)
 
     def __call__(self, scope: Scope, x: ir.Value, norm: Gain) -> ir.Value:
         hidden = width_of(x)
-        experts, shares = self.route(scope, x, norm)
-        up, down = self.read(scope / "experts", self.count, hidden, self.width)
-        first, second = scope / "experts.gate_up_proj", scope / "experts.down_proj"
+        routers = [scope.linear(self.router, self.count, hidden, self.has_router_bias)]
+        weights = self.read(scope / "experts", self.count, hidden, self.width)
+        if self.shared_width:
+            routers.append(scope.linear("shared_expert_gate", 1, hidden))
+            shared = _apart(scope, ["shared_expert"], hidden, self.shared_width)
+            pairs = routers, *zip(weights, shared, strict=True)
+            if self.shared_width == self.width and all(a.form == b.form for a, b in pairs):
+                # As one more of the experts, it needs no kernel of its own.
+                (logits,) = (scope / self.router).project(x, routers, norm)
+                choices = self.route(scope, {"logits": logits}, shared=1, shared_gate=1)
+                up, down = (Linear(Weight.stacked([a.weight, b.weight])) for a, b in pairs[1:])
+                return replace(self, count=self.count + 1).mix(scope, x, norm, choices, up, down)
+        widths = [each.weight.out_features for each in routers]
+        logits, *gate = (scope / self.router).project(x, routers, norm, widths)
+        y = self.mix(scope, x, norm, self.route(scope, {"logits": logits}), *weights)
+        if not gate:
+            return y
+        one = Experts(1, 1, self.shared_width, self.formula, renormalises=False)
+        choice = one.route(scope, {"logits": gate[0]}, sigmoid=1)
+        return scope.join(y, one.mix(scope / "shared_expert", x, norm, choice, *shared))
+
+    def route(self, scope: Scope, inputs: Inputs, **settings: int) -> Sequence[ir.Value]:
+        """Each token's experts, and their shares."""
+        count = self.chosen + settings.get("shared", 0)
+        results = [scope.graph.activation(count, dtype) for dtype in (ir.DataType.INT32, FLOAT)]
+        sizes = {"num_experts": self.count, "k": self.chosen, "renormalise": int(self.renormalises)}
+        return scope.add(ROUTE, inputs, results, **sizes, **settings)
+
+    def mix(
+        self,
+        scope: Scope,
+        x: ir.Value,
+        norm: Gain,
+        choices: Sequence[ir.Value],
+        up: Linear,
+        down: Linear,
+    ) -> ir.Value:
+        (experts, shares), first = choices, scope / "experts.gate_up_proj"
         inputs = {"x": x, "experts": experts, "norm_weight": first.constant("norm", norm.weight)}
-        halves = [self._of_choices(x, FLOAT, self.width) for _ in range(2)]
+        halves = [ir.val(None, FLOAT, ir.Shape([*(experts.shape or ()), self.width])) for _ in "gu"]
         self._multiply(first, PROJECT_EXPERTS, up, inputs, halves, norm="rms", epsilon=norm.epsilon)
         gated = scope.pointwise(self.formula, *halves)
         gated.shape = halves[0].shape
-        inputs = {"x": gated, "experts": experts, "shares": shares}
-        return self._multiply(second, MIX_EXPERTS, down, inputs, [hidden])[0]
-
-    def route(self, scope: Scope, x: ir.Value, norm: Gain) -> Sequence[ir.Value]:
-        """Each token's experts, and their shares."""
-        router = scope.linear(self.router, self.count, width_of(x), self.has_router_bias)
-        return scope.add(
-            ROUTE,
-            {"logits": (scope / self.router).project(x, [router], norm)[0]},
-            [self._of_choices(x, dtype) for dtype in (ir.DataType.INT32, FLOAT)],
-            num_experts=self.count,
-            k=self.chosen,
-            renormalise=int(self.renormalises),
-        )
-
-    def _of_choices(self, x: ir.Value, dtype: ir.DataType, *width: int) -> ir.Value:
-        assert x.shape is not None
-        return ir.val(None, dtype, ir.Shape([*x.shape[:-1], self.chosen, *width]))
+        inputs, second = {"x": gated, "experts": experts, "shares": shares}, "experts.down_proj"
+        return self._multiply(scope / second, MIX_EXPERTS, down, inputs, [width_of(x)])[0]
 
     def _multiply(
         self,

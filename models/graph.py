@@ -45,8 +45,8 @@ class Graph:
         self._graph.register_initializer(value)
         return value
 
-    def activation(self, width: int) -> ir.Value:
-        return ir.val(None, FLOAT, [_BATCH, _TOKENS, width])
+    def activation(self, width: int, dtype: ir.DataType = FLOAT) -> ir.Value:
+        return ir.val(None, dtype, [_BATCH, _TOKENS, width])
 
     def cache(self, name: str, heads: int, size: int) -> tuple[ir.Value, ir.Value]:
         """A new input and output. `name` is such as "0.key"."""

@@ -8,7 +8,7 @@ from typing import Any, Protocol, Self
 import numpy as np
 import onnx_ir as ir
 
-from ..format.ops import APPEND, ATTENTION
+from ..format.ops import APPEND, ATTENTION, ROTATE_HEADS
 from ..format.ops.limits import HEAD_SIZE_STEP, LARGEST_HEAD_SIZE
 from .config import Config
 from .rotary import Rotation
@@ -38,6 +38,15 @@ class RmsNorm:
     def read(self, scope: Scope, width: int) -> Gain:
         return Gain(scope.numbers("weight", width) + np.float32(self.offset), self.epsilon)
 
+    def __call__(self, scope: Scope, x: ir.Value) -> ir.Value:
+        return scope.normalise(x, self.read(scope, width_of(x)))
+
+
+class Block(Protocol):
+    """A step of a layer. `norm` is the model's kind."""
+
+    def __call__(self, scope: Scope, x: ir.Value, norm: RmsNorm) -> ir.Value: ...
+
 
 class Mixer(Protocol):
     """Attention, an MLP or their like. It applies `norm` itself, inside its first projection."""
@@ -53,13 +62,12 @@ class Residual:
     mixer: Mixer
     norm_before: str
     norm_after: str | None = None
+    scalar: str | None = None  # multiplies the sum
 
     def __call__(self, scope: Scope, x: ir.Value, norm: RmsNorm) -> ir.Value:
         y = self.mixer(scope / self.name, x, norm.read(scope / self.norm_before, width_of(x)))
-        if self.norm_after:
-            after = scope / self.norm_after
-            y = after.normalise(y, norm.read(after, width_of(x)))
-        return scope.pointwise("Add x0 x1", x, y)
+        y = norm(scope / self.norm_after, y) if self.norm_after else y
+        return scope.join(x, y, self.scalar)
 
 
 def pre_norm(attention: Mixer, mlp: Mixer) -> list[Residual]:
@@ -111,6 +119,9 @@ class Attention:
     has_sinks: bool = False
     is_packed: bool = False  # whether Q, K and V are one tensor
     has_gate: bool = False  # on the output: each head of q_proj is a query and then its gate
+    normalises_values: bool = False  # as the keys, but with no weights
+    values_are_keys: bool = False  # before their norms
+    cache_of: int | None = None  # the layer whose keys and values it reads, having none itself
     head_norm_name: str = "norm"  # after q_ and k_
     output_name: str = "o_proj"
 
@@ -126,11 +137,13 @@ class Attention:
 
     def _project(self, scope: Scope, x: ir.Value, norm: Gain) -> Sequence[ir.Value]:
         hidden, widths = width_of(x), self.heads.widths
-        names = ("q_proj", "k_proj", "v_proj")
-        parts = (
-            {"qkv_proj": sum(widths)} if self.is_packed else dict(zip(names, widths, strict=True))
-        )
+        count = 1 if self.cache_of is not None else 2 if self.values_are_keys else 3
+        parts = dict(zip(("q_proj", "k_proj", "v_proj"), widths[:count], strict=False))
+        parts = {"qkv_proj": sum(widths)} if self.is_packed else parts
         linears = [scope.linear(name, rows, hidden, self.has_bias) for name, rows in parts.items()]
+        if count == 2:
+            query, key = (scope / "qkv_proj").project(x, linears, norm, widths[:count])
+            return query, key, key
         return (scope / "qkv_proj").project(x, linears, norm)
 
     def _project_with_gate(self, scope: Scope, x: ir.Value, norm: Gain) -> Sequence[ir.Value]:
@@ -149,26 +162,12 @@ class Attention:
     ) -> ir.Value:
         """`qkv` is three values, or one that holds them side by side."""
         graph, heads, width = scope.graph, self.heads, self.heads.widths[0]
-        past_key, keys = graph.cache(f"{scope.layer}.key", heads.keys, heads.size)
-        past_value, values = graph.cache(f"{scope.layer}.value", heads.keys, heads.size)
         step = {"spans": graph.spans, "occupied": graph.occupied}
-        inputs = dict(zip(("query", "key", "value"), qkv, strict=False))
-        inputs |= zip(("cos", "sin"), self.rotation.waves(scope), strict=True)
-        inputs |= {"past_key": past_key, "past_value": past_value, **step}
-        epsilons = {}
-        if self.head_norm:
-            for side in "qk":
-                gain = self.head_norm.read(scope / f"{side}_{self.head_norm_name}", heads.size)
-                inputs[f"{side}_norm_weight"] = scope.constant(f"{side}_norm.weight", gain.weight)
-                epsilons[f"{side}_epsilon"] = gain.epsilon
-        query, *_ = scope.add(
-            APPEND,
-            inputs,
-            [width, keys, values],
-            **heads.settings,
-            **epsilons,
-            rotary_size=self.rotation.size,
-        )
+        if self.cache_of is None:
+            query, keys, values = self._append(scope, qkv, step)
+            graph.shared["caches", scope.layer] = keys, values
+        else:
+            query, (keys, values) = self._rotate(scope, *qkv), graph.shared["caches", self.cache_of]
         if self.has_sinks:
             step["sinks"] = scope.constant("sinks", scope.numbers("sinks", heads.queries))
         return scope.add(
@@ -181,6 +180,42 @@ class Attention:
             softcap=self.softcap,
             causal=1,
         )[0]
+
+    def _append(
+        self, scope: Scope, qkv: Sequence[ir.Value], step: dict[str, ir.Value]
+    ) -> Sequence[ir.Value]:
+        graph, heads = scope.graph, self.heads
+        past_key, keys = graph.cache(f"{scope.layer}.key", heads.keys, heads.size)
+        past_value, values = graph.cache(f"{scope.layer}.value", heads.keys, heads.size)
+        inputs = dict(zip(("query", "key", "value"), qkv, strict=False))
+        inputs |= zip(("cos", "sin"), self.rotation.waves(scope), strict=True)
+        inputs |= {"past_key": past_key, "past_value": past_value, **step}
+        epsilons = {}
+        for side in "qk" if self.head_norm else ():
+            inputs[f"{side}_norm_weight"], epsilons[f"{side}_epsilon"] = self._gain(scope, side)
+        if self.normalises_values:
+            inputs["v_norm_weight"] = scope.constant("v_norm", np.ones(heads.size, np.float32))
+        outputs: list[ir.Value | int] = [heads.widths[0], keys, values]
+        return scope.add(
+            APPEND, inputs, outputs, **heads.settings, **epsilons, rotary_size=self.rotation.size
+        )
+
+    def _rotate(self, scope: Scope, query: ir.Value) -> ir.Value:
+        (cos, sin), (weight, epsilon) = self.rotation.waves(scope), self._gain(scope, "q")
+        return scope.add(
+            ROTATE_HEADS,
+            {"x": query, "cos": cos, "sin": sin, "norm_weight": weight},
+            [width_of(query)],
+            num_heads=self.heads.queries,
+            head_size=self.heads.size,
+            rotary_size=self.rotation.size,
+            epsilon=epsilon,
+        )[0]
+
+    def _gain(self, scope: Scope, side: str) -> tuple[ir.Value, float]:
+        assert self.head_norm is not None
+        gain = self.head_norm.read(scope / f"{side}_{self.head_norm_name}", self.heads.size)
+        return scope.constant(f"{side}_norm.weight", gain.weight), gain.epsilon
 
 
 @dataclass(frozen=True)

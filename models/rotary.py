@@ -78,11 +78,11 @@ def rotation_of(
     settings = settings or settings_of(config)
     for name in sorted(settings.unread().keys() - _SETTINGS):
         raise settings.unimplemented(name)
-    share = settings.number("partial_rotary_factor", 1.0)
+    kind = settings.one_of("rope_type" if settings.get("rope_type") else "type", _KINDS, "default")
+    share = 1.0 if kind == "proportional" else settings.number("partial_rotary_factor", 1.0)
     size = int(head_size * min(share, 1))
     if share > 1 or (share < 1 and not may_be_partial) or size % 2 or not size:
         raise settings.unimplemented("partial_rotary_factor")
-    kind = settings.one_of("rope_type" if settings.get("rope_type") else "type", _KINDS, "default")
     longest = config.integer("max_position_embeddings")
     original = config.integer(ORIGINAL, settings.integer(ORIGINAL, longest))
     base = settings.number("rope_theta")
@@ -118,6 +118,13 @@ def _default(settings: Config, plain: _Plain) -> Rotation:
 
 def _linear(settings: Config, plain: _Plain) -> Rotation:
     return Rotation(_fixed(1 / plain.periods / settings.number("factor")))
+
+
+def _proportional(settings: Config, plain: _Plain) -> Rotation:
+    """Pairs span the whole head, and the slowest ones stand still."""
+    turning = int(settings.number("partial_rotary_factor", 1.0) * plain.size // 2)
+    frequencies = 1 / plain.periods / settings.number("factor", 1.0)
+    return Rotation(_fixed(frequencies * (np.arange(len(frequencies)) < turning)))
 
 
 def _blended(plain: _Plain, factor: float, slowed: Array) -> tuple[float, ...]:
@@ -167,6 +174,7 @@ def _longrope(settings: Config, plain: _Plain) -> Rotation:
 _KINDS: dict[str, Callable[[Config, _Plain], Rotation]] = {
     "default": _default,
     "linear": _linear,
+    "proportional": _proportional,
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,

@@ -53,7 +53,12 @@ class Scope:
     layer: int = 0
 
     def __truediv__(self, name: str) -> Self:
-        return replace(self, path=f"{self.path}{name}.")
+        return replace(self, path=f"{self.path}{name}.") if name else self
+
+    @property
+    def model(self) -> Self:
+        """Of a layer: the module that holds the layers."""
+        return replace(self, path=self.path.rpartition("layers.")[0])
 
     def numbers(self, name: str, *shape: int) -> Array:
         """A small tensor, in float32."""
@@ -163,6 +168,11 @@ class Scope:
 
     def pointwise(self, formula: str, *inputs: ir.Value) -> ir.Value:
         return self.add(POINTWISE, {"x": inputs}, [width_of(inputs[0])], formula=formula)[0]
+
+    def join(self, x: ir.Value, y: ir.Value, scalar: str | None = None) -> ir.Value:
+        """The sum, times the number in the tensor that `scalar` names."""
+        factor = self.numbers(scalar, 1).item() if scalar else 1
+        return self.pointwise("Add x0 x1" if factor == 1 else f"Add x0 x1;Mul t0 {factor}", x, y)
 
 
 def width_of(x: ir.Value) -> int:

@@ -1,6 +1,7 @@
 """Finds the columns that a chain of Reshapes, Transposes, Splits and Slices takes of each token."""
 
 import math
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -73,7 +74,7 @@ def _taken(probe: Probe, chain: list[ir.Value], width: int) -> Array | None:
     """None unless every token takes the same of its own elements."""
     tokens = probe.sizes.batch * probe.sizes.tokens
     numbers: Array | None = np.arange(tokens * width).reshape(probe[chain[0]].shape or ())
-    for before, after in zip(chain, chain[1:], strict=False):
+    for before, after in pairwise(chain):
         if numbers is not None and _chooses(probe.probes, after.producer()):
             numbers = probe.run(after, {before: numbers})
         if numbers is None or numbers.shape != probe[after].shape:

@@ -1,4 +1,4 @@
-"""Turns ORT's MoE and QMoE, and a gated shared expert, into Route, ProjectExperts and MixExperts."""
+"""Turns MoE, QMoE and a gated shared expert into Route, ProjectExperts and MixExperts."""
 
 import math
 

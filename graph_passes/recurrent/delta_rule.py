@@ -112,9 +112,9 @@ def _unit_lengths(probes: Probes, value: ir.Value) -> Iterator[tuple[ir.Value, f
     last = (-1, len(probes.short[0][value].shape or ()) - 1)
     if (node := value.producer()) is None:
         return
-    if is_op(node, "LpNormalization"):
-        if attribute(node, "p", 2) == 2 and attribute(node, "axis", -1) in last:
-            yield operand(node, 0), _NO_EPSILON
+    is_euclidean = is_op(node, "LpNormalization") and attribute(node, "p", 2) == 2
+    if is_euclidean and attribute(node, "axis", -1) in last:
+        yield operand(node, 0), _NO_EPSILON
     for x, square in quotients(node):
         terms = both_orders(add) if (add := producer(square, "Add")) else [(square, None)]
         for total, number in terms:

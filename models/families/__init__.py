@@ -6,12 +6,13 @@ from dataclasses import replace
 from ..config import Config
 from ..decoder import Decoder
 from ..layers import FULL
-from . import gemma, gpt_oss, lfm2, llama, mistral, phi3, qwen, qwen3_5, qwen_vl
+from . import gemma, gemma4, gpt_oss, lfm2, llama, mistral, mixtral, phi3, qwen, qwen3_5, qwen_vl
 
 FAMILIES: dict[str, Callable[[Config], Decoder]] = {
     "llama": llama.describe,
     "mistral": mistral.describe,
     "ministral": mistral.describe,
+    "mixtral": mixtral.describe,
     "qwen2": qwen.describe_2,
     "qwen3": qwen.describe_3,
     "qwen2_vl_text": qwen_vl.describe_2,
@@ -21,24 +22,33 @@ FAMILIES: dict[str, Callable[[Config], Decoder]] = {
     "gpt_oss": gpt_oss.describe,
     "gemma2": gemma.describe_2,
     "gemma3_text": gemma.describe_3,
+    "gemma4_text": gemma4.describe,
+    "gemma4_unified_text": gemma4.describe_unified,
     "phi3": phi3.describe,
     "qwen3_5_text": qwen3_5.describe,
+    "qwen3_5_moe_text": qwen3_5.describe_moe,
     "lfm2": lfm2.describe,
 }
 # Multimodal models that treat text as their text model alone does: its usual family, and whether
 # the head is tied unless the config says otherwise.
 MULTIMODAL = {
     "gemma3": ("gemma3_text", True),
+    "gemma4": ("gemma4_text", True),
+    "gemma4_unified": ("gemma4_unified_text", True),
     "mistral3": ("mistral", True),
     "llava": ("llama", False),
     "qwen2_vl": ("qwen2_vl_text", False),
     "qwen2_5_vl": ("qwen2_5_vl_text", False),
     "qwen3_vl": ("qwen3_vl_text", False),
     "qwen3_5": ("qwen3_5_text", False),
+    "qwen3_5_moe": ("qwen3_5_moe_text", False),
     "idefics3": ("llama", False),
     "smolvlm": ("llama", False),
 }
-_OTHER_MODALITIES = r"(model\.)?(vision_(tower|model)|visual|multi_modal_projector|connector)\..*"
+_OTHER_MODALITIES = (
+    r"(model\.)?((vision|audio)_(tower|model)|embed_(vision|audio)"
+    r"|visual|multi_modal_projector|connector)\..*"
+)
 
 # Each changes the result in some family or runtime, so a family that does not read it refuses it.
 # They are listed with the value that changes nothing.
@@ -62,7 +72,8 @@ def describe_text_model(config: Config) -> Decoder:
     text = config.section("text_config") if config.get("text_config") else config  # or it is flat
     text.rename(kind, usual, "model_type")
     decoder = _describe(text, text.one_of("model_type", FAMILIES, usual))
-    if decoder.logit_cap:  # transformers leaves it out of a multimodal model's head
+    # transformers leaves it out of the other multimodal models' heads.
+    if decoder.logit_cap and not kind.startswith("gemma4"):
         raise text.unimplemented("final_logit_softcapping", "in a multimodal model")
     is_tied = decoder.is_tied or config.flag("tie_word_embeddings", is_tied)
     return replace(decoder, is_tied=is_tied, skipped=[*decoder.skipped, _OTHER_MODALITIES])

@@ -18,7 +18,7 @@ from ..layers import (
 )
 from ..rotary import Rotation, rotation_of
 
-_DEFAULTS = {
+DEFAULTS = {
     "hidden_size": 2304,
     "intermediate_size": 9216,
     "num_hidden_layers": 26,
@@ -34,7 +34,7 @@ _DEFAULTS = {
 
 
 def describe_2(config: Config) -> Decoder:
-    config.default(**_DEFAULTS, vocab_size=256000, max_position_embeddings=8192)
+    config.default(**DEFAULTS, vocab_size=256000, max_position_embeddings=8192)
     config.default(attn_logit_softcapping=50.0, final_logit_softcapping=30.0)
     rotation = rotation_of(config, Heads.of(config).size)
     softcap = config.number("attn_logit_softcapping", 0.0)
@@ -43,7 +43,7 @@ def describe_2(config: Config) -> Decoder:
 
 
 def describe_3(config: Config) -> Decoder:
-    config.default(**_DEFAULTS, vocab_size=262208, max_position_embeddings=131072)
+    config.default(**DEFAULTS, vocab_size=262208, max_position_embeddings=131072)
     by_kind = config.section("rope_parameters")
     full, sliding = by_kind.section(FULL), by_kind.section(SLIDING)
     for name in by_kind.unread():

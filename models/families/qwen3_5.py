@@ -1,8 +1,23 @@
-"""Qwen3.5: most layers have the gated delta rule. The rest attend, with a gate on the output."""
+"""Qwen3.5: most layers have the gated delta rule. The rest attend, with a gate on the output.
+
+Qwen3.5 MoE has experts, one of them shared, in place of the MLP.
+"""
 
 from ..config import Config
 from ..decoder import Decoder
-from ..layers import FULL, Attention, GatedMlp, Heads, Mixer, Residual, RmsNorm, layer_types
+from ..experts import Experts
+from ..layers import (
+    ACTIVATIONS,
+    FULL,
+    Attention,
+    GatedMlp,
+    Heads,
+    Mixer,
+    Residual,
+    RmsNorm,
+    gated,
+    layer_types,
+)
 from ..recurrent import GatedDeltaNet, check_hybrid
 from ..rotary import rotation_of, settings_of
 from . import llama
@@ -23,15 +38,35 @@ DEFAULTS = llama.DEFAULTS | {
     "linear_num_key_heads": 16,
     "linear_num_value_heads": 32,
 }
+_MOE_DEFAULTS = DEFAULTS | {
+    "hidden_size": 2048,
+    "num_hidden_layers": 40,
+    "num_key_value_heads": 2,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+}
 _DRAFT_HEAD = r"mtp\..*"
 
 
 def describe(config: Config) -> Decoder:
     config.default(**DEFAULTS)
-    return decoder_with(config, GatedMlp.of(config))
+    return _decoder(config, GatedMlp.of(config))
 
 
-def decoder_with(config: Config, mlp: Mixer) -> Decoder:
+def describe_moe(config: Config) -> Decoder:
+    config.default(**_MOE_DEFAULTS)
+    config.one_of("norm_topk_prob", [True], True)
+    config.one_of("mlp_only_layers", [[]], list[int]())
+    formula = gated(config.one_of("hidden_act", ACTIVATIONS))
+    shared = config.integer("shared_expert_intermediate_size")
+    return _decoder(
+        config, Experts.of(config, "moe_intermediate_size", formula, shared_width=shared)
+    )
+
+
+def _decoder(config: Config, mlp: Mixer) -> Decoder:
     norm = RmsNorm(config.number("rms_norm_eps"), offset=1.0)
     period = config.integer("full_attention_interval", 4)
     mixers = {

@@ -8,7 +8,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import kvfuse
 from fixtures.checkpoints import write_checkpoint
-from fixtures.families import FAMILIES, WINDOW
+from fixtures.families import FAMILIES, HYBRIDS, WINDOW
 from fixtures.seeded_checkpoints import CONFIGS, write_model
 from kvfuse.format import files, ops
 from kvfuse.format.layout import read_layout
@@ -18,6 +18,9 @@ from tests.support.checkpoints import TOKENS, built, check, configure, load, sto
 
 EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 QWEN = FAMILIES["qwen3"] | EXPERTS | {"model_type": "qwen3_moe", "norm_topk_prob": True}
+MIXTRAL = FAMILIES["mistral"] | {"model_type": "mixtral", "num_local_experts": 4}
+QWEN_3_5 = HYBRIDS["qwen3_5"] | EXPERTS | {"model_type": "qwen3_5_moe_text"}
+SHARED = [QWEN_3_5 | {"shared_expert_intermediate_size": width} for width in (32, 48)]
 GPT_OSS = FAMILIES["gpt-oss"] | {"swiglu_limit": 1.5}  # low enough to matter
 
 
@@ -36,14 +39,22 @@ def written(settings, folder):
         QWEN | {"norm_topk_prob": False, "mlp_only_layers": [1], "hidden_act": "gelu"},
         QWEN | {"decoder_sparse_step": 2, "use_sliding_window": True, "sliding_window": WINDOW},
         GPT_OSS,
+        MIXTRAL,
+        *SHARED,
     ],
-    ids=["qwen", "qwen-dense-last", "qwen-window", "gpt-oss"],
+    ids=["qwen", "qwen-dense-last", "qwen-window", "gpt-oss", "mixtral", "shared", "wide"],
 )
 def test_a_family_as_it_is_saved_and_as_it_is_held(tmp_path, settings):
     model = load(folder := written(settings, tmp_path))
-    first = (check(folder, model) / "model.onnx.data").read_bytes()
+    first = (check(folder, model, 2e-5) / "model.onnx.data").read_bytes()
     model.config.save_pretrained(folder)
     assert (built(store(folder, model.state_dict())) / "model.onnx.data").read_bytes() == first
+
+
+@pytest.mark.parametrize("settings", SHARED, ids=["shared", "wide"])
+def test_a_shared_expert_on_a_gpu(tmp_path, settings):
+    out = check(written(settings, tmp_path), tolerance=1e-4, device="gpu:0")
+    assert not kvfuse.cpu_nodes(kvfuse.session(out, "gpu:0"))
 
 
 def test_mxfp4_keeps_its_codes(tmp_path):

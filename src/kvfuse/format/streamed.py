@@ -140,6 +140,16 @@ def taken(tensor: ir.TensorProtocol, rows: Array) -> Banded:
     return Banded(tensor.dtype, (len(rows), *tensor.shape.numpy()[1:]), start)
 
 
+def columns(matrix: ir.TensorProtocol, part: slice) -> Banded:
+    rows, width = matrix.shape.numpy()
+
+    def start() -> Reader:
+        read = reader(matrix)
+        return lambda first, stop: read(first, stop)[:, part]
+
+    return Banded(matrix.dtype, (rows, len(range(width)[part])), start)
+
+
 def reshaped(tensor: ir.TensorProtocol, shape: Sequence[int]) -> ir.TensorProtocol:
     """The same elements, each of whole bytes, in another shape."""
     if tuple(shape) == tensor.shape.numpy():
