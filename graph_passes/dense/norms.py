@@ -59,7 +59,7 @@ def fuse_norms(editor: Editor) -> None:
 
 def _emit(editor: Editor, result: ir.Value, norm: _Norm) -> None:
     dtype, width = editor.dtype(result), editor.probes.width(norm.x)
-    x = _uncast(norm.x) if editor.dtype(_uncast(norm.x)) == dtype else norm.x
+    x = uncast(norm.x) if editor.dtype(uncast(norm.x)) == dtype else norm.x
     if dtype not in FLOAT_TYPES or editor.dtype(x) != dtype or not width:
         return
     weight = norm.weight or editor.initializer("weight", np.ones(width, np.float32))
@@ -89,7 +89,7 @@ def _split_skip_norm(editor: Editor, node: ir.Node) -> None:
 
 
 def _match(editor: Editor, value: ir.Value, rows: int = _MOST_ROWS) -> _Norm | None:
-    node = _uncast(value).producer()
+    node = uncast(value).producer()
     if node is None or node.domain:
         return None
     if node.op_type in _KINDS:
@@ -136,7 +136,7 @@ def _is_last_axis(editor: Editor, x: ir.Value, axis: int) -> bool:
     return axis == -1 or (shapes is not None and axis == len(shapes[0]) - 1)
 
 
-def _uncast(value: ir.Value) -> ir.Value:
+def uncast(value: ir.Value) -> ir.Value:
     while (node := producer(value, "Cast")) and attribute(node, "to") in FLOAT_TYPES:
         if operand(node, 0).dtype not in (*FLOAT_TYPES, None):
             break
@@ -152,10 +152,10 @@ def _match_division(editor: Editor, node: ir.Node) -> _Norm | None:
             epsilon, base = scalar(number), squared(_averaged(editor, mean))
             if epsilon is None or base is None or len(shape_of(number)) > 1:
                 continue
-            source = _uncentred(editor, _uncast(x))
-            if source is not None and source is _uncentred(editor, _uncast(base)):
+            source = _uncentred(editor, uncast(x))
+            if source is not None and source is _uncentred(editor, uncast(base)):
                 return _Norm(source, "layer", epsilon)
-            if _uncast(x) is _uncast(base):
+            if uncast(x) is uncast(base):
                 return _Norm(x, "rms", epsilon)
     return None
 
@@ -169,14 +169,14 @@ def quotients(node: ir.Node) -> list[tuple[ir.Value, ir.Value | None]]:
 
 def _square_of(value: ir.Value | None) -> ir.Value | None:
     """v, if `value` is sqrt(v)."""
-    node = producer(value and _uncast(value), "Sqrt", "Pow")
+    node = producer(value and uncast(value), "Sqrt", "Pow")
     is_root = node and (node.op_type == "Sqrt" or scalar(node.inputs[1]) == 0.5)
     return node.inputs[0] if node and is_root else None
 
 
 def _inverse_square_of(value: ir.Value) -> ir.Value | None:
     """v, if `value` is 1 / sqrt(v)."""
-    node = producer(_uncast(value), "Reciprocal", "Div", "Pow")
+    node = producer(uncast(value), "Reciprocal", "Div", "Pow")
     if node is None:
         return None
     if node.op_type == "Reciprocal":

@@ -99,7 +99,8 @@ class _OwnEmbedding:
 
         (gate,) = (own / "gate").project(x, [scope.linear("per_layer_input_gate", width, hidden)])
         mixed = own.pointwise(gated(self.activation), gate, given)
-        (y,) = own.project(mixed, [scope.linear("per_layer_projection", hidden, width)])
+        back = scope.linear("per_layer_projection", hidden, width)
+        (y,) = (own / "output").project(mixed, [back])
         return scope.join(x, norm(scope / "post_per_layer_input_norm", y), _SCALAR)
 
 

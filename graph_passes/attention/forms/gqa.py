@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from ....format.errors import Declined
 from ....format.graph import FLOAT_TYPES, attribute, operand, optional, producer
+from ...dense.norms import uncast
 from ...editor import Editor
 from ...probes.made_up_steps import Step, is_past
 from ...probes.probe import Probe, Probes
@@ -297,11 +298,12 @@ def _with_operands(editor: Editor, node: ir.Node, layer: Layer) -> Layer:
     if any([s[:-1] for s in editor.probes.shapes(end.value) or []] != steps for end in ends):
         return layer
     is_bare = not any(layer.norms)
-    q, k = (multi_axis_rotary(editor.probes, end.value, layer.head_size) for end in ends[:2])
+    rotated = [uncast(end.value) for end in ends[:2]]  # genai rotates 16 bits in float32
+    q, k = (multi_axis_rotary(editor.probes, value, layer.head_size) for value in rotated)
     if q is not None and q == k and is_bare and layer.rotary is None:
-        rotations = filter(None, (end.value.producer() for end in ends[:2]))
-        ends[:2] = (Heads(operand(rotation, 0)) for rotation in rotations)
-        layer = replace(layer, rotary=q)
+        rows = [uncast(operand(n, 0)) for n in filter(None, (v.producer() for v in rotated))]
+        if all(editor.dtype(value) == layer.dtype for value in rows):
+            ends[:2], layer = map(Heads, rows), replace(layer, rotary=q)
     abilities = Abilities(is_bare and layer.rotary is None, is_bare, layer.lengths.follows_past)
     operands, rotary, gain = match_operands(
         editor, node, ends, layer.head_size, layer.dtype, abilities
