@@ -12,7 +12,6 @@ import pytest
 
 import kvfuse
 from fixtures.exports import checkpoint
-from kvfuse.rewriting.building import build
 from kvfuse.session import devices, memory
 from tests.simulator.trace import tracing
 from tests.support.api.manual import ROOT
@@ -287,7 +286,7 @@ def test_a_description_that_cannot_be_read(model, tmp_path, damage, message):
     ids=str,
 )
 def test_a_model_that_is_built_from_a_checkpoint(tmp_path, options):
-    build(checkpoint("qwen3"), tmp_path, provider="rocm", **options)
+    kvfuse.build(checkpoint("qwen3"), tmp_path, provider="rocm", **options)
     sessions = own_session(tmp_path / "model.onnx"), kvfuse.session(tmp_path, "cpu")
     assert kvfuse.cpu_nodes(sessions[0]) == {}
     caches = [kvfuse.KVCache(session, 1, 16) for session in sessions]

@@ -17,6 +17,7 @@ import pytest
 from tokenizers import Tokenizer
 
 import kvfuse
+from fixtures.exports import checkpoint
 from fixtures.seeded import write_llama
 from kvfuse.session import devices
 from kvfuse.tools.self_test import checks, running
@@ -202,6 +203,26 @@ def test_generate(name, command):
     text = tokenizer.decode(model.tokens[0, FIRST : FIRST + 2].tolist())
     options = "--raw", "--max-tokens=2", "--device=gpu"
     assert command("generate", model.folder, PROMPT, *options)[:2] == (0, text + "\n")
+
+
+@pytest.mark.simulator
+@pytest.mark.parametrize("family", ["qwen3_5", "gpt-oss"])
+def test_recurrent_layers_and_experts(family, tmp_path):
+    """States change buffers from call to call, and stay in one for several tokens a run."""
+
+    def tokens_on(device):
+        cache = kvfuse.KVCache(kvfuse.session(tmp_path, device, samples=True), 1, 32)
+        tokens = cache.sample([[5, 9, 14]])[0].tolist()
+        for count in (1, 1, 1, 5, 1):
+            tokens += cache.sample([tokens[-1:]], count)[0].tolist()
+        return tokens, cache
+
+    kvfuse.build(checkpoint(family), tmp_path)
+    tokens, cache = tokens_on(GPU)
+    assert tokens == tokens_on("cpu")[0]
+    with tracing() as trace:
+        cache.sample([tokens[-1:]])
+    assert len(trace.details("device_to_device")) <= 3
 
 
 def test_verify_passes_a_right_model_and_fails_a_wrong_one(tmp_path):

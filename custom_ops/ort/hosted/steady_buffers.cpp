@@ -1,5 +1,10 @@
 #include "ort/hosted/steady_buffers.h"
 
+#include <set>
+#include <string_view>
+
+#include "generated/gpu_ops.h"
+
 namespace kvfuse::ort {
 namespace {
 
@@ -10,11 +15,35 @@ bool is_worth_copying(const Tensor& tensor) {
   return tensor.shape.rank() < kCacheRank && tensor.bytes() && tensor.bytes() <= kLargestCopy;
 }
 
+// Recurrent layers' pasts and presents. Like caches, they stay where their owner keeps them, who
+// may write them in place.
+std::set<gpu::ValueId> states_of(const gpu::Subgraph& graph) {
+  std::set<gpu::ValueId> states;
+  const auto add = [&](const std::vector<Parameter>& parameters, const auto& ids) {
+    for (size_t index = 0; index < std::min(parameters.size(), ids.size()); ++index) {
+      const std::string_view name = parameters[index].name;
+      if (name == "past" || name == "present") states.insert(ids[index]);
+    }
+  };
+  for (const gpu::Node& node : graph.nodes) {
+    for (const gpu::GpuOp& op : gpu::kGpuOps) {
+      if (node.op != op.signature->name) continue;
+      add(op.signature->inputs, node.inputs);
+      add(op.signature->outputs, node.outputs);
+    }
+  }
+  return states;
+}
+
 }  // namespace
 
 SteadyBuffers::SteadyBuffers(gpu::Device& device, const gpu::Builder& plan) : device_(device) {
-  for (const gpu::ValueId id : plan.graph().inputs) inputs_.emplace_back(plan.operands[id]);
-  for (const gpu::ValueId id : plan.graph().outputs) outputs_.emplace_back(plan.operands[id]);
+  const std::set<gpu::ValueId> states = states_of(plan.graph());
+  const auto may_pass = [&](gpu::ValueId id) {
+    return plan.operands[id].is_addressed && !states.count(id);
+  };
+  for (const gpu::ValueId id : plan.graph().inputs) inputs_.emplace_back(may_pass(id));
+  for (const gpu::ValueId id : plan.graph().outputs) outputs_.emplace_back(may_pass(id));
 }
 
 SteadyBuffers::~SteadyBuffers() {
@@ -45,11 +74,6 @@ void* SteadyBuffers::place_output(size_t index, const Tensor& given) {
   Port& port = outputs_[index];
   port.given = given;
   port.passes = port.may_pass && is_worth_copying(given);
-  if (!port.passes) return given.data;
-  for (Port& input : inputs_) {
-    // A state that is written in place stays where its owner keeps it.
-    if (input.given.data == given.data) input.may_pass = port.passes = false;
-  }
   return port.passes ? buffer_of(port) : given.data;
 }
 

@@ -20,7 +20,7 @@ class SteadyBuffers {
 
  private:
   struct Port {
-    explicit Port(const gpu::Operand& operand) : may_pass(operand.is_addressed) {}
+    explicit Port(bool is_allowed) : may_pass(is_allowed) {}
 
     bool may_pass, passes = false;
     Tensor given;  // the host's, of the latest step

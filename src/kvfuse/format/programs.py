@@ -63,6 +63,11 @@ def dissolve(model: ir.Model) -> None:
         function.remove([node for node in function if node.domain != ops.DOMAIN], safe=True)
     InlinePass(lambda function: function.domain == DOMAIN)(model)
     model.opset_imports.pop(DOMAIN, None)
+    model.meta[METADATA_KEY] = True
+
+
+def was_dissolved(model: ir.Model) -> bool:
+    return METADATA_KEY in model.meta
 
 
 def _rounds(graph: ir.Graph, is_ours: Callable[[ir.Node], bool]) -> list[list[ir.Node]]:

@@ -81,12 +81,12 @@ def usable_gpus(host: Host) -> list[tuple[HostedMemory, str, str]]:
     """With each one's name and architecture."""
     found = []
 
-    @ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_uint32, ctypes.c_char_p, ctypes.c_char_p)
     def add(ordinal: int, vendor: int, name: bytes, chip: bytes) -> None:
         if vendor == host.vendor:
             found.append((HostedMemory(ordinal, vendor), name.decode(), chip.decode()))
 
-    libraries.call("KvfuseListGpus", add)
+    callback = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_uint32, *[ctypes.c_char_p] * 2)
+    libraries.call("KvfuseListGpus", callback(add))
     return found
 
 

@@ -27,7 +27,7 @@ def prepare(model: Path, samples: Samples = False, is_hosted: bool = False) -> P
     """Names a damaged or too new file more clearly than ORT does."""
     import onnx_ir as ir
 
-    from ..format import files
+    from ..format import files, programs
     from ..format.ops import CPU_OPS, variants
     from ..graph_passes.convert.sampling import end_with_last_logits, end_with_sample
     from . import gathering
@@ -40,7 +40,8 @@ def prepare(model: Path, samples: Samples = False, is_hosted: bool = False) -> P
         (end_with_last_logits if samples == "host" else end_with_sample)(loaded)
     if is_hosted:
         gathering.gather(loaded)
-    if not (samples or is_hosted):
+    # ORT looks into every body in a Program, even one that it cannot read and a kernel replaces.
+    if not (samples or is_hosted or programs.was_dissolved(loaded)):
         return as_it_is
     folder = str(files.point_at_external_data(model, loaded))
     with variants.numbered(loaded):

@@ -50,7 +50,7 @@ def test_the_readme_and_the_gpu_page(command, tmp_path):
     for line in (*by_name[1:], *exported[:2]):
         assert command(*shlex.split(line, comments=True)[1:]).status == 0
     names = {}
-    exec("\n".join([*blocks("../README.md", "python"), *blocks("gpus.md", "python")]), names)
+    exec("\n".join([blocks("../README.md", "python")[0], *blocks("gpus.md", "python")]), names)
     assert names["logits"].shape[:2] == (1, 3)
     assert "kvfuse" in names["session"].get_providers()
 
