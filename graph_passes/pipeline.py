@@ -15,7 +15,7 @@ from .attention.findings import record_findings
 from .cleanup import inline_functions, simplify, simplify_the_rest
 from .convert.fp8_cache import Fit, check_caches, convert_caches, raise_opset
 from .convert.precision import check_precision, convert_precision
-from .dense.folding import fold_biases, fold_gates, fold_norms, pack_siblings
+from .dense.folding import fold_biases, fold_gates, fold_norms, fold_value_norms, pack_siblings
 from .dense.norms import fuse_norms
 from .dense.pointwise import fuse_pointwise
 from .dense.projections import fuse_projections
@@ -31,6 +31,7 @@ from .sparse import fuse_sparse
 _DENSE_PASSES = (
     simplify_the_rest,
     fuse_norms,
+    fold_value_norms,
     fuse_projections,
     fold_biases,
     straighten_selections,

@@ -57,6 +57,29 @@ def fold_gates(editor: Editor) -> None:
     editor.tidy()
 
 
+def fold_value_norms(editor: Editor) -> None:
+    """An RMS norm over each head of V, if its epsilon can be that of K's."""
+    probes = editor.probes
+    for node in editor.nodes(APPEND):
+        value = APPEND.input(node, "value")
+        merge = producer(value, "Reshape")
+        norm = operand(merge, 0).producer() if merge else None
+        split = producer(norm.inputs[0], "Reshape") if norm and NORM.matches(norm) else None
+        if not value or not norm or not split or APPEND.input(node, "v_norm_weight"):
+            continue
+        rows, weight, epsilon = operand(split, 0), operand(norm, 1), attribute(norm, "epsilon")
+        is_plain = attribute(norm, "norm") == "rms" and not optional(norm, 2)
+        is_of_heads = shape_of(weight) == (attribute(node, "head_size"),)
+        is_alike = probes.shapes(rows) and probes.shapes(rows) == probes.shapes(value)
+        is_free = not APPEND.input(node, "k_norm_weight") or epsilon == attribute(node, "k_epsilon")
+        if is_plain and is_of_heads and is_alike and is_free and probes.is_regular(value):
+            inputs = {"value": rows, "v_norm_weight": weight}
+            results = changed(editor, node, inputs, k_epsilon=epsilon)
+            for old, new in zip(node.outputs, results, strict=True):
+                editor.replace(old, new)
+    editor.tidy()
+
+
 def pack_siblings(editor: Editor) -> None:
     """Projects of one input become one: Q, K and V, or the two halves of a gated MLP."""
     for op, first, count in _PACKED_INPUTS:

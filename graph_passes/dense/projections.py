@@ -62,8 +62,8 @@ def whole_project(value: ir.Value) -> ir.Node | None:
 def changed(
     editor: Editor, node: ir.Node, inputs: Mapping[str, ir.Value | None], **changes: Setting
 ) -> Sequence[ir.Value]:
-    """A copy of a fused node whose outputs have one type, with other inputs or attributes."""
-    op = OPS[node.op_type]
+    """A copy of a fused node, with some inputs and attributes changed."""
+    op, types = OPS[node.op_type], [value.dtype for value in node.outputs]
     settings: dict[str, Any] = {
         name: changes.get(name, attribute(node, name, usual))
         for name, usual in op.attributes.items()
@@ -71,7 +71,7 @@ def changed(
     return editor.fused(
         op,
         {name: inputs.get(name) or op.input(node, name) for name in op.inputs},
-        [node.outputs[0].dtype] * len(settings.get("widths", node.outputs)),
+        types[:1] * len(settings["widths"]) if op is PROJECT else types,
         **settings,
     )
 

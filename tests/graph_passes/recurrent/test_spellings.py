@@ -1,4 +1,4 @@
-"""Recurrent layers, gated attention and multi-axis rotary, as each exporter spells them."""
+"""Recurrent layers, and the attention that comes with them, as each exporter spells them."""
 
 from functools import cached_property
 
@@ -138,6 +138,21 @@ def test_other_steps_stay_outside(changes):
 def test_another_rule_is_declined():
     model = Rewritten(Hybrid.but(rule_settings=lambda d: {"update_rule": "gated"})).check(PLAIN)
     assert "update_rule='gated'" in model.reasons
+
+
+@pytest.mark.parametrize("epsilons", [(0.5, 0.5), (None, 0.5), (0.1, 0.5)])
+def test_a_norm_over_each_head_of_the_values(epsilons):
+    def normed(d, x, epsilon):
+        heads, weight = d.op("Reshape", x, [0, -1, d.size]), d.weight(d.size)
+        y = d.op("SimplifiedLayerNormalization", heads, weight, axis=-1, epsilon=epsilon)
+        return d.op("Reshape", y, [0, -1, d.kv_heads * d.size])
+
+    def attention(d, q, k, v, *pasts):
+        k, v = (normed(d, x, each) if each else x for x, each in zip((k, v), epsilons, strict=True))
+        return GroupQuery.attention(d, q, k, v, *pasts)
+
+    model = Rewritten(GroupQuery.but(attention=attention)).check(PLAIN)
+    assert model.leftovers == ({"Reshape"} if epsilons[0] == 0.1 else set())
 
 
 class MultiAxis(GroupQuery):
