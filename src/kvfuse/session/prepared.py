@@ -29,17 +29,19 @@ def prepare(model: Path, samples: Samples = False, is_hosted: bool = False) -> P
 
     from ..format import files, programs
     from ..format.ops import CPU_OPS, variants
-    from ..graph_passes.convert.sampling import end_with_last_logits, end_with_sample
-    from . import gathering
 
     loaded = files.load(model)
     data = {name: (size, _target(model, name)) for name, size in files.data_sizes(loaded).items()}
     as_it_is = Prepared(METADATA_KEY in loaded.metadata_props, variants.most(loaded, CPU_OPS), data)
     if samples:
+        from ..graph_passes.convert.sampling import end_with_last_logits, end_with_sample
+
         read_layout(loaded.metadata_props)
         (end_with_last_logits if samples == "host" else end_with_sample)(loaded)
     if is_hosted:
-        gathering.gather(loaded)
+        from .gathering import gather
+
+        gather(loaded)
     # ORT looks into every body in a Program, even one that it cannot read and a kernel replaces.
     if not (samples or is_hosted or programs.was_dissolved(loaded)):
         return as_it_is

@@ -3,7 +3,9 @@
 An entry that is there is found without importing the builder, the passes or onnx.
 """
 
+import warnings
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -43,9 +45,7 @@ def fused(source: Source, form: Form = AS_IT_IS, watcher: Watcher = UNWATCHED) -
             _complete(source.name, found, folder, report)
             return report
 
-        watcher.made(catalogue.add(entry, origin, write))
-        source.remember()
-        catalogue.remove_replaced(entry)
+        watcher.made(catalogue.add(entry, origin, write, source.remember))
     source.remember()
     return entry / paths.DEFAULT_NAME
 
@@ -65,9 +65,8 @@ def original(source: Source, watcher: Watcher = UNWATCHED) -> Path:
             return found
         require_torch(found)
         with watcher.activity(exporting.activity(source.name) + _ONCE):
-            catalogue.add(entry, origin, lambda to: exporting.export(source.name, found, to))
-        source.remember()
-        catalogue.remove_replaced(entry)
+            write = partial(exporting.export, source.name, found)
+            catalogue.add(entry, origin, write, source.remember)
     return entry / paths.DEFAULT_NAME
 
 
@@ -89,7 +88,6 @@ def _rewritten(path: Path, form: Form, watcher: Watcher) -> Path:
     if not _is_there(entry):
         origin = Origin(str(path.absolute()), None, str(form), places.code_digest())
         watcher.made(catalogue.add(entry, origin, write))
-        catalogue.remove_replaced(entry)
     return entry / paths.DEFAULT_NAME
 
 
@@ -130,8 +128,15 @@ def _complete(name: str, found: Path, folder: Path, report: "Report") -> None:
     if not found.is_dir():
         for companion, file in companions.of(found).items():
             put(file, folder / companion)
-    elif _has_only_older_vocabulary(found) and exporting.is_installed():
-        exporting.convert_tokenizer(name, found, folder)
+    elif _has_only_older_vocabulary(found):
+        if exporting.is_installed():
+            exporting.convert_tokenizer(name, found, folder)
+        else:
+            warnings.warn(
+                f"{name} has no tokenizer.json. To have one converted from its vocabulary, install "
+                f"the `export` extra, run `kvfuse cache --remove {name}`, and try again",
+                stacklevel=2,
+            )
 
 
 def _has_only_older_vocabulary(checkpoint: Path) -> bool:

@@ -38,8 +38,13 @@ class Entry:
     is_outdated: bool = False  # another version of kvfuse made it, so this one never finds it
 
 
-def add(entry: Path, origin: Origin, write: Callable[[Path], _Result]) -> _Result:
-    """Has `write` fill a folder, which becomes `entry`."""
+def add(
+    entry: Path,
+    origin: Origin,
+    write: Callable[[Path], _Result],
+    on_arrival: Callable[[], None] = lambda: None,
+) -> _Result:
+    """Has `write` fill a folder, which becomes `entry`. What that replaces is removed last."""
     results = []
 
     def write_all(folder: Path) -> None:
@@ -48,13 +53,13 @@ def add(entry: Path, origin: Origin, write: Callable[[Path], _Result]) -> _Resul
 
     with places.writing():
         entries.make(entry, write_all)
+    on_arrival()
+    _remove_replaced(entry, origin)
     return results[0]
 
 
-def remove_replaced(entry: Path) -> None:
+def _remove_replaced(entry: Path, new: Origin) -> None:
     """Removes the model's earlier entries of this form, but for commits that are still named."""
-    if (new := _origin(entry)) is None:
-        return
     kept = sources.remembered_commits() - {None, new.commit}
     for other in _folders():
         old = None if other == entry else _origin(other)

@@ -10,7 +10,7 @@ from ..session.prepared import Prepared, Samples, prepare
 from . import places
 
 _MOST_FILES = 64
-_LARGEST_GRAPH = 2**24  # bytes; a larger ONNX file holds weights, and is not held twice
+_LARGEST_GRAPH = 2**23  # bytes; a larger ONNX file holds weights, and is not held twice
 
 
 def prepared(model: Path, samples: Samples = False) -> Prepared:
@@ -18,16 +18,15 @@ def prepared(model: Path, samples: Samples = False) -> Prepared:
     with paths.blamed_on(model, "cannot be opened"):
         paths.check_file(model)
         is_small = model.stat().st_size < _LARGEST_GRAPH
-        if samples and not is_small:
-            return prepare(model, samples)
         content = record.digest(model) if is_small else record.stamp(model)
         key = str(model.absolute()), str(model.resolve()), content, samples, places.code_digest()
         file = places.place("graphs", "graph", key)
         if (known := _read(file)) and known.still_holds(model):
             return known
     result = prepare(model, samples)
-    with suppress(OSError):  # a store may be read-only
-        _write(file, result)
+    if len(result.graph) < _LARGEST_GRAPH:
+        with suppress(OSError):  # a store may be read-only
+            _write(file, result)
     return result
 
 

@@ -70,7 +70,8 @@ def download(
     try:
         snapshot = ask(model_id, commit or revision)
     except NoAnswer as error:
-        if (local := cached(model_id, commit or revision)) is None:
+        local = cached(model_id, commit or revision)
+        if local is None or not any(map(_holds_weights, local.files)):
             raise failure(model_id, error) from error
         snapshot = local
     else:
@@ -110,6 +111,10 @@ def _fetch(model_id: str, revision: str, name: str) -> Path:
         return Path(hf_hub_download(model_id, name, revision=revision))
     except Exception as error:  # the hub and its HTTP client share no narrower base
         raise failure(model_id, f"{name}: {summary(error)}") from error
+
+
+def _holds_weights(name: str) -> bool:
+    return name.endswith((".safetensors", ".onnx"))
 
 
 def _shards(model_id: str, index: Path) -> set[str]:

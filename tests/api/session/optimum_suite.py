@@ -191,7 +191,7 @@ def test_exporting_and_saving(theirs, tmp_path, store_root):
     assert kvfuse.inspect(tmp_path / "saved").is_rewritten
     again = ORTModelForCausalLM.from_pretrained(tmp_path / "saved", device="cpu")
     assert generate(again) == generate(theirs)
-    assert not store_root.exists()
+    assert not (store_root / "models").exists()
 
 
 def test_a_checkpoint_is_built(theirs, tmp_path, store_root):

@@ -10,7 +10,7 @@ import transformers
 import kvfuse
 from kvfuse import export as exporter
 from kvfuse.engine.text import chat_template
-from kvfuse.store import making
+from kvfuse.store import exporting, making
 from tests.support.api.mock_hub import REPOSITORY
 from tests.support.api.versions import UNSAVEABLE, greedy_text, write_version
 
@@ -80,7 +80,7 @@ def test_an_id_is_compared_with_torchs_export(hub, exports_once, command, versio
     assert len(stored()) == 2
 
 
-def test_an_older_vocabulary_is_converted(generate, versions, tmp_path):
+def test_an_older_vocabulary_is_converted(generate, command, versions, tmp_path, monkeypatch):
     folder = shutil.copytree(versions[1].folder, tmp_path / "in")
     model = json.loads((folder / "tokenizer.json").read_text())["model"]
     (folder / "tokenizer.json").unlink()
@@ -88,6 +88,10 @@ def test_an_older_vocabulary_is_converted(generate, versions, tmp_path):
     (folder / "merges.txt").write_text("#version: 0.2\n")
     config = {"tokenizer_class": "GPT2Tokenizer", "add_bos_token": True, "bos_token": "<s>"}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    with monkeypatch.context() as patch:
+        patch.setattr(exporting, "is_installed", lambda: False)
+        assert f"kvfuse cache --remove {folder}" in generate(folder).err
+    assert command("cache", "--remove", folder).status == 0
     assert generate(folder).out == greedy_text(folder)
 
 
@@ -126,8 +130,8 @@ def test_a_processors_template_outlasts_the_export(exports_once, versions, tmp_p
     assert chat_template.find(exporter.export_dynamo(folder, tmp_path / "out")) == "Mine"
 
 
-def test_an_export_replaces_only_its_own_files(exports_once, versions, tmp_path):
-    old, new = (version.folder for version in versions)
+def test_an_export_replaces_only_its_own_files(exports_once, unknown, versions, tmp_path):
+    old, new = unknown.folder, versions[1].folder
     exporter.export_dynamo(old, tmp_path / "out")
     exporter.export_dynamo(new, tmp_path / "out")
     (tmp_path / "out" / "config.json").write_text("mine")

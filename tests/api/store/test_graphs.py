@@ -86,6 +86,12 @@ def test_only_the_latest_are_kept(model, store_root, monkeypatch):
     assert len(list((store_root / "graphs").iterdir())) == 2
 
 
+def test_a_graph_that_holds_its_weights_is_not_kept(model, store_root, monkeypatch):
+    monkeypatch.setattr(graphs, "_LARGEST_GRAPH", 100)
+    assert draw(model) == draw(model)
+    assert not store_root.exists()
+
+
 def test_no_store_is_needed(model, store_root):
     expected = draw(model)
     shutil.rmtree(store_root)

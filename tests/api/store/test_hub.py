@@ -94,6 +94,14 @@ def test_offline_and_without_the_checkpoint_it_names_what_was_made(
     assert generate(made).out == versions[0].text
 
 
+def test_offline_with_only_the_configs(hub, generate, tmp_path):
+    generate()
+    next((tmp_path / "hub").rglob("model.safetensors")).unlink()
+    hub.status = 503
+    err = generate(REPOSITORY, "--dtype=fp32").err
+    assert ("downloading it failed" in err, "503" in err) == (True, True)
+
+
 def test_a_failed_download_leaves_nothing_behind(hub, generate, stored):
     status, _, err = generate("nobody/nothing")
     assert status == 1
