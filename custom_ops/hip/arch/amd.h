@@ -95,6 +95,16 @@ KVFUSE_DEVICE void store_coherent(unsigned long long* to, unsigned long long x) 
   __atomic_store_n(to, x, __ATOMIC_RELAXED);
 }
 
+// CDNA's barrier does not wait for stores. Its fence counts the write-back of L2 as one, and
+// compilers up to ROCm 7.2 drop that wait when nothing else is pending. RDNA's do both.
+KVFUSE_DEVICE void await_stores() {
+#if defined(__AMDGCN__) && KVFUSE_WAVE == 64
+  asm volatile("s_waitcnt vmcnt(0)" ::: "memory");
+#endif
+}
+
+KVFUSE_DEVICE void fence() { __threadfence(), await_stores(); }
+
 // Kernels of one stream do not overlap here.
 constexpr bool kKernelsOverlap = false;
 KVFUSE_DEVICE void prefetch(const void*) {}

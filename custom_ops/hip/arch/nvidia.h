@@ -148,6 +148,12 @@ KVFUSE_DEVICE void store_coherent(unsigned long long* to, unsigned long long x) 
   asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(to), "l"(x));
 }
 
+// Before a barrier, by all threads: one thread's `fence` after it then covers the block's stores.
+KVFUSE_DEVICE void await_stores() {}
+
+// Other blocks see the accesses before it sooner than those after it.
+KVFUSE_DEVICE void fence() { __threadfence(); }
+
 // A line of 128 bytes, into L2.
 KVFUSE_DEVICE void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));

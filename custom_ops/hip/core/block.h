@@ -75,7 +75,7 @@ KVFUSE_DEVICE void await_inputs() {
       report(piece.whole.verdict, {FaultKind::kStalled, 0, 0, 0, 0});
       store_coherent(&piece.whole.progress->taken, piece.whole.tickets);
     }
-    __threadfence();
+    fence();
   }
   __syncthreads();
 }

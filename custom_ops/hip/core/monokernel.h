@@ -23,14 +23,15 @@ KVFUSE_DEVICE void monokernel(const MonokernelParams& p, Run run) {
     loaded = index;
     __syncthreads();
     KVFUSE_INLINED run(piece.launch.kernel, piece.launch.argument);
+    await_stores();
     __syncthreads();
     if (threadIdx.x == 0) draw();
-    if (threadIdx.x == kWave) __threadfence(), atomicAdd(&p.progress->ended, 1ull);
+    if (threadIdx.x == kWave) fence(), atomicAdd(&p.progress->ended, 1ull);
     __syncthreads();
   }
   // The last block to leave makes ready for the next launch.
   if (threadIdx.x != kWave) return;
-  __threadfence();
+  fence();
   if (atomicAdd(&p.progress->left, 1ull) == gridDim.x - 1) *p.progress = {};
 }
 

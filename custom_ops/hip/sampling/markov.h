@@ -25,12 +25,12 @@ KVFUSE_DEVICE Entry exchange_entry(Entry entry, int lane_mask) {
 // By all threads of every block, after it has stored its winners.
 KVFUSE_DEVICE void choose_tokens(const MarkovParams& p) {
   __shared__ bool is_last;
-  __threadfence();
+  fence();
   __syncthreads();
   if (threadIdx.x == 0) is_last = atomicAdd(p.arrivals, 1u) == grid_size().x * grid_size().y - 1;
   __syncthreads();
   if (!is_last) return;
-  __threadfence();
+  fence();
   if (threadIdx.x == 0) *p.arrivals = 0;
   for (int row = own_wave(); row < p.batch; row += kWaves) {
     Entry best = 0;
