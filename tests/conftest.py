@@ -30,6 +30,8 @@ def pytest_configure(config):
         os.environ["KVFUSE_CACHE"] = str(BUILD / "gpu-cache")
     else:
         rocm.activate()
+        # Simulating it for each of the tests' models would take minutes; it has tests of its own.
+        os.environ.setdefault("KVFUSE_CHECK", "off")
 
 
 def pytest_generate_tests(metafunc):

@@ -2,6 +2,7 @@
 // null, or what went wrong.
 #include "ort/api.h"
 #include "ort/hosted/description.h"
+#include "runtime/device/inventory.h"
 #include "runtime/plan/builder.h"
 
 namespace kvfuse::ort {

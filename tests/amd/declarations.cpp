@@ -24,6 +24,8 @@ SAME_FIELD(multiprocessors, multiProcessorCount);
 SAME_FIELD(architecture, gcnArchName);
 
 static_assert(hipSuccess == 0 && HIPRTC_SUCCESS == 0);
+static_assert(HIP_VERSION ==
+              HIP_VERSION_MAJOR * 10'000'000 + HIP_VERSION_MINOR * 100'000 + HIP_VERSION_PATCH);
 static_assert(kPortableMapped == (hipHostMallocPortable | hipHostMallocMapped));
 static_assert(kHipCoherent == hipHostMallocCoherent);
 static_assert(kOrdinaryStream == hipStreamDefault && hipStreamCaptureStatusNone == 0);
@@ -45,10 +47,11 @@ void look_up(const std::string& name, const std::string& declared) {
 
 int main() {
   using namespace kvfuse::gpu;
-  const auto backend = open_hip();
+  const auto backend = open_hip({});
   backend->devices();
+  backend->version();
   backend->is_capturing(nullptr);
-  Compiler compiler(Vendor::kAmd);
+  Compiler compiler(Vendor::kAmd, {});
   compiler.compile("", "");
   compiles_fail = true;
   try {

@@ -66,3 +66,11 @@ def test_a_failed_capture_falls_back_to_launches_unless_graphs_are_required(capf
 def test_an_unknown_setting():
     with pytest.raises(kvfuse.Error, match="graphs is auto, on or off, not no"):
         open_with(graphs="no")
+
+
+@pytest.mark.simulator
+def test_a_variable_counts_where_the_option_is_not_set(monkeypatch):
+    monkeypatch.setenv("KVFUSE_GRAPHS", "0")
+    with pytest.raises(kvfuse.Error, match="KVFUSE_GRAPHS is auto, on or off, not 0"):
+        open_with()
+    open_with(graphs="auto")

@@ -26,17 +26,19 @@ kvfuse.session(sys.argv[1], "gpu:0")
 _CACHE_WITH_OPTIONS = """
 #include <unistd.h>
 #include <iostream>
+#include "runtime/device/cache_files.cpp"
 #include "runtime/device/kernel_cache.cpp"
 using namespace kvfuse::gpu;
 using std::string;
 std::vector<string> given;
-Library::Library(Vendor, const std::vector<string>&) {}
-Compiler::Compiler(Vendor vendor) : vendor_(vendor), library_(vendor, {}) {}
+Library::Library(void*) {}
+string Library::release() const { return ""; }
+Compiler::Compiler(Vendor vendor, const Library& library) : vendor_(vendor), library_(library) {}
 std::vector<string> Compiler::options(const string&) const { return given; }
 string Compiler::compile(const string&, const string&) const { return std::to_string(getpid()); }
 int main(int count, char** arguments) {
   given.assign(arguments + 1, arguments + count);
-  std::cout << compile_cached(Compiler(Vendor::kAmd), "source", "gfx1100", nullptr);
+  std::cout << compile_cached({Vendor::kAmd, Library(nullptr)}, "source", "gfx1100", nullptr);
 }
 """
 

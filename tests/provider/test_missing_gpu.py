@@ -1,17 +1,15 @@
 """Without a usable GPU, the error says what is missing. Each case needs a process of its own."""
 
-import ctypes
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 import kvfuse
 from tests.support.graphs import open_session
 from tests.support.ops.catalogue import BARE
-from tests.support.provider.vendors import idle_gpu_environment
+from tests.support.provider.vendors import idle_gpu_environment, without_drivers
 
 _OPEN = """
 import kvfuse, sys
@@ -21,19 +19,6 @@ except kvfuse.Error as error:
     print(error)
 print(kvfuse.session(sys.argv[1], "auto").get_providers())
 """
-
-
-def _is_installed(library):
-    try:
-        return bool(ctypes.CDLL(library))
-    except OSError:
-        return False
-
-
-without_drivers = pytest.mark.skipif(
-    Path("/opt/rocm").exists() or any(map(_is_installed, ["libcuda.so.1", "libhiprtc.so.6"])),
-    reason="the provider would find this machine's own driver",
-)
 
 
 def open_with(environment):

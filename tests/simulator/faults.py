@@ -35,6 +35,21 @@ def lost_kernel(function):
     return _setting("simulator_lose_kernel", function)
 
 
+def skewed_kernel(function):
+    """Whatever kernels of this function change is a little off, as with a wrong constant."""
+    return _setting("simulator_skew_kernel", function)
+
+
+def slow_launches(milliseconds):
+    """For all kernels but the chain."""
+    return _setting("simulator_slow_launches", milliseconds)
+
+
+def another_release():
+    """The runtime reports another version."""
+    return _setting("simulator_pose_as_release", 1)
+
+
 def failing_captures():
     return _setting("simulator_refuse_captures", 1)
 

@@ -60,6 +60,17 @@ struct NormParams {
   SinkParams sink;
 };
 
+struct ChainParams {
+  const unsigned *before, *fed;
+  unsigned* after;
+  unsigned link;
+};
+
+// What a link of the chain makes of a number.
+constexpr unsigned chained(unsigned number, unsigned fed, unsigned link) {
+  return number * 31 + (fed ^ link);
+}
+
 struct BlockPlace {
   unsigned x, y;
 };

@@ -1,6 +1,7 @@
 #include "ort/hosted/kernel.h"
 
 #include "ort/hosted/description.h"
+#include "runtime/device/inventory.h"
 
 namespace kvfuse::ort {
 namespace {

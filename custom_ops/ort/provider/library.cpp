@@ -1,9 +1,7 @@
 // The plugin's entry points, and the factory that offers each usable GPU to ORT.
 #include <deque>
-#include <set>
 
 #include "ort/provider/provider.h"
-#include "runtime/device/blas.h"
 
 namespace kvfuse::ort {
 namespace {
@@ -114,26 +112,12 @@ KVFUSE_EXPORT const char* KvfuseMissingGpu(int* gpu_present) {
   return gpu::inventory().missing.c_str();
 }
 
-// A line for each library found: its kind, 1, and its file, between tabs. A BLAS that is missing
-// has 0 and what to do.
+// A line for each library: its kind, whether it was found, and its detail, between tabs.
 KVFUSE_EXPORT const char* KvfuseSoftware() {
   static const std::string lines = [] {
     std::string all;
-    for (const auto& [kind, file] : gpu::inventory().libraries)
-      all += text(kind, "\t1\t", file, '\n');
-    std::set<gpu::Vendor> vendors;
-    for (gpu::Device* device : gpu::inventory().devices)
-      vendors.insert(device->properties().vendor);
-    for (const gpu::Vendor vendor : vendors) {
-      const bool is_amd = vendor == gpu::Vendor::kAmd;
-      all += is_amd ? "AMD BLAS" : "NVIDIA BLAS";
-      try {
-        all += text("\t1\t", gpu::open_blas(vendor).path(), '\n');
-      } catch (const Error& error) {
-        all += text("\t0\t", error.what(), "; for faster prompts, ",
-                    is_amd ? "install ROCm's hipblas" : "pip install nvidia-cublas", '\n');
-      }
-    }
+    for (const auto& [kind, is_found, detail] : gpu::inventory().all_software())
+      all += text(kind, '\t', is_found, '\t', detail, '\n');
     return all;
   }();
   return lines.c_str();

@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "ort/api.h"
-#include "runtime/device/device.h"
+#include "runtime/device/inventory.h"
 
 namespace kvfuse::ort {
 

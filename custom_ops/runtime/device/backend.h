@@ -5,7 +5,7 @@
 #include <memory>
 
 #include "hip/core/params.h"
-#include "runtime/device/library.h"
+#include "runtime/device/search.h"
 
 namespace kvfuse::gpu {
 
@@ -40,7 +40,19 @@ class Backend {
 
   const Library& library() const { return library_; }
 
-  // Throws if there is no device.
+  // Of HIP, or of the newest CUDA that the driver serves: 12080 is 12.8, and 70226015 is 7.2.26015.
+  int version() const {
+    int number = 0;
+    call(Function<int*>(library_, is_amd_ ? "hipRuntimeGetVersion" : "cuDriverGetVersion"),
+         &number);
+    return number;
+  }
+  int major_version() const { return version() / (is_amd_ ? 10'000'000 : 1000); }
+  std::string release() const {
+    const int minor = is_amd_ ? version() / 100'000 % 100 : version() / 10 % 100;
+    return text(is_amd_ ? "HIP " : "CUDA ", major_version(), '.', minor);
+  }
+
   virtual std::vector<Properties> devices() = 0;
   virtual void make_current(int ordinal) = 0;
   virtual void launch(int ordinal, Handle kernel, Grid grid, BlockSize block, Handle stream,
@@ -60,7 +72,7 @@ class Backend {
   }
 
  protected:
-  Backend(Vendor vendor, const std::vector<std::string>& files);
+  Backend(Vendor vendor, const Library& library);
   virtual std::string describe(int status) const = 0;
 
   Library library_;
@@ -96,11 +108,11 @@ class Backend {
   const Function<Handle> unload_module{library_, either("ModuleUnload")};
 };
 
-inline Backend::Backend(Vendor vendor, const std::vector<std::string>& files)
-    : library_(vendor, files), is_amd_(vendor == Vendor::kAmd) {}
+inline Backend::Backend(Vendor vendor, const Library& library)
+    : library_(library), is_amd_(vendor == Vendor::kAmd) {}
 
-// Each throws if its runtime is not installed.
-std::unique_ptr<Backend> open_hip();
-std::unique_ptr<Backend> open_cuda();
+// Each throws if the library lacks a function.
+std::unique_ptr<Backend> open_hip(const Library& library);
+std::unique_ptr<Backend> open_cuda(const Library& library);
 
 }  // namespace kvfuse::gpu

@@ -30,7 +30,7 @@ std::string architecture(int major, int minor) {
 
 class Cuda : public Backend {
  public:
-  Cuda() : Backend(Vendor::kNvidia, {"libcuda.so.1"}) {}
+  explicit Cuda(const Library& library) : Backend(Vendor::kNvidia, library) {}
 
   std::vector<Properties> devices() override {
     int count = 0;
@@ -106,6 +106,8 @@ class Cuda : public Backend {
 
 }  // namespace
 
-std::unique_ptr<Backend> open_cuda() { return std::make_unique<Cuda>(); }
+std::unique_ptr<Backend> open_cuda(const Library& library) {
+  return std::make_unique<Cuda>(library);
+}
 
 }  // namespace kvfuse::gpu

@@ -22,7 +22,7 @@ static_assert(sizeof(DeviceProperties) == 1472 && offsetof(DeviceProperties, war
 
 class Hip : public Backend {
  public:
-  Hip() : Backend(Vendor::kAmd, {"libamdhip64.so", "libamdhip64.so.7", "libamdhip64.so.6"}) {}
+  explicit Hip(const Library& library) : Backend(Vendor::kAmd, library) {}
 
   std::vector<Properties> devices() override {
     int count = 0;
@@ -62,6 +62,6 @@ class Hip : public Backend {
 
 }  // namespace
 
-std::unique_ptr<Backend> open_hip() { return std::make_unique<Hip>(); }
+std::unique_ptr<Backend> open_hip(const Library& library) { return std::make_unique<Hip>(library); }
 
 }  // namespace kvfuse::gpu

@@ -1,5 +1,7 @@
 #include "runtime/device/blas.h"
 
+#include "runtime/device/inventory.h"
+
 namespace kvfuse::gpu {
 namespace {
 
@@ -19,15 +21,9 @@ const char* hip_gemm(const Library& library) {
 
 }  // namespace
 
-Library open_blas(Vendor vendor) {
-  if (vendor == Vendor::kAmd)
-    return Library(vendor, {"libhipblas.so", "libhipblas.so.3", "libhipblas.so.2"});
-  return Library(vendor, {"libcublas.so.13", "libcublas.so.12"});
-}
-
 Blas::Blas(Device& device)
     : is_amd_(device.properties().vendor == Vendor::kAmd),
-      library_(open_blas(device.properties().vendor)),
+      library_(find_blas(device)),
       gemm_(library_, is_amd_ ? hip_gemm(library_) : "cublasGemmEx") {
   const Library::Function<Handle> destroy(library_,
                                           is_amd_ ? "hipblasDestroy" : "cublasDestroy_v2");

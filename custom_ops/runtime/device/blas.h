@@ -36,7 +36,4 @@ class Blas {
   std::optional<Handle> stream_;
 };
 
-// Throws if it is not installed.
-Library open_blas(Vendor vendor);
-
 }  // namespace kvfuse::gpu

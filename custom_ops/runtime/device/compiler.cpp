@@ -3,23 +3,22 @@
 #include <memory>
 
 namespace kvfuse::gpu {
-namespace {
 
-Library open(Vendor vendor) {
-  if (vendor == Vendor::kAmd)
-    return Library(vendor, {"libhiprtc.so", "libhiprtc.so.7", "libhiprtc.so.6"});
-  return Library(vendor, {"libnvrtc.so.13", "libnvrtc.so.12"});
-}
-
-}  // namespace
-
-Compiler::Compiler(Vendor vendor)
-    : vendor_(vendor),
-      library_(open(vendor)),
-      prefix_(vendor == Vendor::kAmd ? "hiprtc" : "nvrtc") {
+Compiler::Compiler(Vendor vendor, const Library& library)
+    : vendor_(vendor), library_(library), prefix_(vendor == Vendor::kAmd ? "hiprtc" : "nvrtc") {
   library_.call(prefix_ + "Version", &major_, &minor_);
   if (vendor == Vendor::kNvidia)
     library_.preload_sibling(text("libnvrtc-builtins.so.", major_, '.', minor_));
+}
+
+void Compiler::require_target(const std::string& architecture) const {
+  if (vendor_ == Vendor::kAmd) return;
+  int count = 0;
+  library_.call("nvrtcGetNumSupportedArchs", &count);
+  std::vector<int> known(count);
+  library_.call("nvrtcGetSupportedArchs", known.data());
+  require(std::count(known.begin(), known.end(), capability_of(architecture)), library_.path(),
+          " (", version(), ") does not know ", architecture);
 }
 
 std::vector<std::string> Compiler::options(const std::string& architecture) const {

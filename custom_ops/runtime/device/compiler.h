@@ -7,9 +7,17 @@
 
 namespace kvfuse::gpu {
 
+// 90 for sm_90a.
+inline int capability_of(const std::string& architecture) {
+  return std::stoi(architecture.substr(sizeof "sm_" - 1));
+}
+
 class Compiler {
  public:
-  explicit Compiler(Vendor vendor);
+  Compiler(Vendor vendor, const Library& library);
+
+  // Throws if NVRTC does not know the architecture. hipRTC cannot be asked.
+  void require_target(const std::string& architecture) const;
 
   // Machine code for an architecture such as gfx942 or sm_90. It needs no GPU.
   std::string compile(const std::string& source, const std::string& architecture) const;

@@ -15,53 +15,7 @@ constexpr unsigned kOrdinaryStream = 0, kNonBlockingStream = 1;
 constexpr size_t kMostUnreadBytes = size_t{1} << 20;
 constexpr int kRelaxedCapture = 2;
 
-Inventory discover() {
-  Inventory found;
-  for (const Vendor vendor : {Vendor::kAmd, Vendor::kNvidia}) {
-    const bool is_amd = vendor == Vendor::kAmd;
-    const char* name = is_amd ? "AMD" : "NVIDIA";
-    std::vector<Properties> gpus;
-    try {
-      const std::shared_ptr<Backend> backend = is_amd ? open_hip() : open_cuda();
-      found.libraries.emplace_back(text(name, " runtime"), backend->library().path());
-      gpus = backend->devices();
-      require(!gpus.empty(), "the runtime sees no GPU");
-      const auto compiler = std::make_shared<Compiler>(vendor);
-      found.libraries.emplace_back(text(name, " compiler"),
-                                   text(compiler->version(), ", ", compiler->library().path()));
-      for (const Properties& gpu : gpus)
-        found.devices.push_back(new Device(backend, compiler, gpu));
-    } catch (const Error& error) {
-      found.missing += text(name, ": ", error.what(), " (");
-      if (gpus.empty()) {
-        found.missing += is_amd ? "it takes a GPU and ROCm 6 or later, at ROCM_PATH or /opt/rocm"
-                                : "it takes a GPU and NVIDIA's driver";
-      } else {
-        found.missing += text(gpus[0].name, " needs it; ",
-                              is_amd ? "it comes with ROCm" : "pip install nvidia-cuda-nvrtc");
-      }
-      found.missing += is_amd ? "). " : ").";
-    }
-    found.has_gpu |= !gpus.empty();
-  }
-  if (!found.devices.empty()) found.missing.clear();
-  return found;
-}
-
 }  // namespace
-
-Device* Inventory::find(Vendor vendor, int ordinal) const {
-  for (Device* device : devices) {
-    if (device->properties().vendor == vendor && device->properties().ordinal == ordinal)
-      return device;
-  }
-  return nullptr;
-}
-
-const Inventory& inventory() {
-  static const Inventory* const found = new Inventory(discover());
-  return *found;
-}
 
 Device::Device(std::shared_ptr<Backend> backend, std::shared_ptr<Compiler> compiler,
                Properties properties)

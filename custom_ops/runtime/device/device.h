@@ -18,6 +18,7 @@ class Device {
          Properties properties);
 
   const Properties& properties() const { return properties_; }
+  const Backend& backend() const { return *backend_; }
   const Compiler& compiler() const { return *compiler_; }
   // Ours, for all copies and steps. It exists once the device has been entered.
   Stream stream() const { return stream(stream_); }
@@ -62,17 +63,5 @@ class Device {
   size_t spare_bytes_ = 0;
   std::shared_ptr<Blas> blas_;  // of our stream
 };
-
-struct Inventory {
-  std::vector<Device*> devices;  // the usable ones
-  std::string missing;           // if there are none, what to install
-  bool has_gpu = false;
-  std::vector<std::pair<std::string, std::string>> libraries;  // the kind and file of each found
-
-  Device* find(Vendor vendor, int ordinal) const;  // null if it is not among the usable ones
-};
-
-// Looks once. The devices live as long as the process, because ORT may free tensors at exit.
-const Inventory& inventory();
 
 }  // namespace kvfuse::gpu

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <string>
-#include <vector>
 
 #include "shared/tensor.h"
 
@@ -13,15 +12,17 @@ enum class Vendor : uint32_t { kAmd = 0x1002, kNvidia = 0x10de };  // PCI ids
 // Never closed: GPU runtimes do not survive being unloaded.
 class Library {
  public:
-  // Looks for each file under $ROCM_PATH or $CUDA_PATH, on the loader's path, in the vendor's
-  // wheels beside kvfuse, and in the default installation. Throws if none opens.
-  Library(Vendor vendor, const std::vector<std::string>& files);
+  explicit Library(void* handle);  // from dlopen
 
   // Opens a library that this one loads by name but would not find.
   void preload_sibling(const std::string& file) const;
 
   const std::string& path() const { return path_; }
+  // Its file's own name, which tells apart releases that report one version.
+  std::string release() const;
   bool has(const std::string& name) const;
+  // The path of this library, or of one that it is linked with, that has the symbol; else empty.
+  std::string file_with(const std::string& name) const;
 
   // Every function that kvfuse calls returns a status, which is 0 for success.
   template <class... Arguments>
@@ -47,7 +48,7 @@ class Library {
   void* symbol(const std::string& name) const;
 
  private:
-  void* handle_ = nullptr;
+  void* handle_;
   std::string path_;
 };
 

@@ -70,6 +70,8 @@ class Builder {
   std::vector<Operand> operands;  // by ValueId; stages keep references into it
   std::deque<Kernel> kernels;
   std::vector<std::unique_ptr<Stage>> stages;
+  std::vector<std::vector<const Node*>> nodes_of_stage;  // in an order that can run
+  const Kernel* chain = nullptr;                         // for the known-answer check
   int slot_count = 0;
   int64_t steps = 1;  // the most that a stage asks for, with the shapes that are bound
   PrefetchPlan prefetch_plan;

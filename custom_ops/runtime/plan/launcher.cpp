@@ -59,16 +59,18 @@ Blas* Launcher::blas(const Stream& stream, const Stream& target) {
   return found.get();
 }
 
-void Launcher::launch(const Stream& target, size_t stage_count, std::function<Blas*()> blas,
-                      std::vector<Recorded>* recorded) {
-  Step step{.stream = target,
-            .blas = std::move(blas),
-            .recorded = recorded,
-            .slots = slots_,
-            .repeats = plan_.steps > 1,
-            .verdict = verdict(),
-            .zeros = static_cast<char*>(zeros_.get()) + kFlagBytes,
-            .scratch = nullptr};
+Step Launcher::step_on(const Stream& stream, const Stream& target) {
+  return {.stream = target,
+          .blas = [this, stream, target] { return blas(stream, target); },
+          .recorded = nullptr,
+          .slots = slots_,
+          .repeats = plan_.steps > 1,
+          .verdict = verdict(),
+          .zeros = static_cast<char*>(zeros_.get()) + kFlagBytes,
+          .scratch = nullptr};
+}
+
+void Launcher::launch(Step step, size_t stage_count) {
   for (size_t stage = 0; stage < stage_count; ++stage) {
     step.scratch = workspace_.scratch(stage);
     plan_.stages[stage]->launch(step);
@@ -76,25 +78,37 @@ void Launcher::launch(const Stream& target, size_t stage_count, std::function<Bl
 }
 
 void Launcher::launch(const Stream& stream, size_t stage_count) {
-  launch(stream, stage_count, [&] { return blas(stream, stream); }, nullptr);
+  launch(step_on(stream, stream), stage_count);
 }
 
 void Launcher::launch_for(const Stream& stream, const Stream& target) {
-  launch(target, plan_.stages.size(), [&] { return blas(stream, target); }, nullptr);
+  launch(step_on(stream, target), plan_.stages.size());
+}
+
+Step Launcher::step_into(std::vector<Recorded>& launches) {
+  Step step = step_on(device_.stream(), device_.stream());
+  step.blas = [] { return nullptr; };
+  step.recorded = &launches;
+  return step;
 }
 
 std::vector<Recorded> Launcher::record() {
   std::vector<Recorded> launches;
-  launch(device_.stream(), plan_.stages.size(), [] { return nullptr; }, &launches);
+  launch(step_into(launches), plan_.stages.size());
   return launches;
+}
+
+void Launcher::reset(const Stream& stream) {
+  stream.clear(zeros_.get(), zero_bytes_);
+  stream.synchronise();  // the next step may come on another stream
+  *verdict().fault = {};
 }
 
 void Launcher::wait(const Stream& stream) {
   stream.synchronise();
-  const Fault fault = std::exchange(*verdict().fault, {});
+  const Fault fault = *verdict().fault;
   if (fault.kind == FaultKind::kNone) return;
-  stream.clear(zeros_.get(), zero_bytes_);
-  stream.synchronise();  // the next step may come on another stream
+  reset(stream);
   raise_if(fault);
 }
 

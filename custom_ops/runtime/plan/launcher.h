@@ -23,13 +23,18 @@ class Launcher {
   void launch_for(const Stream& stream, const Stream& target);
   std::vector<Recorded> record();
 
+  // For whoever launches stages itself, and gives them their scratch. The second only records.
+  Step step_on(const Stream& stream, const Stream& target);
+  Step step_into(std::vector<Recorded>& launches);
+
   // Waits for the stream, and throws what the steps' checks have found.
   void wait(const Stream& stream);
+  // Forgets whatever a step that went wrong has left behind.
+  void reset(const Stream& stream);
 
  private:
   Blas* blas(const Stream& stream, const Stream& target);
-  void launch(const Stream& target, size_t stage_count, std::function<Blas*()> blas,
-              std::vector<Recorded>* recorded);
+  void launch(Step step, size_t stage_count);
 
   Device& device_;
   Builder& plan_;

@@ -13,8 +13,11 @@ class Builder;
 
 // Attention's, to the one node that reads it: to leave the splits of a single token unmerged.
 struct UnmergedOffer {
+  void take(Builder& taker) { is_taken = true, on_taking(taker); }
+
   int heads, size;
-  std::function<void(Builder&)> take;
+  std::function<void(Builder&)> on_taking;
+  bool is_taken = false;
   Unmerged launched{};
 };
 

@@ -8,12 +8,13 @@ namespace kvfuse::gpu {
 enum class Use { kAuto, kOn, kOff };
 
 struct ProgramOptions {
-  bool use_blas = true;
+  bool use_blas = true, checks = true;
   Use graphs = Use::kAuto, monokernel = Use::kOff;
   Warn warn, inform;
 };
 
-// `entry(name)` gives an option's value, which is empty if it is not set. The caller adds the logs.
+// `entry(name)` gives an option's value, which is empty if it is not set; $KVFUSE_NAME then does.
+// The caller adds the logs.
 ProgramOptions read_options(const std::function<std::string(const char*)>& entry);
 
 }  // namespace kvfuse::gpu

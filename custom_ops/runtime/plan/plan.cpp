@@ -109,6 +109,13 @@ class Folder {
   std::set<const Node*> taken_;
 };
 
+std::vector<const Node*> nodes_of(const Fusion& fusion) {
+  std::set<const Node*> nodes(fusion.tails.begin(), fusion.tails.end());
+  nodes.insert({fusion.route, fusion.producer, fusion.append});
+  nodes.erase(nullptr);
+  return {nodes.begin(), nodes.end()};
+}
+
 }  // namespace
 
 bool Fusion::is_gate() const { return tails.size() == 2 && tails[0] && tails[0] == tails[1]; }
@@ -142,10 +149,13 @@ void plan(Builder& builder) {
     const Node& node = *next;
     if (const auto found = by_last_node.find(&node); found != by_last_node.end()) {
       builder.stages.push_back(op_of(*found->second.producer).make_folding(builder, found->second));
+      builder.nodes_of_stage.push_back(nodes_of(found->second));
     } else if (op_of(node).make && !folder.is_taken(node)) {
       builder.stages.push_back(op_of(node).make(builder, node));
+      builder.nodes_of_stage.push_back({&node});
     }
   }
+  builder.chain = builder.bulk_kernel("chain", "ChainParams");
 }
 
 }  // namespace kvfuse::gpu

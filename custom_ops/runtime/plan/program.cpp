@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "runtime/plan/replayer.h"
+#include "runtime/trust/check.h"
 
 namespace kvfuse::gpu {
 namespace {
@@ -51,17 +52,26 @@ struct Program::State {
     constants = upload_constants(device, stream, plan);
     for (Value& value : graph.values) value.tensor.data = nullptr;  // ORT frees it
     launcher.emplace(device, plan, binary, options.use_blas, deferred(options.warn));
-    replayer.emplace(device, plan, *launcher, options.graphs, deferred(options.warn));
+    std::optional<Monokernel> single;
+    if (!monokernel.empty()) single.emplace(device, monokernel);
+    ProgramOptions checked = options;
+    checked.warn = deferred(options.warn), checked.inform = deferred(options.inform);
+    const Use graphs =
+        check_known_answers(device, plan, *launcher, single ? &*single : nullptr, checked);
+    replayer.emplace(device, plan, *launcher, graphs, checked.warn);
     const bool is_timed = options.monokernel == Use::kAuto;
-    if (!monokernel.empty())
-      replayer->offer({device, monokernel}, is_timed,
-                      deferred(is_timed ? options.inform : options.warn));
+    if (single)
+      replayer->offer(std::move(*single), is_timed, is_timed ? checked.inform : checked.warn);
     stream.synchronise();  // steps may come on a stream that does not wait for this one
   }
 
   // A Python logger needs the GIL, which a thread that waits to enter the device may hold.
   Warn deferred(const Warn& log) {
     return [this, &log](const std::string& message) { unlogged.emplace_back(&log, message); };
+  }
+
+  void log_deferred() {
+    for (const auto& [log, message] : std::exchange(unlogged, {})) (*log)(message);
   }
 
   // The stages before a refused output let its own name the row at fault. But the caller may send
@@ -90,8 +100,11 @@ Program::Program(Device& device, Subgraph graph, ProgramOptions options) : devic
   auto state = std::make_unique<State>(device, std::move(graph), std::move(options));
   const std::string binary = compile(device, state->plan.source(), state->options.warn);
   const std::string monokernel = compile_monokernel(device, state->plan, state->options);
-  const auto entered = device.enter();
-  state->load(binary, monokernel);
+  {
+    const auto entered = device.enter();
+    state->load(binary, monokernel);
+  }
+  state->log_deferred();
   state_ = std::move(state);
 }
 
@@ -145,7 +158,7 @@ void Program::Enqueued::finish() {
     const auto entered = program_.device_.enter();
     state.launcher->wait(stream_);
   }
-  for (const auto& [log, message] : std::exchange(state.unlogged, {})) (*log)(message);
+  state.log_deferred();
 }
 
 }  // namespace kvfuse::gpu

@@ -30,7 +30,7 @@ class Program {
     std::unique_lock<std::mutex> turn_;
   };
 
-  // Compiles every kernel that any step can need, and uploads the constants.
+  // Compiles every kernel that any step can need, uploads the constants, and checks the kernels.
   Program(Device& device, Subgraph graph, ProgramOptions options);
   ~Program();
 

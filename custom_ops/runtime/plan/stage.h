@@ -12,6 +12,7 @@ struct Step {
   template <class Params>
   void launch(const Kernel* kernel, Grid grid, Params params) const {
     static_assert(sizeof params <= sizeof Launch::argument);
+    if (notice) notice(kernel);
     if (!recorded) return stream.launch(kernel->handle, grid, kernel->block(), &params);
     recorded->push_back({kernel, grid, {reinterpret_cast<const char*>(&params), sizeof params}});
   }
@@ -29,8 +30,9 @@ struct Step {
   const FeedSlots& slots;
   bool repeats;
   Verdict verdict;
-  char* zeros;    // the stage must leave them zero
-  char* scratch;  // the stage's own, until the next stage
+  char* zeros;                                          // the stage must leave them zero
+  char* scratch;                                        // the stage's own, until the next stage
+  std::function<void(const Kernel*)> notice = nullptr;  // hears of each launch
 };
 
 class Stage {

@@ -13,6 +13,9 @@ constexpr Device kDevices[] = {{"kvfuse simulator (wave 32)", "gfx1100", 32},
                                {"kvfuse simulator (gfx12)", "gfx1201", 32},
                                {"kvfuse simulator (gfx90a)", "gfx90a", 64}};
 constexpr int kMultiprocessors = 8;
+constexpr int kVersion = 70'200'000;  // 7.2
+
+int patch_level = 0;
 
 // The layout of hipDeviceProp_tR0600.
 constexpr size_t kPropertyBytes = 1472, kWaveAt = 308, kMultiprocessorsAt = 388, kArchAt = 1160;
@@ -29,6 +32,13 @@ const Device& device_at(int index) {
 const Device& current_device() { return *current; }
 
 EXPORT int hipInit(unsigned) { return 0; }
+
+EXPORT void simulator_pose_as_release(int patch) { patch_level = patch; }
+
+EXPORT int hipRuntimeGetVersion(int* version) {
+  *version = kVersion + patch_level;
+  return 0;
+}
 
 EXPORT int hipGetDeviceCount(int* count) {
   *count = std::size(kDevices);

@@ -101,6 +101,18 @@ void check_guard_zones() {
   for (const auto& [data, allocation] : allocations) check_guards(data, allocation.bytes);
 }
 
+void skew_changes(const std::function<void()>& work) {
+  std::map<char*, std::string> before;
+  for (const auto& [data, allocation] : allocations) before[data].assign(data, allocation.bytes);
+  work();
+  // Bit 6 of each 16: a sixteenth of a float16's power of two, and half of a float32's.
+  for (const auto& [data, old] : before) {
+    for (size_t at = 0; at + 1 < old.size(); at += 2) {
+      if (std::memcmp(data + at, &old[at], 2) && (data[at] || data[at + 1])) data[at] ^= 0x40;
+    }
+  }
+}
+
 void check_range(const void* address, size_t bytes) {
   const char* begin = static_cast<const char*>(address);
   auto found = allocations.upper_bound(begin);

@@ -2,6 +2,7 @@
 
 #include <cstring>
 #include <map>
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -21,7 +22,11 @@ namespace {
 auto& queues = immortal<std::map<Stream*, Graph>>();
 thread_local Stream* capturing;
 bool skips_work = false, refuses_captures = false;
-std::string& lost_kernel = immortal<std::string>();
+struct Planted {
+  std::string lost, skewed;  // kernel functions
+  int delay_milliseconds = 0;
+};
+Planted& planted = immortal<Planted>();
 
 // As faults.py lists them.
 enum ReplayFault { kNone, kLosesLastNode, kOvertakesCopies, kLosesLateNodes };
@@ -33,11 +38,18 @@ std::string function_of(const Work& work) {
   return work.name.substr(0, work.name[last] == '_' ? last : work.name.npos);
 }
 
+void run_kernel(const Work& work) {
+  const std::string function = function_of(work);
+  if (skips_work || function == planted.lost) return;
+  if (planted.delay_milliseconds && function != "chain")
+    std::this_thread::sleep_for(std::chrono::milliseconds(planted.delay_milliseconds));
+  function == planted.skewed ? skew_changes(work.run) : work.run();
+}
+
 void run_queue(Stream* stream) {
   for (const Work& work : std::exchange(queues[stream], {})) {
     try {
-      const bool is_lost = work.is_kernel && (skips_work || lost_kernel == function_of(work));
-      if (!is_lost) work.run();
+      work.is_kernel ? run_kernel(work) : work.run();
     } catch (const std::exception& error) {
       throw std::runtime_error(work.name + ": " + error.what());
     }
@@ -77,7 +89,11 @@ void drain() {
 }
 
 EXPORT void simulator_skip_kernels(int on) { skips_work = on; }
-EXPORT void simulator_lose_kernel(const char* function) { lost_kernel = function ? function : ""; }
+EXPORT void simulator_lose_kernel(const char* function) { planted.lost = function ? function : ""; }
+EXPORT void simulator_skew_kernel(const char* function) {
+  planted.skewed = function ? function : "";
+}
+EXPORT void simulator_slow_launches(int milliseconds) { planted.delay_milliseconds = milliseconds; }
 EXPORT void simulator_refuse_captures(int on) { refuses_captures = on; }
 EXPORT void simulator_spoil_replays(int fault) { replay_fault = fault; }
 

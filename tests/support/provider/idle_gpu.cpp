@@ -33,6 +33,14 @@ extern "C" {
 int hipGetDeviceCount(int* count) { return count_if_named("gfx", count); }
 int cuDeviceGetCount(int* count) { return count_if_named("sm_", count); }
 
+int hipRuntimeGetVersion(int* version) { return *version = 60'300'000, 0; }
+
+int cuDriverGetVersion(int* version) {
+  const char* chosen = std::getenv("IDLE_CUDA");
+  *version = chosen ? std::atoi(chosen) : 13000;
+  return 0;
+}
+
 int hipGetDevicePropertiesR0600(char* properties, int index) {
   char* name = properties + kArchitectureAt;
   int multiprocessors = kMultiprocessors;
@@ -49,11 +57,14 @@ int cuDeviceGetName(char* name, int bytes, int) {
   return 0;
 }
 
-int cuDeviceGetAttribute(int* value, int attribute, int) {
-  const int version = std::atoi(architecture("sm_", 0) + 3);
+int cuDeviceGet(int* device, int index) { return *device = index, 0; }
+
+int cuDeviceGetAttribute(int* value, int attribute, int device) {
+  int version = 0, multiprocessors = kMultiprocessors;
+  std::sscanf(architecture("sm_", device), "sm_%d/%d", &version, &multiprocessors);
   switch (attribute) {
     case kWarpSize: *value = 32; return 0;
-    case kMultiprocessorCount: *value = kMultiprocessors; return 0;
+    case kMultiprocessorCount: *value = multiprocessors; return 0;
     case kMajor: *value = version / 10; return 0;
     case kMinor: *value = version % 10; return 0;
     default: return 1;

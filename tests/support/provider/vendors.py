@@ -8,6 +8,7 @@ FOLDER/ARCHITECTURE/kernels gets the source (.hip) and the code object (.bin).
 
 import argparse
 import asyncio
+import ctypes
 import importlib.util
 import os
 import re
@@ -15,12 +16,21 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.simulator.building import BUILD, ROOT, build_once, compile_cxx, digest
 
 HIP_VERSION = "6.3.3"
 
 _DRIVER = Path(__file__).with_name("idle_gpu.cpp")
-_HIPRTC = ("Version", "CreateProgram", "CompileProgram", "GetCodeSize", "DestroyProgram")
+_IDLE_COMPILER = """
+int nvrtcGetNumSupportedArchs(int* count) { return *count = 200, 0; }
+int nvrtcGetSupportedArchs(int* known) { for (int i = 0; i < 200; ++i) known[i] = i; return 0; }
+""" + "".join(
+    f"int {vendor}rtc{name}() {{ return 0; }}\n"
+    for vendor, code in [("hip", "Code"), ("nv", "CUBIN")]
+    for name in ("Version", "CreateProgram", "CompileProgram", f"Get{code}Size", "DestroyProgram")
+)
 # The first model also gets the monokernel, and samples.
 _OPEN_SESSIONS = """
 import sys, kvfuse, onnxruntime
@@ -29,6 +39,19 @@ for index, model in enumerate(sys.argv[1:]):
     options.add_session_config_entry("ep.kvfuse.monokernel", "off" if index else "on")
     kvfuse.session(model, "gpu", options, samples=not index)
 """
+
+
+def _is_installed(library):
+    try:
+        return bool(ctypes.CDLL(library))
+    except OSError:
+        return False
+
+
+without_drivers = pytest.mark.skipif(
+    Path("/opt/rocm").exists() or any(map(_is_installed, ["libcuda.so.1", "libhiprtc.so.6"])),
+    reason="the provider would find this machine's own driver",
+)
 
 
 def idle_driver():
@@ -55,19 +78,22 @@ def idle_driver():
 
 
 def idle_compiler():
-    """A folder with a hipRTC that makes empty code objects."""
-    source = "".join(f'extern "C" int hiprtc{name}() {{ return 0; }}\n' for name in _HIPRTC)
+    """A folder with a hipRTC, and in lib/ an NVRTC, that make empty code objects."""
+    source = f'extern "C" {{ {_IDLE_COMPILER} }}'
 
     def make(folder):
         (folder / "idle.cpp").write_text(source)
         compile_cxx("-fPIC", "-shared", folder / "idle.cpp", "-o", folder / "libhiprtc.so")
+        (folder / "lib").mkdir()
+        (folder / "lib/libnvrtc.so.13").symlink_to("../libhiprtc.so")
 
-    return build_once(f"idle-compiler/{digest([], source)}", make)
+    return build_once(f"idle-compiler/{digest([Path(__file__)])}", make)
 
 
 def idle_gpu_environment(architecture):
     driver = str(idle_driver())
-    return os.environ | {"IDLE_GPU": architecture, "ROCM_PATH": driver, "CUDA_PATH": driver}
+    paths = {"ROCM_PATH": driver, "CUDA_PATH": driver}
+    return os.environ | paths | {"IDLE_GPU": architecture, "KVFUSE_CHECK": "off"}
 
 
 def conda_packages(name, *specifications):
@@ -87,7 +113,7 @@ def hiprtc_libraries():
     return [folder / "libstdc++.so.6", folder / "libhiprtc.so.6"]
 
 
-def _nvrtc_libraries():
+def nvrtc_libraries():
     wheels = importlib.util.find_spec("nvidia")
     for root in wheels.submodule_search_locations if wheels else []:
         if found := sorted(Path(root).glob("*/lib/libnvrtc.so.*")):
@@ -97,7 +123,7 @@ def _nvrtc_libraries():
 
 def compile_kernels(models, architecture, cache):
     """Returns the code objects in `cache`. A failure's text holds the compiler's log."""
-    libraries = hiprtc_libraries() if architecture.startswith("gfx") else _nvrtc_libraries()
+    libraries = hiprtc_libraries() if architecture.startswith("gfx") else nvrtc_libraries()
     variables = {"KVFUSE_CACHE": str(cache), "LD_PRELOAD": ":".join(map(str, libraries))}
     result = subprocess.run(
         [sys.executable, "-c", _OPEN_SESSIONS, *map(str, models)],

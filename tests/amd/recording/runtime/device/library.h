@@ -39,9 +39,9 @@ enum class Vendor { kAmd, kNvidia };
 
 class Library {
  public:
-  Library(Vendor, const std::vector<std::string>&) {}
   void preload_sibling(const std::string&) const {}
   std::string path() const { return ""; }
+  bool has(const std::string&) const { return false; }  // so the names are those of ROCm 7
   void* symbol(const std::string&) const { return nullptr; }
 
   // A call gives 1 for each count or size, so that what depends on it is called too.

@@ -1,0 +1,250 @@
+#include "runtime/trust/check.h"
+
+#include <chrono>
+#include <iomanip>
+#include <set>
+
+#include "runtime/trust/chain.h"
+#include "runtime/trust/kept_verdict.h"
+#include "runtime/trust/trial.h"
+
+namespace kvfuse::gpu {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using Seconds = std::chrono::duration<double>;
+
+// No question starts later. The next session asks the rest.
+constexpr Seconds kTimeLimit(2);
+constexpr int kChainReplays = 3;
+
+// Between them they reach every kernel of a stage. Prompts, which load the BLAS, come last.
+std::vector<StepShape> step_shapes(const Properties& gpu) {
+  return {{1, 1}, {2, 1},  {1, 2, false}, {2, 2},  {2, 4},   {1, 16},
+          {2, 8}, {1, 32}, {1, 40},       {4, 40}, {16, 40}, {gpu.multiprocessors / 2 + 1, 40}};
+}
+
+// Null where the runtime cannot capture it; a step then falls back to launches by itself.
+Work replay_of(Device& device, const Work& work) {
+  try {
+    const auto graph = std::make_shared<Owned>(device.capture(work));
+    return [graph](const Stream& stream) { stream.replay(*graph); };
+  } catch (const Error&) {
+    return nullptr;
+  }
+}
+
+class Check {
+ public:
+  Check(Device& device, Builder& plan, Launcher& launcher, Monokernel* monokernel,
+        const ProgramOptions& options)
+      : device_(device),
+        plan_(plan),
+        launcher_(launcher),
+        monokernel_(monokernel),
+        options_(options),
+        of_replay_(device, "replay"),
+        of_kernels_(device, text(options.use_blas, options.graphs != Use::kOff, bool(monokernel),
+                                 plan.source())) {}
+
+  Use run() {
+    if (tries_replay() && !of_replay_.is_complete) try_chain();
+    if (!of_kernels_.is_complete) try_kernels();
+    const std::string gpu = text(device_.properties().name, " with ", device_.backend().release());
+    const auto verdict_in = [](const KeptVerdict& kept) {
+      return text(". To check again, delete ", kept.path().native());
+    };
+    require(of_kernels_.mistake.empty(), gpu,
+            " fails the known-answer check: ", of_kernels_.mistake,
+            ". Please report it with the file from `kvfuse doctor --report FILE`",
+            verdict_in(of_kernels_));
+    if (options_.graphs == Use::kOff || of_replay_.mistake.empty()) return options_.graphs;
+    const std::string problem =
+        text("graph replay is wrong on ", gpu, " (", of_replay_.mistake, ")");
+    require(options_.graphs != Use::kOn, problem, ", and the option graphs is on",
+            verdict_in(of_replay_));
+    options_.warn(text(problem, ", so kernels are launched one by one, which is slower",
+                       verdict_in(of_replay_)));
+    return Use::kOff;
+  }
+
+ private:
+  bool tries_replay() const { return options_.graphs != Use::kOff && of_replay_.mistake.empty(); }
+
+  static void condemn(KeptVerdict& verdict, const std::string& mistake) {
+    verdict.mistake = mistake, verdict.is_complete = true;
+    verdict.keep();
+  }
+
+  // A replay that fails, or makes a kernel refuse what it took when launched, is wrong too.
+  template <class Judge>
+  bool try_replay(const std::string& what, const Work& work, Judge mistake_of) {
+    const Work replay = replay_of(device_, work);
+    if (!replay) return false;
+    std::string mistake;
+    try {
+      mistake = mistake_of(replay);
+    } catch (const Error& error) {
+      mistake = error.what();
+    }
+    if (!mistake.empty()) condemn(of_replay_, what + mistake);
+    launcher_.reset(device_.stream());
+    return true;
+  }
+
+  void try_chain() {
+    Chain chain(device_, plan_);
+    const Work work = [&](const Stream& target) { chain.launch(target); };
+    if (const std::string mistake = chain.mistake_of(work, 1); !mistake.empty())
+      return condemn(of_kernels_, text("the kernel chain is wrong: ", mistake));
+    const auto judge = [&](const Work& replay) { return chain.mistake_of(replay, kChainReplays); };
+    of_replay_.is_complete = try_replay("", work, judge);
+    of_replay_.keep();
+  }
+
+  void try_kernels() {
+    const std::vector<Operand> untouched = plan_.operands;
+    const int passed_before = of_kernels_.passed;
+    bool is_late = false;
+    for (const StepShape& shape : step_shapes(device_.properties())) {
+      for (size_t stage = 0; stage < plan_.stages.size() && !is_late; ++stage) {
+        try {
+          ask(stages_with(stage, shape), shape);
+        } catch (const Unfit& reason) {
+          unfit_.emplace(stage, reason.what());
+        }
+        if (of_kernels_.is_complete) return;
+        is_late = of_kernels_.passed > passed_before && Clock::now() - start_ > kTimeLimit;
+      }
+    }
+    std::copy(untouched.begin(), untouched.end(), plan_.operands.begin());
+    of_kernels_.is_complete = !is_late;
+    of_kernels_.keep();
+    report(is_late);
+  }
+
+  void report(bool is_late) const {
+    options_.inform(text("the known-answer check has passed ", of_kernels_.passed, " questions in ",
+                         std::fixed, std::setprecision(2), Seconds(Clock::now() - start_).count(),
+                         " s", is_late ? "; the next session goes on with it" : ""));
+    for (const auto& [stage, reason] : unfit_) {
+      const std::string& op = node_of(stage).op;
+      if (!asked_stages_.count(stage) && op != "CheckOperands")  // which has no kernel
+        options_.inform(text("the known-answer check leaves out a ", op, ": ", reason));
+    }
+  }
+
+  // Two stages run together where the first may leave work to the second: one token's attention
+  // its splits, or a convolution all of its own.
+  std::vector<size_t> stages_with(size_t stage, const StepShape& shape) const {
+    const auto is_handed_on = [&](ValueId id) {
+      const Operand& operand = plan_.operands[id];
+      if (operand.offer) return operand.offer->is_taken && shape.is_one_token();
+      const Node* reader = plan_.only_reader(id);
+      return reader && reader->op == "GatedDelta" && reader->input(0) == id &&
+             operand.home == Operand::Home::kWorkspace &&
+             node_of(operand.first_stage).op == "ShortConv";
+    };
+    const Node& node = node_of(stage);
+    if (is_handed_on(node.outputs[0])) return {};
+    if (is_handed_on(node.input(0))) return {plan_.operands[node.input(0)].first_stage, stage};
+    return {stage};
+  }
+
+  const Node& node_of(size_t stage) const { return *plan_.nodes_of_stage[stage][0]; }
+
+  // Only if the stages launch a kernel that no question has reached.
+  void ask(const std::vector<size_t>& stages, const StepShape& shape) {
+    std::vector<const Node*> nodes;
+    for (const size_t stage : stages)
+      nodes.insert(nodes.end(), plan_.nodes_of_stage[stage].begin(),
+                   plan_.nodes_of_stage[stage].end());
+    const Question question(device_, plan_, nodes, shape);
+    Trial trial(device_, plan_, launcher_, question, stages);
+    asked_stages_.insert(stages.begin(), stages.end());
+    bool is_new = false;
+    for (const Recorded& launch : trial.record())
+      is_new |= reached_.emplace(launch.kernel, question.variant).second;
+    if (!is_new || ++asked_ <= of_kernels_.passed) return;
+    trial.allocate();
+    try {
+      judge(trial, shape);
+    } catch (const Unfit& reason) {
+      options_.inform(
+          text("the known-answer check leaves out a ", nodes[0]->op, ": ", reason.what()));
+    }
+    of_kernels_.passed = asked_;
+  }
+
+  void judge(Trial& trial, const StepShape& shape) {
+    std::vector<const Kernel*> launched;
+    const auto notice = [&](const Kernel* kernel) { launched.push_back(kernel); };
+    std::string mistake;
+    try {
+      mistake = trial.mistake_of([&](const Stream& target) { trial.launch(target, notice); });
+    } catch (const Unfit&) {
+      throw;
+    } catch (const Error& error) {  // It may pass, as a lack of memory does, so it is not kept.
+      throw Error(text(suspects(launched), " failed in the known-answer check: ", error.what()));
+    }
+    if (!mistake.empty())
+      return condemn(of_kernels_, text(suspects(launched), " is wrong: ", mistake));
+    if (tries_replay()) {
+      try_replay(
+          names_of(launched) + ": ", [&](const Stream& target) { trial.launch(target); },
+          [&](const Work& replay) { return trial.mistake_of(replay); });
+    }
+    if (monokernel_ && shape.is_one_token()) try_monokernel(trial, names_of(launched));
+    right_.insert(launched.begin(), launched.end());
+  }
+
+  void try_monokernel(Trial& trial, const std::string& names) {
+    const std::vector<Recorded> launches = trial.record();
+    if (!Monokernel::reason_to_decline(launches).empty()) return;
+    const std::string mistake = trial.mistake_of(monokernel_->prepare(
+        device_.stream(), launches, launcher_.verdict(), launcher_.progress()));
+    if (!mistake.empty())
+      condemn(of_kernels_, text("the monokernel, which monokernel=off avoids, is wrong in ", names,
+                                ": ", mistake));
+  }
+
+  static std::string names_of(const std::vector<const Kernel*>& kernels) {
+    std::string names;
+    for (const Kernel* kernel : kernels) {
+      const std::string name = kernel ? kernel->name : "the BLAS's gemm (which blas=off avoids)";
+      if (names.find(name) == names.npos) names += (names.empty() ? "" : " or ") + name;
+    }
+    return names;
+  }
+
+  // Those that have not given a right answer yet.
+  std::string suspects(const std::vector<const Kernel*>& launched) const {
+    std::vector<const Kernel*> unproven;
+    std::copy_if(launched.begin(), launched.end(), std::back_inserter(unproven),
+                 [&](const Kernel* kernel) { return !right_.count(kernel); });
+    return "the kernel " + names_of(unproven.empty() ? launched : unproven);
+  }
+
+  const Clock::time_point start_ = Clock::now();
+  Device& device_;
+  Builder& plan_;
+  Launcher& launcher_;
+  Monokernel* monokernel_;
+  const ProgramOptions& options_;
+  KeptVerdict of_replay_, of_kernels_;
+  int asked_ = 0;
+  std::set<std::pair<const Kernel*, int>> reached_;  // with the question's variant
+  std::set<const Kernel*> right_;
+  std::set<size_t> asked_stages_;
+  std::map<size_t, std::string> unfit_;
+};
+
+}  // namespace
+
+Use check_known_answers(Device& device, Builder& plan, Launcher& launcher, Monokernel* monokernel,
+                        const ProgramOptions& options) {
+  if (!options.checks) return options.graphs;
+  return Check(device, plan, launcher, monokernel, options).run();
+}
+
+}  // namespace kvfuse::gpu

@@ -1,0 +1,230 @@
+"""A GPU earns trust before it answers: faults planted in the simulator show as a session opens."""
+
+import re
+import shutil
+from types import SimpleNamespace
+
+import onnxruntime as ort
+import pytest
+
+import kvfuse
+from kvfuse.tools.self_test.graphs import Check, Graph, Sizes
+from kvfuse.tools.self_test.sparse_checks import sparse_checks
+from tests.simulator import faults
+from tests.simulator.building import ROOT
+from tests.simulator.rocm import rocm_path
+from tests.simulator.trace import take_errors, tracing, usage
+from tests.support.ops import catalogue
+from tests.support.ops.experts import Layer
+from tests.support.ops.recurrent import Conv, Delta, model_of
+from tests.support.provider.decoders import DECODERS, MERGING, Conversation
+
+pytestmark = pytest.mark.simulator
+
+FP16, INT4 = DECODERS["fp16"], DECODERS["int4"]
+GPU = "gpu:0"
+_SMALL = Sizes(64, 4, 2, 16, context=160, prompt=144, vocabulary=520)
+OTHER_OPS = {check.name: check for check in sparse_checks(_SMALL)} | {
+    "routed experts": Layer("fp16", "fp8", 128, 64, block=64, route={"sigmoid": 1}).model,
+    "given experts": Layer("fp32", "int8", hidden=48, width=80, k=1).model,
+    "recurrent": model_of([Delta("fp32", 2, 6, 16, 24), Conv("fp16", 300, 3, is_gated=True)]),
+}
+_INFO = 1  # ORT's log severity
+_UNFINISHED = "the next session goes on"
+
+
+@pytest.fixture(autouse=True)
+def verdicts(tmp_path, monkeypatch):
+    """None are kept yet, but the compiled kernels are."""
+    kernels = rocm_path() / "cache" / "kernels"
+    kernels.mkdir(parents=True, exist_ok=True)
+    (tmp_path / "kernels").symlink_to(kernels)
+    monkeypatch.setenv("KVFUSE_CACHE", str(tmp_path))
+    monkeypatch.delenv("KVFUSE_CHECK", raising=False)
+    return tmp_path / "checks"
+
+
+def open_once(model, device=GPU, samples=False, **settings):
+    options = ort.SessionOptions()
+    options.log_severity_level = _INFO
+    for name, value in settings.items():
+        options.add_session_config_entry(f"ep.kvfuse.{name}", value)
+    return kvfuse.session(model.rewritten, device, options, samples)
+
+
+@pytest.fixture
+def open_checked(capfd):
+    """Gives a session and the log. The simulator is slow, so the check may take several."""
+
+    def open_until_complete(*arguments, **settings):
+        log = ""
+        while True:
+            session = open_once(*arguments, **settings)
+            log += (latest := capfd.readouterr().err)
+            if _UNFINISHED not in latest:
+                return session, log
+
+    return open_until_complete
+
+
+def converse(model, session):
+    talk = Conversation(model, kvfuse.KVCache(session, 1, 100))
+    for tokens in (40, 1, 1, 1, 3, 12, 20):
+        talk.step(tokens)
+
+
+def is_checked_anew(model=FP16, device=GPU, **settings):
+    with tracing() as trace:
+        open_once(model, device, **settings)
+    return bool(trace.kernels())
+
+
+@pytest.mark.parametrize("model", [*DECODERS.values(), MERGING], ids=[*DECODERS, "merging"])
+def test_every_kernel_of_a_conversation_was_launched_and_replayed_first(model, open_checked):
+    with tracing() as check:
+        session, log = open_checked(model)
+    assert "leaves out" not in log
+    assert "replay is wrong" not in log
+    with tracing() as steps:
+        converse(model, session)
+    assert "graph_launch" in steps.kinds()
+    assert set(steps.kernels()) <= set(check.details("launch")) == set(check.details("replayed"))
+
+
+@pytest.mark.parametrize("name", ["FEATURES", "QUANTISED", "OFFSET", "PAGED", "CONCAT"])
+def test_right_kernels_pass_with_every_feature(name, open_checked):
+    _, log = open_checked(getattr(catalogue, name), "gpu:1")
+    assert re.search(r"has passed [1-9]\d* questions", log)
+    assert "leaves out" not in log
+
+
+@pytest.mark.parametrize("name", OTHER_OPS)
+def test_the_other_ops_pass_and_a_lost_kernel_of_theirs_does_not(name, open_checked, tmp_path):
+    model = OTHER_OPS[name]
+    if isinstance(model, Check):
+        model = SimpleNamespace(rewritten=Graph(model.build, 1).save(tmp_path / "model"))
+    with tracing() as trace:
+        assert "leaves out" not in open_checked(model, graphs="off")[1]
+    for function in trace.functions():
+        shutil.rmtree(tmp_path / "checks", ignore_errors=True)
+        with faults.lost_kernel(function), pytest.raises(kvfuse.Error, match=function):
+            open_checked(model, graphs="off")
+        take_errors()  # the next kernel may have taken the lost one's poison for an index
+
+
+def test_every_op_of_the_gpu_has_an_answer():
+    def names(path, pattern):
+        return set(re.findall(pattern, (ROOT / "custom_ops" / path).read_text()))
+
+    answered = names("runtime/trust/question.cpp", r'{"(\w+)", pose_')
+    kernelless = {"CheckOperands"}
+    assert answered | kernelless == names("generated/gpu_ops.h", r"ops::(\w+)::kSignature")
+
+
+_FUNCTIONS = (
+    "locate rotary embed arrange project_batch normalise gemm project_finish decode prefill "
+    "grow last_token summarise_logits sample"
+)
+
+
+@pytest.mark.parametrize("function", _FUNCTIONS.split())
+def test_a_kernel_that_writes_nothing_is_named(function, open_checked):
+    named = rf"fails the known-answer check: the kernel [^:]*\b{function}(_\d+|\b)[^:]* is wrong"
+    with faults.lost_kernel(function), pytest.raises(kvfuse.Error, match=named):
+        open_checked(FP16, samples=True, graphs="off")
+
+
+@pytest.mark.parametrize("function", ["rotary", "project_rows", "project_batch", "decode", "gemm"])
+def test_a_kernel_whose_numbers_are_a_little_off_is_named(function, open_checked):
+    named = rf"the kernel [^:]*\b{function}[^:]* is wrong: element \d+ of .* is [-\d.e]+, not "
+    with faults.skewed_kernel(function), pytest.raises(kvfuse.Error, match=named):
+        open_checked(FP16, graphs="off")
+
+
+def test_what_is_turned_off_is_not_held_against_the_gpu(open_checked):
+    with faults.lost_kernel("gemm"):
+        with pytest.raises(kvfuse.Error, match="blas=off avoids"):
+            open_checked(INT4, graphs="off")
+        converse(INT4, open_checked(INT4, graphs="off", blas="off")[0])
+    with faults.lost_kernel("monokernel"), pytest.raises(kvfuse.Error, match="monokernel=off"):
+        open_checked(FP16, monokernel="on")
+
+
+def test_a_right_monokernel_passes(open_checked):
+    with tracing() as trace:
+        open_checked(MERGING, monokernel="on", graphs="off")
+    assert trace.functions()["monokernel"] > 5
+
+
+@pytest.mark.parametrize("fault", faults.REPLAY_FAULTS)
+def test_a_wrong_replay_gives_way_to_launches(fault, open_checked):
+    with faults.replay_that(fault):
+        session, log = open_checked(FP16)
+        assert re.search("graph replay is wrong on .* launched one by one", log)
+        with tracing() as trace:
+            converse(FP16, session)
+    assert "graph_launch" not in trace.kinds()
+
+
+def test_a_wrong_replay_is_remembered_for_every_model(capfd):
+    with faults.replay_that("overtakes copies"):
+        open_once(catalogue.BARE)
+    capfd.readouterr()
+    with tracing() as trace:
+        open_once(FP16)
+    assert "graph_launch" not in trace.kinds()
+    assert "graph replay is wrong" in capfd.readouterr().err
+    with pytest.raises(kvfuse.Error, match=r"graph replay is wrong .* the option graphs is on"):
+        open_once(FP16, graphs="on")
+
+
+def test_a_failed_capture_is_no_verdict_on_replay(open_checked):
+    with faults.failing_captures():
+        assert "replay is wrong" not in open_checked(catalogue.BARE)[1]
+    with faults.replay_that("loses its last node"):
+        assert "replay is wrong" in open_checked(catalogue.BARE)[1]
+
+
+def test_the_verdict_is_kept_for_one_chip_runtime_and_set_of_kernels(open_checked, verdicts):
+    bare = catalogue.BARE
+    open_checked(bare)
+    assert not is_checked_anew(bare)
+    assert is_checked_anew(bare, "gpu:1")
+    assert is_checked_anew(catalogue.COUNTED)
+    with faults.another_release():
+        assert is_checked_anew(bare)
+    assert not is_checked_anew(bare)
+    for verdict in verdicts.iterdir():
+        verdict.write_bytes(verdict.read_bytes()[:-1])
+    assert is_checked_anew(bare)
+
+
+def test_a_failure_is_kept_until_its_file_is_deleted(verdicts):
+    with faults.lost_kernel("locate"), pytest.raises(kvfuse.Error) as first:
+        open_once(catalogue.BARE)
+    with pytest.raises(kvfuse.Error) as second:
+        open_once(catalogue.BARE)
+    assert str(second.value) == str(first.value)
+    assert not is_checked_anew(catalogue.BARE, check="off")
+    (verdicts / re.search(r"delete \S+/checks/(\w+)", str(first.value))[1]).unlink()
+    assert is_checked_anew(catalogue.BARE)
+
+
+def test_a_slow_gpu_is_checked_in_parts(capfd):
+    with faults.slow_launches(milliseconds=150):
+        open_once(FP16, graphs="off")
+    first = capfd.readouterr().err
+    assert _UNFINISHED in first
+    with tracing() as trace:
+        open_once(FP16, graphs="off")
+    assert "locate" not in trace.functions()
+    counts = re.findall(r"has passed (\d+) questions", first + capfd.readouterr().err)
+    assert 0 < int(counts[0]) < int(counts[1])
+
+
+def test_it_holds_nothing_afterwards():
+    def held(**settings):
+        session = open_once(catalogue.BARE, **settings)
+        return usage(), session.get_providers()
+
+    assert held(check="off") == held()
