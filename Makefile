@@ -25,9 +25,9 @@ test: install
 test-quick: install
 	$(BIN)/python -m pytest -n 2 @tests/quick.txt -k "not wave64 or ragged or fractional"
 
-# After `make test`: its kernels and the benchmarks', compiled for every AMD chip.
+# After `make test`: its kernels and the benchmarks', compiled for the chips that have not run them.
 test-amd: install
-	$(BIN)/python -m pytest --amd -rP tests/amd/test_code.py
+	$(BIN)/python -m pytest --amd $(AMD) -rP tests/amd/test_code.py
 
 # AMD's own wheels of ONNX Runtime, on the simulator.
 test-rocm: install

@@ -1,4 +1,4 @@
-"""The AMD chips that kvfuse targets."""
+"""The chips that kvfuse targets, and has not run on."""
 
 from typing import NamedTuple
 
@@ -21,4 +21,11 @@ CHIPS = [
     Chip("gfx1100", 48, 32),
     Chip("gfx1151", 20, 32),
     Chip("gfx1201", 32, 32),
+]
+# A T4, an A100, an RTX 4090 and an RTX 5090.
+NVIDIA_CHIPS = [
+    Chip("sm_75", 40, 32),
+    Chip("sm_80", 108, 32),
+    Chip("sm_89", 128, 32),
+    Chip("sm_120", 170, 32),
 ]

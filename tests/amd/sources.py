@@ -7,9 +7,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.support.provider.vendors import idle_compiler, idle_gpu_environment
-
-from .chips import CHIPS
+from tests.support.provider.vendors import idle_compiler, idle_driver, idle_gpu_environment
 
 _PLAN = """
 import os, sys, kvfuse, onnx, onnxruntime
@@ -39,17 +37,17 @@ class Kernel(NamedTuple):
         return f"namespace kvfuse {{ {declaration} {{ {self.body} }} }}\n"
 
 
-def planned_kernels(models, folder):
-    """For each chip, the kernels of all the models."""
-    environment = idle_gpu_environment(" ".join(f"{c.name}/{c.multiprocessors}" for c in CHIPS))
-    paths = [str(idle_compiler()), *filter(None, [os.environ.get("LD_LIBRARY_PATH")])]
-    names = " ".join(chip.name for chip in CHIPS)
+def planned_kernels(models, chips, folder):
+    """For each chip, the kernels of all the models. ORT takes eight chips at most."""
+    environment = idle_gpu_environment(" ".join(f"{c.name}/{c.multiprocessors}" for c in chips))
+    paths = [idle_compiler(), idle_driver() / "lib", *os.environ.get("LD_LIBRARY_PATH", "").split()]
+    environment["LD_LIBRARY_PATH"] = ":".join(map(str, paths))
+    environment["CUDA_PATH"] = str(idle_compiler())  # which comes before NVRTC's wheel
+    names = " ".join(chip.name for chip in chips)
     subprocess.run(
-        [sys.executable, "-c", _PLAN, folder, names, *models],
-        env=environment | {"LD_LIBRARY_PATH": ":".join(paths)},
-        check=True,
+        [sys.executable, "-c", _PLAN, folder, names, *models], env=environment, check=True
     )
-    return {chip: kernels_in(Path(folder, chip.name)) for chip in CHIPS}
+    return {chip: kernels_in(Path(folder, chip.name)) for chip in chips}
 
 
 def kernels_in(cache):

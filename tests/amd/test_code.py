@@ -1,13 +1,14 @@
-"""The machine code for each AMD chip is what the kernels mean.
+"""The machine code for each AMD chip is what the kernels mean, and NVIDIA's others compile.
 
 It takes the kernels that the tests have planned from the simulator's cache, so `make test-amd`
-runs it after them.
+runs it after them. With --exhaustive, nothing is sampled.
 """
 
 import itertools
 import os
 import re
 import tempfile
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -16,9 +17,10 @@ import pytest
 from tests.simulator.rocm import rocm_path
 
 from . import models
-from .chips import CHIPS
-from .compilers import compile_for, read_code
+from .chips import CHIPS, NVIDIA_CHIPS
+from .compilers import read_code, with_nvrtc, with_rocm_6, with_rocm_7
 from .sources import kernels_in, planned_kernels
+from .waits import missing_waits
 
 WIDE_LOAD = r"global_load_(dwordx4|b128)"
 ELEMENT_BYTES = {"Fp8": 1, "Half": 2, "BFloat": 2}
@@ -30,46 +32,80 @@ KERNELS_A_COMPILE = 100
 
 
 @pytest.fixture(scope="module")
-def benchmarked(pytestconfig):
+def planned(pytestconfig):
+    """The benchmarks' kernels, for AMD's chips and for NVIDIA's."""
     if not pytestconfig.getoption("--amd"):
         pytest.skip("it takes minutes, and follows the other tests: make test-amd")
     with tempfile.TemporaryDirectory() as folder:
         paths = models.of_benchmarks(Path(folder))
-        return planned_kernels(paths, Path(folder, "cache"))
+        return [
+            planned_kernels(paths, chips, Path(folder, "cache")) for chips in (CHIPS, NVIDIA_CHIPS)
+        ]
 
 
 @pytest.fixture(scope="module")
-def simulated(benchmarked):
-    """Their headers tell the wave size, and those of older builds are left out."""
-    kernels = kernels_in(rocm_path() / "cache")
+def benchmarked(planned):
+    return planned[0]
+
+
+@pytest.fixture(scope="module")
+def simulated(benchmarked, exhaustive):
+    """Each goes to one of the chips of its wave size, which a hash of its text chooses.
+
+    Their headers tell the wave size, and those of older builds are left out.
+    """
+    dealt = {chip: set() for chip in CHIPS}
     headers = {chip: {kernel.headers for kernel in benchmarked[chip]} for chip in CHIPS}
-    return {chip: {k for k in kernels if k.headers in headers[chip]} for chip in CHIPS}
+    for kernel in kernels_in(rocm_path() / "cache"):
+        chips = [chip for chip in CHIPS if kernel.headers in headers[chip]]
+        for turn, chip in enumerate(chips):
+            if exhaustive or turn == zlib.crc32(kernel.body.encode()) % len(chips):
+                dealt[chip].add(kernel)
+    return dealt
 
 
-def compile_together(chip, kernels, disassembles):
-    source = kernels[0].headers + "".join(k.definition(f"k{n}") for n, k in enumerate(kernels))
-    with tempfile.NamedTemporaryFile() as file:
-        Path(file.name).write_bytes(compile_for(chip.name, source))
-        codes = read_code(file.name, disassembles)
-    return [(chip, kernel, codes[f"k{n}"]) for n, kernel in enumerate(kernels)]
+def sample_of(kernels, exhaustive):
+    """For each chip one form of every kernel function, and another than the other chips get."""
+    sample = {}
+    for turn, (chip, of_chip) in enumerate(kernels.items()):
+        by_function = {}
+        for kernel in sorted(of_chip):
+            by_function.setdefault(kernel.function, []).append(kernel)
+        sample[chip] = {forms[turn * len(forms) // len(kernels)] for forms in by_function.values()}
+    return kernels if exhaustive else sample
 
 
-def faults_in(kernels, faults, disassembles):
-    assert all({k.function for k in each} >= set(FUNCTIONS.split()) for each in kernels.values())
-    assert any("Splits<" in kernel.body for each in kernels.values() for kernel in each)
+def in_parallel(kernels, work):
+    """`work(chip, some, source)` gets a chip's kernels in batches, named k0, k1 and so on."""
+    assert {k.function for each in kernels.values() for k in each} >= set(FUNCTIONS.split())
     jobs = []
     for chip, of_chip in kernels.items():
         print(f"{chip.name}: {len(of_chip)} kernels")
-        for _, group in itertools.groupby(sorted(of_chip), lambda kernel: kernel.headers):
+        for headers, group in itertools.groupby(sorted(of_chip), lambda kernel: kernel.headers):
             while some := list(itertools.islice(group, KERNELS_A_COMPILE)):
-                jobs.append((chip, some))
+                source = headers + "".join(k.definition(f"k{n}") for n, k in enumerate(some))
+                jobs.append((chip, some, source.encode()))
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        compiled = pool.map(lambda job: compile_together(*job, disassembles), jobs)
-        return "\n".join(
+        return list(pool.map(lambda job: work(*job), jobs))
+
+
+def assert_no_faults(kernels, compiler, faults, disassembles=True):
+    def faults_in(chip, some, source):
+        with tempfile.NamedTemporaryFile() as file:
+            Path(file.name).write_bytes(compiler(chip.name, source))
+            codes = read_code(file.name, disassembles)
+        return [
             f"{chip.name}: {fault} in {kernel.body[:300]}"
-            for chip, kernel, code in itertools.chain.from_iterable(compiled)
-            for fault in faults(chip, kernel, code)
-        )
+            for n, kernel in enumerate(some)
+            for fault in faults(chip, kernel, codes[f"k{n}"])
+        ]
+
+    if found := "\n".join(itertools.chain.from_iterable(in_parallel(kernels, faults_in))):
+        pytest.fail(found, pytrace=False)
+
+
+def has_merging_projection(kernels):
+    return any("Splits<" in kernel.body for each in kernels.values() for kernel in each)
 
 
 def fewest_instructions(kernel, wave):
@@ -96,7 +132,7 @@ def fewest_instructions(kernel, wave):
 
 def most_scratch_bytes(chip, kernel):
     """As docs/gpus.md lists them."""
-    if kernel.function == "monokernel":  # it is timed before it is used
+    if kernel.function == "monokernel":
         return 128
     if chip.wave == 64 or not re.match("decode|prefill|indexer_logits", kernel.function):
         return 0
@@ -120,6 +156,8 @@ def faults_at_any_size(chip, kernel, code):
 
 def faults_at_real_sizes(chip, kernel, code):
     yield from faults_at_any_size(chip, kernel, code)
+    if chip.wave == 64:
+        yield from missing_waits(kernel.function, code.instructions)
     if code.count("s_swappc"):
         yield "a call that was not inlined"
     loads, products = fewest_instructions(kernel, chip.wave)
@@ -131,11 +169,38 @@ def faults_at_real_sizes(chip, kernel, code):
         yield "flat loads"
 
 
-def test_the_benchmarks_kernels_have_the_loads_and_products_that_were_meant(benchmarked):
-    if found := faults_in(benchmarked, faults_at_real_sizes, disassembles=True):
-        pytest.fail(found, pytrace=False)
+def test_the_benchmarks_kernels_have_the_loads_products_and_waits_that_were_meant(benchmarked):
+    assert has_merging_projection(benchmarked)
+    assert all(
+        {k.function for k in each} >= set(FUNCTIONS.split()) for each in benchmarked.values()
+    )
+    assert_no_faults(benchmarked, with_rocm_6, faults_at_real_sizes)
+
+
+@pytest.mark.parametrize("compiler", [with_rocm_6, with_rocm_7])
+def test_a_monokernel_without_its_waits_would_be_caught(benchmarked, compiler, tmp_path):
+    (chip,) = (chip for chip in CHIPS if chip.name == "gfx942")
+    kernel = min(kernel for kernel in benchmarked[chip] if kernel.function == "monokernel")
+    source = (kernel.headers + kernel.definition("k0")).replace("s_waitcnt vmcnt(0)", "")
+    (tmp_path / "code").write_bytes(compiler(chip.name, source.encode()))
+    code = read_code(tmp_path / "code", disassembles=True)["k0"]
+    assert len(set(missing_waits(kernel.function, code.instructions))) == 2
+
+
+def test_rocm_7_makes_them_too(benchmarked, exhaustive):
+    assert_no_faults(sample_of(benchmarked, exhaustive), with_rocm_7, faults_at_real_sizes)
+
+
+def test_they_compile_for_nvidias_other_chips(planned, exhaustive):
+    def compiles(chip, some, source):
+        code = with_nvrtc(chip.name, source)
+        return code.startswith(b"\x7fELF") and all(
+            b".text.k%d\0" % n in code for n in range(len(some))
+        )
+
+    assert all(in_parallel(sample_of(planned[1], exhaustive), compiles))
 
 
 def test_the_tests_kernels_fit_the_chips(simulated):
-    if found := faults_in(simulated, faults_at_any_size, disassembles=False):
-        pytest.fail(found, pytrace=False)
+    assert has_merging_projection(simulated)
+    assert_no_faults(simulated, with_rocm_6, faults_at_any_size, disassembles=False)
