@@ -9,6 +9,7 @@ import typer
 from ..format.errors import Error
 from .cache import cache
 from .generate import generate
+from .gpu_options import with_gpu_options
 from .terminal import note
 from .tools import bench, doctor, inspect, perplexity, verify
 from .writing import build, rewrite
@@ -20,7 +21,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 for command in (generate, build, rewrite, inspect, verify, perplexity, bench, cache, doctor):
-    app.command()(command)
+    app.command()(with_gpu_options(command))
 
 
 def main() -> None:

@@ -142,11 +142,23 @@ def doctor(
     tests_kernels: Annotated[
         bool, typer.Option("--self-test", help="Also check and time every GPU kernel.")
     ] = False,
+    report: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Write versions, the self-test and a speed here."),
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Show what kvfuse finds here, and what to do about what is missing."""
     from ..tools.doctor import diagnose, self_test
 
+    if report:
+        from ..tools.bug_report import write_report
+
+        if as_json:
+            raise typer.BadParameter("the report is text", param_hint="--json")
+        passed = write_report(report, note)
+        note(f"Wrote {report}: " + ("all passed." if passed else "not all passed."))
+        raise typer.Exit(not passed)
     if tests_kernels:
         tested = self_test(note)
         show(tested, as_json, "can_run", "passed")

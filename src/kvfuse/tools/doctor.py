@@ -59,7 +59,11 @@ class SelfTest(Diagnosis):
 
 
 def self_test(announce: Callable[[str], None]) -> SelfTest:
-    """Checks the first GPU of each kind."""
+    reports = [check_gpu(gpu, announce) for gpu in first_of_each_kind()]
+    return SelfTest(diagnose().findings, reports)
+
+
+def first_of_each_kind() -> list[devices.Device]:
     try:
         gpus = devices.gpus()
     except Error as error:
@@ -67,7 +71,7 @@ def self_test(announce: Callable[[str], None]) -> SelfTest:
     kinds: dict[tuple[str, str], devices.Device] = {}
     for gpu in gpus:
         kinds.setdefault((gpu.name, gpu.architecture), gpu)
-    return SelfTest(diagnose().findings, [check_gpu(gpu, announce) for gpu in kinds.values()])
+    return list(kinds.values())
 
 
 def diagnose() -> Diagnosis:

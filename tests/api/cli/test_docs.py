@@ -38,6 +38,8 @@ def test_the_page_lists_each_commands_options(name):
     page = (ROOT / "docs" / "command-line.md").read_text("utf-8")
     section = page.split(f"\n## {name}\n")[1].split("\n## ")[0]
     parameters = typer.main.get_command(cli.app).commands[name].params
+    if any(each.name == "device" for each in parameters):
+        section += page.split("\n## Devices\n")[1].split("\n## ")[0]
     options = {option for each in parameters for option in each.opts if option.startswith("--")}
     assert set(re.findall(r"^\| `(--[\w-]+)`", section, re.MULTILINE)) == options
 

@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 
 from kvfuse.format import ops
+from kvfuse.format.errors import Error
 from kvfuse.session import devices
-from kvfuse.tools.self_test import checks, running
+from kvfuse.tools.self_test import checks, decoder, running
+from tests.simulator import faults
 from tests.simulator.trace import tracing
 from tests.support.api.manual import ROOT
 
@@ -42,6 +44,7 @@ def test_it_runs_every_kernel(self_test):
     assert (status, report["passed"]) == (0, True)
     sources = "".join(path.read_text() for path in (ROOT / "custom_ops/runtime").rglob("*.cpp"))
     kernels = {*re.findall(r'kernel\("(\w+)", "\w+Params"', sources), "monokernel", "gemm"}
+    kernels.remove("chain")  # the known-answer check's own
     assert {re.sub(r"_\d+$", "", name) for name in trace.details("replayed")} == kernels
     norm = next(each for each in gpu["results"] if each["check"] == "Norm fp16")
     moved = norm["gigabytes_per_second"] * norm["microseconds"] * 1e3
@@ -72,7 +75,7 @@ def test_a_wrong_result_is_reported(self_test, wrong):
 def test_a_check_that_the_gpu_declines_fails(self_test):
     def build(graph):
         x = graph.input("x", checks._FP32, 3)
-        weights = checks._weights(graph, "weight", x.dtype, 12, 4)
+        weights = checks.weights_of(graph, "weight", x.dtype, 12, 4)
         graph.output(y=graph.node(ops.PROJECT, [x.dtype], x, widths=(4,), **weights)[0])
 
     status, out, _ = self_test([replace(CHECKS["Project fp32"], build=build)])
@@ -83,3 +86,57 @@ def test_without_a_gpu_it_says_what_is_missing(command, monkeypatch):
     monkeypatch.setattr(devices, "_probe", lambda: (False, "libcuda.so.1 was not found"))
     message = "error: the self-test needs a usable GPU: libcuda.so.1 was not found\n"
     assert command("doctor", "--self-test") == (1, "", message)
+
+
+@pytest.fixture
+def report(self_test, monkeypatch, tmp_path):
+    """The exit status and the file of `doctor --report`, with one check and a small decoder."""
+    monkeypatch.setattr(decoder, "SIZES", replace(SMALL, context=16))
+    monkeypatch.setattr(decoder, "LAYERS", 2)
+
+    def run():
+        status = self_test([CHECKS["Locate"]], "--report", tmp_path / "report.txt").status
+        return status, (tmp_path / "report.txt").read_text()
+
+    return run
+
+
+def test_a_report_has_versions_the_self_test_and_a_speed(report, monkeypatch):
+    monkeypatch.setenv("HSA_OVERRIDE_GFX_VERSION", "11.0.0")
+    monkeypatch.setenv("HF_TOKEN", "hf_secret")
+    status, text = report()
+    assert status == 0
+    for line in (
+        r"ok +ONNX Runtime +\d",
+        r"ok +\w+ runtime +(HIP|CUDA) \d+\.\d",
+        "HSA_OVERRIDE_GFX_VERSION=11.0.0",
+        "1 of 1 cases passed",
+        *(rf"graphs={use}: [\d.]+ tokens/s, .* of the GPU's copy rate" for use in ("auto", "off")),
+    ):
+        assert re.search(f"^{line}", text, re.MULTILINE), line
+    assert "hf_secret" not in text
+
+
+@pytest.mark.simulator
+def test_a_report_is_whole_though_a_kernel_is_wrong(report, monkeypatch, store_root):
+    monkeypatch.setenv("KVFUSE_CHECK", "auto")
+    monkeypatch.setenv("KVFUSE_CACHE", str(store_root))
+    with faults.lost_kernel("locate"):
+        status, text = report()
+    assert status == 1
+    assert re.search(r"^FAILED +Locate", text, re.MULTILINE)
+    assert re.search("^FAILED: .* fails the known-answer check", text, re.MULTILINE)
+    assert re.search(r"## Failed known-answer checks\nthe kernel locate_\d+ is wrong", text)
+
+
+def test_a_report_needs_no_gpu_and_replaces_only_a_report(report, monkeypatch, tmp_path):
+    def no_gpus():
+        raise Error("libamdhip64.so was not found")
+
+    monkeypatch.setattr(devices, "gpus", no_gpus)
+    (tmp_path / "report.txt").write_text("My notes")
+    assert report() == (1, "My notes")
+    (tmp_path / "report.txt").unlink()
+    status, text = report()
+    assert (status, report()[1]) == (1, text)
+    assert text.endswith("the self-test needs a usable GPU: libamdhip64.so was not found\n")

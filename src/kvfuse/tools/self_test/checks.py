@@ -19,7 +19,7 @@ _NAMES = {_FP32: "fp32", _FP16: "fp16", _BF16: "bf16", _FP8: "fp8", _INT8: "int8
 _TOLERANCES = {_FP32: 1e-4, _FP16: 4e-3, _BF16: 3e-2}
 _LAYER_TOLERANCE = 1e-2  # through several roundings to fp16
 _BLOCK, _PAGE = 32, 16
-_GATE = "Sigmoid x0;Mul x0 t0;Mul t1 x1"
+GATE = "Sigmoid x0;Mul x0 t0;Mul t1 x1"
 
 
 def all_checks(sizes: Sizes) -> list[Check]:
@@ -109,7 +109,7 @@ def _rotary(sizes: Sizes) -> Check:
     def build(graph: Graph) -> None:
         positions = graph.input("positions", _INT64, 2)
         tables = (graph.normal(name, _FP16, sizes.context, sizes.head_size // 2) for name in "ab")
-        cos, sin = _angles(graph, sizes, positions)
+        cos, sin = angles_of(graph, sizes, positions)
         read_cos, read_sin = graph.node(ops.ROTARY_LOOKUP, [_FP32] * 2, positions, *tables)
         graph.output(cos=cos, sin=sin, read_cos=read_cos, read_sin=read_sin)
 
@@ -121,7 +121,7 @@ def _rotary(sizes: Sizes) -> Check:
 
 def _embed(sizes: Sizes) -> Check:
     def build(graph: Graph) -> None:
-        weights = _weights(graph, "table", _FP16, sizes.width, sizes.prompt)
+        weights = weights_of(graph, "table", _FP16, sizes.width, sizes.prompt)
         (y,) = graph.node(ops.EMBED, [_FP16], graph.input("ids", _INT64, 2), to=_FP16, **weights)
         graph.output(y=y)
 
@@ -143,7 +143,7 @@ def _norm(sizes: Sizes) -> Check:
 def _pointwise(sizes: Sizes) -> Check:
     def build(graph: Graph) -> None:
         x, gain = graph.input("x", _FP16, 3), graph.normal("gain", _FP16, sizes.width)
-        formula = f"{_GATE};Erf x0;Tanh t2;Add t3 t4"
+        formula = f"{GATE};Erf x0;Tanh t2;Add t3 t4"
         graph.output(y=graph.node(ops.POINTWISE, [_FP16], x, gain, formula=formula, to=_FP16)[0])
 
     cases = partial(_rows, sizes, _FP16, sizes.prompt)
@@ -163,8 +163,8 @@ def _project(sizes: Sizes, dtype: ir.DataType, bits: int = 0) -> Check:
 
     def build(graph: Graph) -> None:
         x, bias = graph.input("x", dtype, 3), graph.normal("bias", dtype, sizes.width)
-        weights = _weights(graph, "weight", dtype, sizes.width, sizes.width, bits)
-        weights |= _rms_norm(graph, "gain", dtype, sizes.width)
+        weights = weights_of(graph, "weight", dtype, sizes.width, sizes.width, bits)
+        weights |= rms_norm(graph, "gain", dtype, sizes.width)
         (y,) = graph.node(ops.PROJECT, [dtype], x, bias=bias, widths=(sizes.width,), **weights)
         graph.output(y=y)
 
@@ -276,9 +276,9 @@ def _layer(sizes: Sizes) -> Check:
         spans, positions, occupied = graph.node(
             ops.LOCATE, [_INT32, _INT64, _BOOL], x, mask, caches=pasts[0]
         )
-        angles, widths = _angles(graph, sizes, positions), sizes.qkv_widths
-        weights = _weights(graph, "qkv", _FP16, sizes.width, sum(widths))
-        weights |= _rms_norm(graph, "gain", _FP16, sizes.width)
+        angles, widths = angles_of(graph, sizes, positions), sizes.qkv_widths
+        weights = weights_of(graph, "qkv", _FP16, sizes.width, sum(widths))
+        weights |= rms_norm(graph, "gain", _FP16, sizes.width)
         qkv = graph.node(ops.PROJECT, [_FP16] * 3, x, widths=widths, **weights)
         operands = *qkv, *pasts, spans, occupied, *angles
         heads = sizes.head_settings
@@ -289,9 +289,9 @@ def _layer(sizes: Sizes) -> Check:
             ops.ATTENTION, [_FP16], *stored, spans, occupied, scale=sizes.head_size**-0.5, **heads
         )
         half = sizes.width // 2
-        weights = _weights(graph, "gate", _FP16, widths[0], sizes.width)
+        weights = weights_of(graph, "gate", _FP16, widths[0], sizes.width)
         parts = graph.node(ops.PROJECT, [_FP16] * 2, *mixed, widths=(half, half), **weights)
-        (y,) = graph.node(ops.POINTWISE, [_FP32], *parts, formula=_GATE)
+        (y,) = graph.node(ops.POINTWISE, [_FP32], *parts, formula=GATE)
         graph.output(y=y, present_key=stored[1], present_value=stored[2])
 
     def cases() -> list[Case]:
@@ -302,7 +302,7 @@ def _layer(sizes: Sizes) -> Check:
     return Check("Layer fp16", _LAYER_TOLERANCE, build, cases)
 
 
-def _weights(
+def weights_of(
     graph: Graph, name: str, dtype: ir.DataType, inputs: int, outputs: int, bits: int = 0
 ) -> dict[str, Any]:
     """A Project's or an Embed's operands and settings. They keep the input's spread."""
@@ -323,11 +323,11 @@ def _weights(
     }
 
 
-def _rms_norm(graph: Graph, name: str, dtype: ir.DataType, width: int) -> dict[str, Any]:
+def rms_norm(graph: Graph, name: str, dtype: ir.DataType, width: int) -> dict[str, Any]:
     return {"norm_weight": graph.normal(name, dtype, width), "norm": "rms", "epsilon": 1e-5}
 
 
-def _angles(graph: Graph, sizes: Sizes, positions: ir.Value) -> list[ir.Value]:
+def angles_of(graph: Graph, sizes: Sizes, positions: ir.Value) -> list[ir.Value]:
     spaced = partial(np.geomspace, 1, 1e-4, sizes.head_size // 2, dtype=np.float32)
     frequencies = graph.weight("frequencies", spaced)
     return list(graph.node(ops.ROTARY_ANGLES, [_FP32] * 2, positions, frequencies))

@@ -74,18 +74,19 @@ class GpuReport:
 
 def check_gpu(gpu: devices.Device, announce: Callable[[str], None]) -> GpuReport:
     """`announce` is told of each check before it starts: a faulty kernel may end the process."""
-    copy_rate, results = _copy_rate(gpu), list[Result]()
+    rate, results = copy_rate(gpu), list[Result]()
     for check in all_checks(SIZES):
         announce(f"{gpu.id}: {check.name}")
         with tempfile.TemporaryDirectory(prefix="kvfuse-") as folder:
             results += _results(check, gpu, Path(folder))
-    return GpuReport(f"{gpu.id} ({gpu.name})", copy_rate, results)
+    return GpuReport(f"{gpu.id} ({gpu.name})", rate, results)
 
 
 def _results(check: Check, gpu: devices.Device, folder: Path) -> Iterator[Result]:
     graph = Graph(check.build, SIZES.copies)
     options = runtime.onnxruntime().SessionOptions()
-    for name, value in {"monokernel": "off", **check.options}.items():
+    # The known-answer check would refuse a wrong kernel, or hide a wrong replay.
+    for name, value in {"monokernel": "off", "check": "off", **check.options}.items():
         options.add_session_config_entry(f"ep.kvfuse.{name}", value)
     failure = partial(Result, check.name, passed=False, tolerance=check.tolerance)
     try:
@@ -100,7 +101,7 @@ def _results(check: Check, gpu: devices.Device, folder: Path) -> Iterator[Result
         expected = None
         try:
             expected = _body_outputs(stock, graph, case)
-            yield _measure(check, case, _Trial(session, gpu, graph, case, expected))
+            yield _measure(check, case, Trial(session, gpu, graph, case, expected))
         except Exception as error:  # ORT's exceptions share no narrower base
             if expected is None and gpu.host:  # its wheel is old, which is no fault of the GPU's
                 yield failure(case.name, passed=True, problem=_NO_REFERENCE)
@@ -108,17 +109,17 @@ def _results(check: Check, gpu: devices.Device, folder: Path) -> Iterator[Result
                 yield failure(case.name, problem=runtime.cause(error))
 
 
-def _measure(check: Check, case: Case, trial: "_Trial") -> Result:
+def _measure(check: Check, case: Case, trial: "Trial") -> Result:
     """The first run launches each kernel; the second is captured, and later ones replay it."""
     launched = trial.worst_error()
-    seconds = _shortest(trial.run) / trial.copies
+    seconds = shortest(trial.run) / trial.copies
     error, place = max(launched, trial.worst_error())
     passed = error <= check.tolerance
     figures = check.tolerance, error, seconds * 1e6, trial.bytes / seconds / 1e9
     return Result(check.name, case.name, passed, *figures, "" if passed else place)
 
 
-class _Trial:
+class Trial:
     """A case's buffers on the GPU, for every copy of the graph."""
 
     def __init__(
@@ -153,15 +154,22 @@ class _Trial:
                 buffers[name].bind_output(binding, f"{name}.{copy}")
         self.run = partial(session.run_with_iobinding, binding, runtime.run_options())
 
-    def worst_error(self) -> tuple[float, str]:
-        """Of one run on fresh buffers, with where it lies."""
+    def refill(self) -> None:
         for buffers in self._buffers:
             for name, array in self._contents.items():
                 buffers[name].write(array)
+
+    def read(self, name: str) -> Array:
+        """Of the first copy."""
+        return self._buffers[0][name].read()
+
+    def worst_error(self) -> tuple[float, str]:
+        """Of one run on fresh buffers, with where it lies."""
+        self.refill()
         self.run()
         errors = []
         for name, expected in self._expected.items():
-            first = self._buffers[0][name].read()
+            first = self.read(name)
             for copy, buffers in enumerate(self._buffers):
                 actual = buffers[name].read() if copy else first
                 if not copy or not np.array_equal(_bits(actual), _bits(first)):
@@ -190,7 +198,7 @@ def _body_outputs(stock: "InferenceSession", graph: Graph, case: Case) -> dict[s
     return outputs
 
 
-def _copy_rate(gpu: devices.Device) -> float:
+def copy_rate(gpu: devices.Device) -> float:
     """In GB/s, over as much memory as the copies of an fp16 Project's weights take."""
     whole = np.broadcast_to(np.float16(0), (SIZES.copies, SIZES.width, SIZES.width))
     one = np.zeros(1, np.float32)
@@ -202,12 +210,12 @@ def _copy_rate(gpu: devices.Device) -> float:
 
     try:
         source, target, last = (_allocate(gpu, like) for like in (whole, whole, one))
-        return 2 * whole.nbytes / _shortest(copy) / 1e9
+        return 2 * whole.nbytes / shortest(copy) / 1e9
     except Exception as error:  # ORT's exceptions share no narrower base
         raise Error(f"{gpu.id} cannot copy memory: {runtime.cause(error)}") from error
 
 
-def _shortest(work: Callable[[], None]) -> float:
+def shortest(work: Callable[[], None]) -> float:
     seconds = []
     for _ in range(TIMED_RUNS):
         start = time.perf_counter()
