@@ -78,6 +78,7 @@ def _body(
         *(op, query, keys, values, spans, op.GreaterOrEqual(table, 0), None, sinks),
         *(k_scale, v_scale, table, arange(op, op.Add(rows, 1))),
         k_offset=None,
+        gate=None,
         **settings,
         window=0,
         causal=0,
