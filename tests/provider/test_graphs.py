@@ -6,6 +6,7 @@ import pytest
 
 import kvfuse
 from tests.simulator import faults
+from tests.simulator.rocm import simulates
 from tests.simulator.trace import tracing
 from tests.support.graphs import open_session
 from tests.support.provider.decoders import DECODERS, Conversation
@@ -46,8 +47,8 @@ def test_several_tokens_a_run_are_the_same_without_graphs(gpu):
     def tokens(graphs):
         options = ort.SessionOptions()
         options.add_session_config_entry("ep.kvfuse.graphs", graphs)
-        cache = kvfuse.KVCache(kvfuse.session(FP16.rewritten, gpu, options, samples=True), 1, 16)
-        return cache.sample([[3]], 8, kvfuse.Sampler(1, seed=0))
+        cache = kvfuse.KVCache(kvfuse.session(FP16.rewritten, gpu, options, samples=True), 1, 64)
+        return cache.sample([[3]], 8 if simulates(gpu) else 64, kvfuse.Sampler(1, seed=0))
 
     np.testing.assert_array_equal(tokens("off"), tokens("on"))
 

@@ -38,7 +38,16 @@ void Replayer::enqueue(const Stream& stream) {
   }
   if (!known->work || graphs_ == Use::kOff) place();
   if (!known->work) known->work = prepare(stream);
-  for (; done < plan_.steps; ++done) known->work(stream);
+  for (; done < plan_.steps; ++done) {
+    if (done && graphs_ == Use::kOff) separate_steps(stream);
+    known->work(stream);
+  }
+}
+
+// A kernel trusts the step's inputs before the kernel before it has ended, and the last step's
+// final kernel writes them. Kernels do not overlap across a graph's edge, or across a fill.
+void Replayer::separate_steps(const Stream& stream) {
+  if (device_.properties().overlaps_kernels) stream.clear(launcher_.progress(), sizeof(Progress));
 }
 
 void Replayer::enqueue_part(const Stream& stream, size_t stage_count) {

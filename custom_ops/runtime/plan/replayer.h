@@ -36,6 +36,7 @@ class Replayer {
   };
 
   void describe_step(const Stream& stream);
+  void separate_steps(const Stream& stream);
   void place();
   Work prepare(const Stream& stream);
   Work captured(const Work& work);
