@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 from collections.abc import Callable, Iterator
 from importlib import metadata
 from pathlib import Path
@@ -14,7 +15,7 @@ from .self_test import check_gpu
 from .self_test.decoder import time_decoder
 
 _TITLE = "kvfuse doctor report\n"
-_PACKAGES = ("onnx", "numpy", "rocm", "nvidia-cuda-nvrtc", "nvidia-cublas", "torch")
+_PACKAGES = re.compile(r"(onnx.*|numpy|torch|rocm.*|nvidia-(cuda-nvrtc|cublas).*) ")
 _DRIVERS = (Path("/sys/module/amdgpu/version"), Path("/sys/module/nvidia/version"))
 # Only those that are known to hold no secret.
 _VARIABLES = (
@@ -84,7 +85,7 @@ def _system() -> Iterator[str]:
     yield platform.platform()
     yield from (f"{d.parent.name} driver {d.read_text().strip()}" for d in _DRIVERS if d.exists())
     installed = {f"{each.name} {each.version}" for each in metadata.distributions()}
-    yield from sorted(package for package in installed if package.startswith(_PACKAGES))
+    yield from sorted(package for package in installed if _PACKAGES.match(package))
     yield from (f"{name}={os.environ[name]}" for name in _VARIABLES.split() if name in os.environ)
 
 

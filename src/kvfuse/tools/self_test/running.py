@@ -83,18 +83,18 @@ def check_gpu(gpu: devices.Device, announce: Callable[[str], None]) -> GpuReport
 
 
 def _results(check: Check, gpu: devices.Device, folder: Path) -> Iterator[Result]:
-    graph = Graph(check.build, SIZES.copies)
     options = runtime.onnxruntime().SessionOptions()
     # The known-answer check would refuse a wrong kernel, or hide a wrong replay.
     for name, value in {"monokernel": "off", "check": "off", **check.options}.items():
         options.add_session_config_entry(f"ep.kvfuse.{name}", value)
     failure = partial(Result, check.name, passed=False, tolerance=check.tolerance)
     try:
+        graph = Graph(check.build, SIZES.copies)
         stock = opening.stock_session(Graph(check.build, 1).save(folder / "body"))
         session = opening.session(graph.save(folder / "kernels"), gpu.id, options)
         if left := opening.cpu_nodes(session):
             raise Error(f"the GPU declined {', '.join(left)}")
-    except Error as error:
+    except Exception as error:  # the other checks still run
         yield failure("all", problem=str(error))
         return
     for case in check.cases():
