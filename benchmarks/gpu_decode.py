@@ -49,6 +49,7 @@ CASES = {
     "8b": Case("llama-3.1-8b"),
     "8b-int4": Case("llama-3.1-8b", "int4"),
     "30b-a3b-int4": Case("qwen3-30b-a3b", "int4"),
+    "30b-a3b-int4-prompt": Case("qwen3-30b-a3b", "int4", prompt=2048),
     "gpt-oss-20b": Case("gpt-oss-20b", "mxfp4"),
 }
 

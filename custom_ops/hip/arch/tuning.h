@@ -56,17 +56,19 @@ class Tuning {
   int segments_for_scales          = of(     1,      1,    1,    1);
   // Quantised weights that are unpacked for the BLAS at once.
   int unpacked_bytes               = of(    64,     64,   64,   64) * kMiB;
-  // Its blocks on a multiprocessor for one row, if a wave has no more than so many segments.
-  int shallow_batch_blocks_each    = of(     2,      2,    2,    2);
+  // For one quantised row: its blocks on a multiprocessor, if a wave has at most so many segments
+  // and each tile then gets a block.
+  int shallow_batch_blocks_each    = of(     3,      2,    2,    2);
   int shallow_batch_segments       = of(     2,      2,    2,    2);
+  // The threads of a block that is to have a multiprocessor to itself.
+  int lone_block_threads           = of(   512,    256,  256,  256);
 
   // Experts: tokens are grouped by expert once a layer has fewer experts than this for each choice.
   int experts_for_each_choice      = of(     2,      2,    2,    2);
   // The blocks that the groups' product has for a multiprocessor, so that all end at about one time.
   int group_blocks_each            = of(     8,      8,    8,    8);
-  // mix_choices: a wave's quantised segments in flight, and the weights that are in L2 beforehand.
+  // mix_choices: a wave's quantised segments in flight.
   int mix_segments                 = of(     6,      6,    4,    4);
-  int expert_prefetch_bytes        = of(     8,      0,    0,    0) * kMiB;
 
   // decode: the tokens a row that it takes even when it has more jobs than multiprocessors.
   int decoded_tokens               = of(     8,      8,    8,    8);

@@ -8,6 +8,8 @@ namespace kvfuse {
 template <int kRotarySize, bool kInterleaved>
 struct Rotation {
   static constexpr int kRotaryPairs = kRotarySize / 2;
+  // Whether a chunk's partners are a chunk too.
+  static constexpr bool kSplitsChunks = !kInterleaved && kRotaryPairs % kChunk == 0;
 
   // Channels go in pairs, of which the first kRotaryPairs rotate.
   static constexpr bool is_split(int pair) { return !kInterleaved && pair < kRotaryPairs; }
@@ -105,17 +107,41 @@ struct GivenChunk {
   KVFUSE_DEVICE void rotated(float (&x)[kChunk], bool rotates, const float* cos, const float* sin,
                              Index token) const {
     const auto own = Chunk<Source>::at(source, head * (kSize / kChunk) + chunk);
+    float gains[kChunk], partners[kChunk], cosines[kChunk], sines[kChunk];
 #pragma unroll
-    for (int i = 0; i < kChunk; ++i) {
-      const int channel = chunk * kChunk + i, pair = Rotation::pair_of(channel);
-      x[i] = own[i] * gain(channel);
-      if (rotates && pair < Rotation::kRotaryPairs) {
+    for (int i = 0; i < kChunk; ++i) gains[i] = 1;
+    load_chunk<Norm>(gains, weight, chunk);
+    // With no branch between them, all the loads are in flight together.
+    rotates = rotates && Rotation::kRotaryPairs > 0;
+    if constexpr (Rotation::kSplitsChunks) {
+      constexpr int kHalf = Rotation::kRotaryPairs / kChunk;
+      if (rotates && chunk < 2 * kHalf) {
+        const int other = chunk < kHalf ? chunk + kHalf : chunk - kHalf;
+        float by[kChunk] = {1, 1, 1, 1, 1, 1, 1, 1};
+        load_chunk<Norm>(by, weight, other);
+        load_chunk<Source>(partners, source, head * (kSize / kChunk) + other);
+        load_chunk<float>(cosines, cos, token * kHalf + least(chunk, other));
+        load_chunk<float>(sines, sin, token * kHalf + least(chunk, other));
+#pragma unroll
+        for (int i = 0; i < kChunk; ++i) partners[i] *= chunk < kHalf ? -by[i] : by[i];
+      }
+    } else if (rotates) {
+#pragma unroll
+      for (int i = 0; i < kChunk; ++i) {
+        const int channel = chunk * kChunk + i;
+        const int pair = least(Rotation::pair_of(channel), Rotation::kRotaryPairs - 1);
         const bool is_first = Rotation::channel(pair, 0) == channel;
         const int other = Rotation::channel(pair, is_first);
         const float partner = load<Source>(source, head * kSize + other) * gain(other);
         const Index angle = token * Rotation::kRotaryPairs + pair;
-        x[i] = x[i] * cos[angle] + (is_first ? -partner : partner) * sin[angle];
+        partners[i] = is_first ? -partner : partner, cosines[i] = cos[angle], sines[i] = sin[angle];
       }
+    }
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) {
+      x[i] = own[i] * gains[i];
+      if (rotates && Rotation::pair_of(chunk * kChunk + i) < Rotation::kRotaryPairs)
+        x[i] = x[i] * cosines[i] + partners[i] * sines[i];
     }
     if constexpr (kPresent<Norm>) {
       const float factor = 1 / sqrtf(squares_of_head(own) / kSize + epsilon);
@@ -165,6 +191,11 @@ template <class Layout, class Query, class Key, class Value, class QueryNorm, cl
           class ValueNorm>
 KVFUSE_DEVICE void append(const AppendParams& p) {
   start_next_kernel();
+  // They have left L2 since the last step.
+  if (const int channel = threadIdx.x * 32; channel < Layout::kSize) {
+    if (kPresent<QueryNorm>) prefetch(static_cast<const QueryNorm*>(p.query_norm) + channel);
+    if (kPresent<KeyNorm>) prefetch(static_cast<const KeyNorm*>(p.key_norm) + channel);
+  }
   await_inputs();
   constexpr int kSize = Layout::kSize, kChunks = kSize / kChunk, kQueries = Layout::kQueries,
                 kKv = Layout::kKv;

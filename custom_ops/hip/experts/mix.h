@@ -6,7 +6,8 @@
 namespace kvfuse {
 
 // A token's chosen experts, as one projection whose depth is all of theirs in turn. Lane j holds
-// the expert and the share of choice j.
+// the expert and the share of choice j. With so few waves, a branch between segments would leave
+// each waiting on its own instructions, so a segment past the end repeats the last.
 template <class Form, class Shape>
 struct MixStream {
   using Weights = typename Form::Weights;
@@ -14,18 +15,24 @@ struct MixStream {
   using Plain = WeightStream<Form, Shape>;
   static constexpr int kSegments = Arranged<Weights>::kSegments, kInFlight = Shape::kInFlight;
   static constexpr int kRunChunks = Weights::kRunChunks, kRuns = Plain::kRuns;
+  static constexpr int kWaves = Shape::kBlockWaves;
   static_assert(kInFlight <= kRowLanes, "each segment's input is a row of one operand");
 
   const MixParams& p;
   Index first_choice = Index(own_block().y) * p.choices.k;
   int wave = own_wave(), segments = p.choices.k * kSegments, expert = 0;
   float share = 0;
-  typename Weights::Run held[kInFlight][kHeldRows] = {};
-  Packed<4> inputs[kRunChunks][1] = {};
+  typename Weights::Run held[kInFlight][kHeldRows];
+  Packed<4> inputs[kRunChunks][1];
 
   KVFUSE_DEVICE int own_choice() const { return first_choice + least(own_lane(), p.choices.k - 1); }
   KVFUSE_DEVICE int rounds() const { return parts_of(segments, kWaves * kInFlight); }
-  KVFUSE_DEVICE int segment(int round, int n) const { return Plain::segment(wave, round, n); }
+  KVFUSE_DEVICE bool exists(int round, int n) const {
+    return Plain::segment(wave, round, n) < segments;
+  }
+  KVFUSE_DEVICE int segment(int round, int n) const {
+    return least(Plain::segment(wave, round, n), segments - 1);
+  }
   static KVFUSE_DEVICE int run_in(int segment) {
     return unsigned(segment) % kSegments * kGroups + lane_group();
   }
@@ -40,7 +47,6 @@ struct MixStream {
 
   KVFUSE_DEVICE void fetch(int tile, int round, int n) {
     const int at = segment(round, n), run = run_in(at);
-    if (tile >= Plain::kTiles || at >= segments) return;
 #pragma unroll
     for (int j = 0; j < kHeldRows; ++j)
       held[n][j] = Weights::template fetch_run<Shape::kInLines>(
@@ -56,18 +62,17 @@ struct MixStream {
   // One token leaves an operand's rows free, so row n takes the input of the round's segment n.
   KVFUSE_DEVICE void load_inputs(int round) {
     const int at = segment(round, row_lane()), run = run_in(at);
-    const bool exists = row_lane() < kInFlight && at < segments && run < kRuns;
+    const bool is_read = row_lane() < kInFlight && run < kRuns;
     const Index first = ((first_choice + unsigned(at) / kSegments) * kRuns + run) * kRunChunks;
 #pragma unroll
     for (int in_run = 0; in_run < kRunChunks; ++in_run) {
       float x[kChunk] = {};
-      if (exists) load_chunk<typename Form::Input>(x, p.x, first + in_run);
+      if (is_read) load_chunk<typename Form::Input>(x, p.x, first + in_run);
       inputs[in_run][0] = Arranged<Weights>::in_order(x);
     }
   }
 
   KVFUSE_DEVICE void multiply_segment(float (&totals)[kHeldRows], int round, int n) const {
-    if (segment(round, n) >= segments) return;
     Sums<> sums = {};
 #pragma unroll
     for (int in_run = 0; in_run < kRunChunks; ++in_run) {
@@ -81,9 +86,26 @@ struct MixStream {
     }
     const float factor = share_of(unsigned(segment(round, n)) / kSegments);
 #pragma unroll
-    for (int i = 0; i < kDepth * kHeldRows; ++i)
-      if (column_of(lane_group(), i % kDepth) == n)
-        totals[i / kDepth] += factor * sums.at[i / kDepth][i % kDepth];
+    for (int i = 0; i < kDepth * kHeldRows; ++i) {
+      const bool counts = exists(round, n) && column_of(lane_group(), i % kDepth) == n;
+      if (column_of(0, i % kDepth) < kRowLanes)
+        totals[i / kDepth] += counts ? factor * sums.at[i / kDepth][i % kDepth] : 0;
+    }
+  }
+
+  // Also starts on the block's next round, if it has one.
+  KVFUSE_DEVICE void multiply_round(float (&totals)[kHeldRows], int tile, int round) {
+    const bool is_last = round == rounds() - 1;
+    const int next_tile = is_last ? tile + grid_size().x : tile, next = is_last ? 0 : round + 1;
+    if (next_tile >= Plain::kTiles) {
+#pragma unroll
+      for (int n = 0; n < kInFlight; ++n) multiply_segment(totals, round, n);
+      return;
+    }
+#pragma unroll
+    for (int n = 0; n < kInFlight; ++n)
+      multiply_segment(totals, round, n), fetch(next_tile, next, n);
+    if (next != round) load_inputs(next);
   }
 
   template <class Bias>
@@ -105,7 +127,7 @@ KVFUSE_DEVICE void mix_choices(const MixParams& p) {
   using Stream = MixStream<Form, Shape>;
   using Epilogue = typename Form::Epilogue;
   constexpr int kPairs = Stream::Plain::kPairs;
-  __shared__ float of_wave[2][kWaves][kSide];  // tiles take turns: one barrier a tile
+  __shared__ float of_wave[2][Stream::kWaves][kSide];  // tiles take turns: one barrier a tile
 
   start_next_kernel();
   Stream stream{p};
@@ -134,15 +156,8 @@ KVFUSE_DEVICE void mix_choices(const MixParams& p) {
     float totals[kHeldRows] = {};
     stream.template add_biases<Bias>(totals, tile);
 #pragma unroll 1
-    for (int round = 0; round < stream.rounds(); ++round) {
-      const bool is_last = round == stream.rounds() - 1;
-#pragma unroll
-      for (int n = 0; n < Shape::kInFlight; ++n) {
-        stream.multiply_segment(totals, round, n);
-        stream.fetch(is_last ? tile + grid_size().x : tile, is_last ? 0 : round + 1, n);
-      }
-      if (stream.rounds() > 1) stream.load_inputs(is_last ? 0 : round + 1);
-    }
+    for (int round = 0; round < stream.rounds(); ++round)
+      stream.multiply_round(totals, tile, round);
 #pragma unroll
     for (int j = 0; j < kHeldRows; ++j) {
       const float total = reduce_row(totals[j], [](float a, float b) { return a + b; });

@@ -33,12 +33,6 @@ struct Grouping {
   int most_groups, most_rows;
 };
 
-// A part of each expert's weights, to bring into L2.
-struct ExpertPrefetch {
-  Prefetch of_first;
-  long long expert_bytes;
-};
-
 struct ExpertParams {
   NormInputs in;
   int choices_of_row;  // of the input
@@ -49,8 +43,7 @@ struct ExpertParams {
   Choices choices;
   RouteParams route;
   Grouping grouping;
-  void* arranged;               // the input, in the order of `grouping.sorted`
-  ExpertPrefetch following[2];  // the weights and scales of the MixExperts that comes next
+  void* arranged;  // the input, in the order of `grouping.sorted`
 };
 
 struct MixParams {

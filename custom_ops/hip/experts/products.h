@@ -46,25 +46,23 @@ KVFUSE_DEVICE void run_projection(const ProjectParams& p) {
 }
 
 // Each block routes its token for itself, which is faster than waiting for a kernel that does.
-// The first of a token's blocks stores Route's outputs.
+// Rows of the grid after the choices' store Route's outputs, with a wave for each token.
 template <class Router>
-KVFUSE_DEVICE int routed_expert(const ExpertParams& p, int choice) {
+KVFUSE_DEVICE int routed_expert(const ExpertParams& p) {
   __shared__ int expert;
-  if (own_wave() == 0) {
-    const int place = choice % Router::kChoices;
-    const bool publishes = place == 0 && own_block().x == 0;
-    Router router(p.route, choice / Router::kChoices);
+  const int choice = own_block().y, place = choice % Router::kChoices, wave = own_wave();
+  const bool publishes = choice >= p.choices.count;
+  const int spare_block = (choice - p.choices.count) * grid_size().x + own_block().x;
+  const int token = publishes ? spare_block * kWaves + wave : choice / Router::kChoices;
+  await_inputs();
+  if (publishes ? token < p.route.tokens : wave == 0) {
+    Router router(p.route, token);
     const int chosen = router.choose(publishes ? Router::kChoices : place + 1);
-    if (own_lane() == place) expert = chosen;
+    if (own_lane() == place && !publishes) expert = chosen;
     if (publishes) router.publish(chosen);
   }
   __syncthreads();
   return expert;
-}
-
-KVFUSE_DEVICE Prefetch prefetch_of(const ExpertPrefetch& range, int expert) {
-  return {range.of_first.first + expert * range.expert_bytes, range.of_first.stride,
-          range.of_first.bytes};
 }
 
 // For a few tokens: a row of the grid takes one choice. Router is None if the experts are given.
@@ -73,11 +71,12 @@ KVFUSE_DEVICE void project_choices(const ExpertParams& p) {
   using Weights = typename Form::Weights;
   const int choice = own_block().y;
   Form::Norm::template prefetch_constants<Weights::kIn>(p.in);
-  await_inputs();
   int expert;
   if constexpr (kPresent<Router>) {
-    expert = routed_expert<Router>(p, choice);
+    expert = routed_expert<Router>(p);
+    if (choice >= p.choices.count) return;
   } else {
+    await_inputs();
     expert = checked_expert(p.choices, choice, p.choices.experts[choice]);
   }
   expert = uniform(expert);
@@ -86,8 +85,6 @@ KVFUSE_DEVICE void project_choices(const ExpertParams& p) {
   own.in.x = static_cast<const typename Form::Input*>(p.in.x) +
              Index(choice / p.choices_of_row) * Weights::kIn;
   own.rows = 1;
-  for (int part = 0; part < 2; ++part)
-    own.prefetches.working[part] = prefetch_of(p.following[part], expert);
   run_projection<Form, Shape>(own);
 }
 

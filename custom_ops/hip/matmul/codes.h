@@ -100,7 +100,9 @@ struct Fp4Codes {
     constexpr int kDown = kSame<T, Half> ? 3 : 6;
     constexpr unsigned kPowers = twice(kSame<T, Half> ? 0x7400 : 0x7e80);
     const unsigned high = words[0] << 4 * (3 - i);
-    const unsigned small = mask_and_set(high >> kDown, twice(0x7000 >> kDown), high & kMinusZeros);
+    const int up = 4 * (3 - i) - kDown;
+    const unsigned sizes = up < 0 ? words[0] >> -up : words[0] << up;
+    const unsigned small = mask_and_set(sizes, twice(0x7000 >> kDown), high & kMinusZeros);
     return multiply_add_pairs(T{}, small, kPowers, kMinusZeros);
   }
 };

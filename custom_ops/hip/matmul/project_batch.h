@@ -7,11 +7,15 @@
 
 namespace kvfuse {
 
-template <bool kLight, bool kLines, int kMostRows, int kSegments>
+template <bool kLight, bool kLines, bool kPads, int kMostRows, int kBlockThreads, int kSegments>
 struct BatchShape {
   static constexpr bool kIsLight = kLight;  // see Tuning::is_light
   static constexpr bool kInLines = kLines;  // a wave reads whole lines of memory
+  // A segment past the end of a row is multiplied too, by zeros. After a branch around it, each
+  // segment would wait for the others' loads.
+  static constexpr bool kNeverSkips = kPads;
   static constexpr int kRows = kMostRows, kInFlight = kSegments;
+  static constexpr int kBlockWaves = kBlockThreads / kWave;
 };
 
 // The input rows, normalised and rounded, in the order in which the lanes read them. A lane's run
@@ -64,9 +68,10 @@ struct WeightStream {
   using Inputs = Arranged<Weights>;
   using Element = typename Weights::Element;
   static constexpr bool kInLines = Shape::kInLines;
-  static constexpr int kInFlight = Shape::kInFlight;
+  static constexpr int kInFlight = Shape::kInFlight, kWaves = Shape::kBlockWaves;
   static constexpr int kPairs = kSide / 2, kTiles = parts_of(Epilogue::kPairs, kPairs);
   static constexpr int kRounds = parts_of(Inputs::kSegments, kWaves* kInFlight);
+  static constexpr bool kNeverSkips = Shape::kNeverSkips;
   static constexpr int kRuns = Weights::kChunks / Weights::kRunChunks;
 
   const ProjectParams& p;
@@ -89,20 +94,21 @@ struct WeightStream {
   }
 
   KVFUSE_DEVICE void fetch(int tile, int round, int n) {
-    if (tile >= kTiles || !exists(round, n)) return;
+    if (tile >= kTiles || !(kNeverSkips || exists(round, n))) return;
+    constexpr bool kMayOverrun = kRuns % (kNeverSkips ? kGroups * kWaves * kInFlight : kGroups);
     const int run = segment(round, n) * kGroups + lane_group();
 #pragma unroll
     for (int j = 0; j < kHeldRows; ++j)
       held[n][j] =
           Weights::template fetch_run<kInLines>(p.weights, column(tile, row_lane() + j * kRowLanes),
-                                                kRuns % kGroups ? least(run, kRuns - 1) : run);
+                                                kMayOverrun ? least(run, kRuns - 1) : run);
   }
 
   // Each of the `sums` is for kWidth of the input's rows.
   template <int kWidth, int kCount>
   KVFUSE_DEVICE void multiply_segment(Sums<> (&sums)[kCount], const Packed<4>* inputs, int rows,
                                       int round, int n) const {
-    if (!exists(round, n)) return;
+    if (!kNeverSkips && !exists(round, n)) return;
 #pragma unroll
     for (int in_run = 0; in_run < Weights::kRunChunks; ++in_run) {
       Packed<4> weights[kHeldRows], x[kWidth / kRowLanes];
@@ -113,7 +119,9 @@ struct WeightStream {
 #pragma unroll
         for (int j = 0; j < kWidth / kRowLanes; ++j) {
           const int row = least(t * kWidth + j * kRowLanes + row_lane(), rows - 1);
-          x[j] = inputs[Inputs::index(segment(round, n), in_run, rows, row, lane_group())];
+          x[j] = {};
+          if (exists(round, n))
+            x[j] = inputs[Inputs::index(segment(round, n), in_run, rows, row, lane_group())];
         }
 #pragma unroll
         for (int step = 0; step < kChunk / kDepth; ++step)
@@ -132,7 +140,8 @@ KVFUSE_DEVICE void project_batch(const ProjectParams& p) {
   using Stream = WeightStream<Form, Shape>;
   constexpr int kRows = Shape::kRows, kInFlight = Shape::kInFlight;
   constexpr int kWidth = kRows <= kRowLanes ? kRowLanes : kSide, kCount = parts_of(kRows, kWidth);
-  constexpr int kPairs = Stream::kPairs;
+  constexpr int kPairs = Stream::kPairs, kWaves = Shape::kBlockWaves;
+  static_assert(kWaves * kWave == kThreads || !Norm::kExists, "a norm takes a usual block");
   static_assert(kRows * kPairs <= kThreads, "each thread finishes at most one row of one pair");
   struct Shared {
     Packed<4> own_inputs[kRows == 1 ? Arranged<Weights>::kChunks : 1];
@@ -158,7 +167,8 @@ KVFUSE_DEVICE void project_batch(const ProjectParams& p) {
   Epilogue epilogue;
   if (finishes(own_block().x)) epilogue.prepare(p, own_row, own_pair(own_block().x));
   if constexpr (kRows == 1) {
-    Arranged<Weights>::template write_row<typename Form::Input, Norm>(own_inputs, p.in, 0, 1, 0);
+    if (kWaves * kWave == kThreads || threadIdx.x < kThreads)
+      Arranged<Weights>::template write_row<typename Form::Input, Norm>(own_inputs, p.in, 0, 1, 0);
     __syncthreads();
   }
   const auto* inputs = kRows == 1 ? own_inputs : static_cast<const Packed<4>*>(p.arranged);

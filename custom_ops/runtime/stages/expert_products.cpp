@@ -14,6 +14,7 @@ ExpertProducts::ExpertProducts(Builder& builder, const Weights& weights, const O
       forms_(std::move(forms)),
       tuning_(tuning_of(builder.properties())),
       multiprocessors_(builder.properties().multiprocessors),
+      wave_size_(builder.properties().wave_size),
       on_matrix_units_(weights.type() != DType::kFloat),  // they would round it
       input_row_bytes_(on_matrix_units_
                            ? BatchShape(weights, 1, builder.properties()).arranged_row_bytes()
@@ -97,7 +98,9 @@ void ExpertProducts::launch(const Step& step, ExpertParams params) const {
   params.choices = choices(step);
   if (is_grouped()) return launch_groups(step, params);
   const int64_t resident = int64_t{by_choice_.kernel->resident} * multiprocessors_;
-  step.launch(by_choice_.kernel, {by_choice_.blocks(resident / count()), count()}, params);
+  const int64_t routing_blocks = routes_ ? ceil_div(tokens() * wave_size_, kThreads) : 0;
+  const int64_t blocks = by_choice_.blocks((resident - routing_blocks) / count());
+  step.launch(by_choice_.kernel, {blocks, count() + ceil_div(routing_blocks, blocks)}, params);
 }
 
 void ExpertProducts::launch_groups(const Step& step, ExpertParams params) const {

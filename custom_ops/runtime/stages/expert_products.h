@@ -60,7 +60,7 @@ class ExpertProducts {
   const Operand& experts_;
   Forms forms_;
   Tuning tuning_;
-  int multiprocessors_;
+  int multiprocessors_, wave_size_;
   bool on_matrix_units_, routes_ = false;
   int64_t input_row_bytes_;
   const Kernel *group_, *arrange_;

@@ -12,13 +12,24 @@ const Operand& read_bias(Builder& builder, const Node& node, const Weights& weig
                        {weights.experts, weights.out_features});
 }
 
+// A token's experts, if a Route or the model's shapes tell.
+int likely_k(const Builder& builder, ValueId experts) {
+  constexpr int kUsual = 8;
+  for (const Node& node : builder.graph().nodes) {
+    if (node.op == "Route" && node.outputs[0] == experts)
+      return static_cast<int>(node.integer("k") + node.integer("shared"));
+  }
+  const Shape& shape = builder.value(experts).tensor.shape;
+  const bool is_declared = shape.rank() && shape.last() > 0 && shape.last() <= kMostChosenExperts;
+  return is_declared ? static_cast<int>(shape.last()) : kUsual;
+}
+
 class ProjectExperts : public RepeatableStage {
   using In = ops::ProjectExperts;
 
  public:
   ProjectExperts(Builder& builder, const Fusion& fusion)
-      : tuning_(tuning_of(builder.properties())),
-        weights_(builder, *fusion.producer, Weights::kOfExperts),
+      : weights_(builder, *fusion.producer, Weights::kOfExperts),
         input_(builder, *fusion.producer, In::kNormWeight, weights_.in_features),
         bias_(read_bias(builder, *fusion.producer, weights_)),
         experts_(builder.read(fusion.producer->input(In::kExperts))),
@@ -28,7 +39,6 @@ class ProjectExperts : public RepeatableStage {
                   {input_.x.type, bias_.type, input_.form(), outputs_.epilogue()}) {
     if (fusion.route) router_.emplace(builder, *fusion.route);
     products_.add_choice_kernel(builder, router_ ? &*router_ : nullptr);
-    find_following(builder, fusion);
   }
 
   void infer() override {
@@ -50,46 +60,16 @@ class ProjectExperts : public RepeatableStage {
     } else if (router_) {
       router_->launch(step);
     }
-    if (following_[0] && products_.count())
-      for (int part = 0; part < 2; ++part) params.following[part] = prefetch(*following_[part]);
     products_.launch(step, params);
   }
 
  private:
-  // The weights of the MixExperts that takes the same experts.
-  void find_following(Builder& builder, const Fusion& fusion) {
-    using Mix = ops::MixExperts;
-    const Node* mix = builder.only_reader(fusion.result(0));
-    if (!mix || mix->op != "MixExperts" ||
-        mix->input(Mix::kExperts) != fusion.producer->input(In::kExperts))
-      return;
-    following_[0] = &builder.shape_of(mix->input(Mix::kWeight));
-    following_[1] = &builder.shape_of(mix->input(Mix::kScales));
-  }
-
-  ExpertPrefetch prefetch(const Operand& stack) const {
-    constexpr int64_t kAlignment = 16;
-    if (!stack || stack.shape[0] != weights_.experts) return {};
-    const int64_t bytes = stack.bytes() / weights_.experts;
-    const double part =
-        std::min(1.0, static_cast<double>(tuning_.expert_prefetch_bytes) * weights_.experts /
-                          following_[0]->bytes() / products_.count());
-    const auto of_piece = [](double whole) {
-      return static_cast<int>(static_cast<int64_t>(whole) / kPrefetchPieces / kAlignment *
-                              kAlignment);
-    };
-    if (bytes % kAlignment) return {};
-    return {{stack.as<const char>(), of_piece(bytes), of_piece(part * bytes)}, bytes};
-  }
-
-  Tuning tuning_;
   Weights weights_;
   NormedInput input_;
   const Operand &bias_, &experts_;
   ProjectOutputs outputs_;
   ExpertProducts products_;
   std::optional<Router> router_;
-  const Operand* following_[2] = {};
 };
 
 class MixExperts : public RepeatableStage {
@@ -108,7 +88,7 @@ class MixExperts : public RepeatableStage {
                    epilogue(bias_.type, Sink::converting_to(DType::kFloat))}),
         mix_products_(
             builder.bulk_kernel("mix_products", "MixParams", sink_.form(), weights_.out_features)),
-        shape_(weights_, builder.properties()),
+        shape_(weights_, likely_k(builder, node.input(In::kExperts)), builder.properties()),
         prefetches_(builder.prefetch_plan.add_experts()) {
     if (weights_.type() == DType::kFloat) {
       products_.add_choice_kernel(builder, nullptr);
@@ -119,7 +99,8 @@ class MixExperts : public RepeatableStage {
         Builder::instance("ProjectForm", weights_.format(), x_.type, NormedInput::no_norm(),
                           epilogue(DType::kUndefined, sink_.form()));
     mix_choices_ = builder.kernel("mix_choices", "MixParams", form, shape_.form(), bias_.type);
-    mix_choices_->resident = shape_.resident;
+    mix_choices_->resident = shape_.resident();
+    mix_choices_->threads = shape_.threads();
   }
 
   void infer() override {

@@ -143,13 +143,16 @@ class Project : public RepeatableStage {
   }
 
   void add_batch_kernel(Builder& builder, const std::string& epilogue, int rows) {
-    const BatchShape shape(weights_, rows, builder.properties());
+    // Attention's blocks end at uneven times.
+    const bool may_widen = prefetches_.follows_attention && !input_.is_normed();
+    const BatchShape shape(weights_, rows, builder.properties(), may_widen);
     if (rows == 1 && shape.arranged_row_bytes() > kMostSharedInputBytes) return;
     Kernel* kernel =
         builder.bulk_kernel("project_batch", "ProjectParams",
                             form(Builder::spell(input_.x.type), epilogue), shape.form());
     kernel->is_in_monokernel = rows == 1;
     kernel->resident = shape.resident();
+    kernel->threads = shape.threads();
     FewRows& few = few_rows_.emplace_back(FewRows{rows, {shape.blocks()}, kernel});
     if (rows == 1) return;
     few.arrange = builder.bulk_kernel("arrange", "ProjectParams", weights_.format(), input_.x.type,

@@ -55,37 +55,59 @@ class RowsShape {
 // Of project_batch.
 class BatchShape {
  public:
-  BatchShape(const Weights& weights, int rows, const Properties& gpu)
+  // With `may_widen`, a block may have more threads than usual.
+  BatchShape(const Weights& weights, int rows, const Properties& gpu, bool may_widen = false)
       : tuning_(tuning_of(gpu)),
         is_quantised_(weights.is_quantised()),
         is_light_(tuning_.is_light(weights.bytes(), gpu.multiprocessors)),
+        never_skips_(weights.experts && is_quantised_ && rows == 1),
         rows_(rows),
+        multiprocessors_(gpu.multiprocessors),
+        wave_size_(gpu.wave_size),
+        resident_(tuning_.batch_blocks_each),
         tiles_(ceil_div(weights.out_features, kSide)) {
     const int lanes_of_row = gpu.wave_size / tuning_.row_lanes;
     const int64_t segment = int64_t{weights.run_chunks} * kChunk * lanes_of_row;
-    const int64_t segments = ceil_div(weights.in_features, segment);
-    wave_segments_ = ceil_div(segments, kThreads / gpu.wave_size);
-    all_resident_ = resident() * gpu.multiprocessors;
-    arranged_row_bytes_ = segments * segment * size_of(weights.type());
+    segments_ = ceil_div(weights.in_features, segment);
+    arranged_row_bytes_ = segments_ * segment * size_of(weights.type());
+    if (may_widen && rows == 1) threads_ = threads_for(segments_);
+    wave_segments_ = ceil_div(segments_, threads_ / gpu.wave_size);
+    if (!weights.experts && gains_from_more_blocks()) resident_ = tuning_.shallow_batch_blocks_each;
+    if (threads_ > kThreads) resident_ = 1;
+    all_resident_ = resident_ * gpu.multiprocessors;
   }
 
   // The kernels' BatchShape.
   std::string form() const {
-    return Builder::instance("BatchShape", is_light_, reads_whole_lines(), rows_, in_flight());
+    return Builder::instance("BatchShape", is_light_, reads_whole_lines(), never_skips_, rows_,
+                             threads_, in_flight());
   }
-  // A shallow stream has few registers, and too few loads in flight for the usual blocks.
-  int resident() const {
-    const bool is_shallow = rows_ == 1 && wave_segments_ <= tuning_.shallow_batch_segments;
-    return is_shallow ? tuning_.shallow_batch_blocks_each : tuning_.batch_blocks_each;
-  }
+  int threads() const { return threads_; }
+  int resident() const { return resident_; }
   int64_t tiles() const { return tiles_; }
+  int64_t segments() const { return segments_; }  // of a column
   int64_t blocks() const {
     return blocks_take_turns() ? even_share(tiles_, all_resident_) : tiles_;
   }
   int64_t arranged_row_bytes() const { return arranged_row_bytes_; }
 
+  // For columns of that many segments. Usual blocks that start as another kernel ends would share
+  // the first multiprocessors that come free, and leave others idle.
+  int threads_for(int64_t segments) const {
+    const bool is_deep = segments * wave_size_ > tuning_.shallow_batch_segments * kThreads;
+    return is_quantised_ && is_deep && tiles_ <= multiprocessors_ ? tuning_.lone_block_threads
+                                                                  : kThreads;
+  }
+
  private:
   static constexpr int kSide = 16;  // in rows of the input, and in columns
+
+  // A shallow stream needs few registers, and then no tile has to wait for a turn.
+  bool gains_from_more_blocks() const {
+    const int64_t each = ceil_div(tiles_, multiprocessors_);
+    return is_quantised_ && rows_ == 1 && wave_segments_ <= tuning_.shallow_batch_segments &&
+           each > tuning_.batch_blocks_each && each <= tuning_.shallow_batch_blocks_each;
+  }
 
   bool has_one_tile_of_rows() const { return rows_ <= kSide; }
 
@@ -115,32 +137,40 @@ class BatchShape {
   }
 
   Tuning tuning_;
-  bool is_quantised_, is_light_;
-  int rows_;
-  int64_t tiles_, all_resident_, wave_segments_, arranged_row_bytes_;
+  bool is_quantised_, is_light_, never_skips_;
+  int rows_, multiprocessors_, wave_size_, resident_, threads_ = kThreads;
+  int64_t tiles_, all_resident_, segments_, wave_segments_, arranged_row_bytes_;
 };
 
-// Of mix_choices, whose depth is known only with the number of a token's experts.
+// Of mix_choices. It takes any number of experts for a token, but is fastest with `k`.
 class MixShape {
  public:
-  MixShape(const Weights& weights, const Properties& gpu)
-      : resident(tuning_of(gpu).batch_blocks_each),
-        in_flight_(weights.is_quantised() ? tuning_of(gpu).mix_segments
-                                          : tuning_of(gpu).deep_batch_segments),
-        tiles_(BatchShape(weights, 1, gpu).tiles()),
-        all_resident_(resident * gpu.multiprocessors) {}
+  MixShape(const Weights& weights, int k, const Properties& gpu) {
+    const Tuning tuning = tuning_of(gpu);
+    const BatchShape of_one(weights, 1, gpu);
+    const int64_t segments = k * of_one.segments();
+    threads_ = of_one.threads_for(segments);
+    const int most = weights.is_quantised() ? tuning.mix_segments : tuning.deep_batch_segments;
+    in_flight_ = static_cast<int>(even_share(ceil_div(segments, threads_ / gpu.wave_size), most));
+    if (!weights.is_quantised()) in_flight_ += in_flight_ % 2;  // two segments are a line
+    resident_ = threads_ > kThreads ? 1 : tuning.batch_blocks_each;
+    tiles_ = of_one.tiles();
+    all_resident_ = resident_ * gpu.multiprocessors;
+  }
 
   // The kernels' BatchShape.
-  std::string form() const { return Builder::instance("BatchShape", false, true, 1, in_flight_); }
+  std::string form() const {
+    return Builder::instance("BatchShape", false, true, true, 1, threads_, in_flight_);
+  }
+  int threads() const { return threads_; }
+  int resident() const { return resident_; }
   // For each of the tokens.
   int64_t blocks(int64_t tokens) const {
     return even_share(tiles_, std::max<int64_t>(all_resident_ / tokens, 1));
   }
 
-  int resident;
-
  private:
-  int in_flight_;
+  int threads_, resident_, in_flight_;
   int64_t tiles_, all_resident_;
 };
 

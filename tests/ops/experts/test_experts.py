@@ -13,6 +13,7 @@ MANY = Layer("fp16", hidden=24, width=328, experts=48, k=7, route={"shared": 1, 
 LAYERS = [
     GIVEN,
     MANY,
+    Layer("fp16", "int4", hidden=40, width=864, k=5, route={"scale": 0.5}),  # deep and narrow
     Layer("fp32", hidden=40, width=24, bias=True, route={"renormalise": 1}),
     Layer("bf16", hidden=72, width=136, norm=False, route={"shared": 1, "shared_gate": 1}),
     Layer("fp32", "int8", hidden=48, width=80, k=1),
