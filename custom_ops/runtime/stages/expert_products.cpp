@@ -22,8 +22,13 @@ ExpertProducts::ExpertProducts(Builder& builder, const Weights& weights, const O
       group_(builder.bulk_kernel("group_choices", "ExpertParams", weights.experts)),
       arrange_(builder.bulk_kernel("arrange_groups", "ExpertParams", weights.format(), forms_.input,
                                    forms_.norm)) {
-  by_group_.push_back(declare(builder, "project_groups", 8));
-  if (on_matrix_units_) by_group_.push_back(declare(builder, "project_groups", 32));
+  for (int rows : {8, 32}) {
+    if (rows > 8 && !on_matrix_units_) break;
+    Product& product = by_group_.emplace_back(product_of(rows, builder.properties()));
+    product.kernel = builder.bulk_kernel("project_groups", "ExpertParams", product.form,
+                                         product.shape, forms_.bias);
+    product.kernel->resident = product.resident;
+  }
 }
 
 void ExpertProducts::add_choice_kernel(Builder& builder, const Router* router) {
@@ -31,31 +36,25 @@ void ExpertProducts::add_choice_kernel(Builder& builder, const Router* router) {
   // Float32's blocks are too many and too short for each to route. A router that has more experts
   // than the weights needs its choices checked.
   routes_ = router && on_matrix_units_ && router->expert_count() <= weights_.experts;
-  by_choice_ = declare(builder, "project_choices", 1,
-                       routes_ ? router->form() : Builder::spell(DType::kUndefined));
+  by_choice_ = product_of(1, builder.properties());
+  by_choice_.kernel =
+      builder.kernel("project_choices", "ExpertParams", by_choice_.form, by_choice_.shape,
+                     forms_.bias, routes_ ? router->form() : Builder::spell(DType::kUndefined));
+  by_choice_.kernel->resident = by_choice_.resident;
 }
 
-template <class... Rest>
-ExpertProducts::Product ExpertProducts::declare(Builder& builder, const char* function, int rows,
-                                                const Rest&... rest) const {
+ExpertProducts::Product ExpertProducts::product_of(int rows, const Properties& gpu) const {
   const bool is_group = rows > 1;  // whose input arrange_groups has normalised
   const std::string form =
       Builder::instance("ProjectForm", weights_.format(), is_group ? weights_.type() : forms_.input,
                         is_group ? NormedInput::no_norm() : forms_.norm,
                         Builder::instance("ByChoice", forms_.epilogue, is_group));
-  const auto product = [&](const std::string& shape, int resident, int64_t tiles) {
-    Kernel* kernel =
-        builder.bulk_kernel(function, "ExpertParams", form, shape, forms_.bias, rest...);
-    kernel->is_in_monokernel = !is_group;
-    kernel->resident = resident;
-    return Product{kernel, rows, tiles, on_matrix_units_};
-  };
   if (on_matrix_units_) {
-    const BatchShape shape(weights_, rows, builder.properties());
-    return product(shape.form(), shape.resident(), shape.tiles());
+    const BatchShape shape(weights_, rows, gpu);
+    return {form, shape.form(), rows, shape.resident(), shape.tiles(), true};
   }
-  const RowsShape shape(weights_, rows, builder.properties(), tuning_.rows_bytes_in_flight);
-  return product(shape.form(), shape.resident, shape.blocks);
+  const RowsShape shape(weights_, rows, gpu, tuning_.rows_bytes_in_flight);
+  return {form, shape.form(), rows, shape.resident, shape.blocks, false};
 }
 
 Choices ExpertProducts::choices(const Step& step) const {
@@ -97,7 +96,7 @@ void ExpertProducts::launch(const Step& step, ExpertParams params) const {
   params.weights = weights_.params();
   params.choices = choices(step);
   if (is_grouped()) return launch_groups(step, params);
-  const int64_t resident = int64_t{by_choice_.kernel->resident} * multiprocessors_;
+  const int64_t resident = int64_t{by_choice_.resident} * multiprocessors_;
   const int64_t routing_blocks = routes_ ? ceil_div(tokens() * wave_size_, kThreads) : 0;
   const int64_t blocks = by_choice_.blocks((resident - routing_blocks) / count());
   step.launch(by_choice_.kernel, {blocks, count() + ceil_div(routing_blocks, blocks)}, params);

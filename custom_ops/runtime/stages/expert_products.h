@@ -34,10 +34,11 @@ class ExpertProducts {
 
  private:
   struct Product {
-    const Kernel* kernel = nullptr;
-    int rows;
+    std::string form, shape;
+    int rows, resident;
     int64_t tiles;  // of columns
     bool blocks_take_turns;
+    Kernel* kernel = nullptr;
 
     int64_t blocks(int64_t most) const {
       return blocks_take_turns ? even_share(tiles, std::max<int64_t>(most, 1)) : tiles;
@@ -48,8 +49,7 @@ class ExpertProducts {
     int64_t sorted, group_of, groups, end;
   };
 
-  template <class... Rest>
-  Product declare(Builder& builder, const char* function, int rows, const Rest&... rest) const;
+  Product product_of(int rows, const Properties& gpu) const;
   bool is_grouped() const { return !by_choice_.kernel || !are_few(); }
   const Product& grouped() const;
   int64_t most_groups() const;

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from ...cache.sampler import Sampler
 from ...format import ops
+from .expert_checks import expert_checks
 from .graphs import Array, Case, Check, Graph, Sizes, normal
 from .sparse_checks import sparse_checks
 
@@ -44,6 +45,7 @@ def all_checks(sizes: Sizes) -> list[Check]:
         ),
         *(_project(sizes, dtype) for dtype in (_BF16, _FP32)),
         *(_project(sizes, _FP16, bits) for bits in (4, 8)),
+        *expert_checks(sizes),
         *(_append(sizes, cache) for cache in (_BF16, _FP8)),
         *(_attention(sizes, dtype, dtype) for dtype in (_FP16, _BF16, _FP32)),
         replace(converted, name="Attention fp16, fp32 query", tolerance=_TOLERANCES[_FP16]),
