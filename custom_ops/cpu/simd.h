@@ -59,7 +59,15 @@ inline void write(void* to, Vector vector) {
 
 inline Floats splat(float x) { return x - Floats{}; }
 inline Floats larger(Floats a, Floats b) { return a > b ? a : b; }
-inline Words widen(const void* from) { return __builtin_convertvector(read<Shorts>(from), Words); }
+inline Words widen(const void* from) {
+#if defined(__AVX512F__)  // GCC would convert by halves
+  return (Words)_mm512_maskz_cvtepu16_epi32(0xffff, read<__m256i>(from));
+#elif defined(__AVX2__)
+  return (Words)_mm256_cvtepu16_epi32(read<__m128i>(from));
+#else
+  return __builtin_convertvector(read<Shorts>(from), Words);
+#endif
+}
 inline void narrow(void* to, Words x) { write(to, __builtin_convertvector(x, Shorts)); }
 
 inline Floats load(const float* from) { return read<Floats>(from); }

@@ -17,6 +17,9 @@ WEIGHTS = [
     (43, 576, "bf16", "int", 4, 32, "codes"),  # a row ends inside a vector
     (21, 160, "fp16", "int", 4, 32, "codes"),  # rows of zero points are padded
     (19, 1100, "fp32", "int", 4, 16),
+    (9, 160, "bf16", "int", 4, 16, "codes"),
+    (9, 144, "fp16", "int", 4, 16, "codes"),
+    (50, 896, "fp16", "int", 4, 128, "codes"),
     (18, 328, "fp16", "int", 4, 256, "floats"),
     (11, 24, "fp32", "int", 4, 16, "codes"),  # shorter than a vector
     (27, 576, "bf16", "int", 8, 64),
@@ -27,7 +30,7 @@ WEIGHTS = [
     (20, 150, "fp16", "fp8", 8, 32),
     (14, 200, "fp32", "mxfp4", 4, 32),
 ]
-TOKENS = [1, 2, 7, 12, 13, 70]
+TOKENS = [1, 2, 4, 7, 9, 70]
 ROUNDING = {"fp32": 5e-5, "fp16": 6e-4, "bf16": 4e-3}
 EACH_WEIGHT = pytest.mark.parametrize("form", WEIGHTS, ids=lambda form: "-".join(map(str, form)))
 
@@ -124,7 +127,7 @@ def test_an_outlier_costs_other_channels_no_precision(kernels, count):
     assert_close(multiplier(weight, kernels)(x), x @ weight.numbers.T, ROUNDING["fp32"])
 
 
-@pytest.mark.parametrize("form", [WEIGHTS[1], WEIGHTS[5], WEIGHTS[10]], ids=str)
+@pytest.mark.parametrize("form", [WEIGHTS[1], WEIGHTS[5], WEIGHTS[13]], ids=str)
 def test_a_token_of_any_size_keeps_to_itself(kernels, form):
     weight = SeededWeight(*form)
     multiply = multiplier(weight, kernels)

@@ -3,6 +3,7 @@
 // scale of their own, so a channel is off by at most 2^-16 of the largest of those few.
 #pragma once
 
+#include "cpu/dense/lane_blocks.h"
 #include "cpu/dense/streams.h"
 
 namespace kvfuse::cpu {
@@ -33,89 +34,118 @@ void arrange_integers(const Matrix& matrix, const float* x, int64_t, int, void* 
       channels[v] = is_new ? load(x + first) : Floats{};
     }
     deinterleave(channels);
-    to->scale = round_to_integers(channels, Channels::kALane, 32767);
+    to->scale = round_to_shorts(channels);
     to->sum = Floats{};
     for (int p = 0; p < Channels::kParts; ++p) {
       const Floats low = channels[p], high = channels[p + Channels::kParts];
-      to->pairs[p] = (Ints)(((Words)low & 0xffff) | (Words)high << 16);
+      to->pairs[p] = paired(low, high);
       to->sum += (low - kRounder) + (high - kRounder);
     }
   }
 }
 
-template <int kBits, bool kHasZeros>
-struct IntegerDots {
-  using Channels = IntegerChannels<kBits>;
+// A task's rows of a tensor. Those near its end are copied, so that a vector can be read anywhere.
+inline const uint8_t* with_room(const ProductTask& task, const uint8_t* tensor, int64_t row_bytes,
+                                float* scratch) {
+  if (!tensor) return nullptr;
+  const uint8_t* rows = tensor + task.first_row * row_bytes;
+  if ((task.matrix->rows - task.first_row - task.rows) * row_bytes >= kVectorBytes) return rows;
+  return static_cast<uint8_t*>(std::memcpy(scratch, rows, task.rows * row_bytes));
+}
 
-  explicit IntegerDots(const ProductTask& of)
-      : task(of),
-        matrix(*of.matrix),
-        block_shift(__builtin_ctz(matrix.block * kBits / 8)),
-        lane_blocks(lane_numbers(kEachLane) * 4 >> block_shift),
-        scales(task.scratch),
-        zeros(scales + int64_t{task.rows} * matrix.blocks + kLanes) {
-    const int64_t first = task.first_row, rows = task.rows;
-    read_scales(matrix, first * matrix.blocks, rows * matrix.blocks, scales);
-    if (kHasZeros) read_zeros(matrix, first * matrix.zeros_a_row, rows * matrix.zeros_a_row, zeros);
-  }
+template <int kBits>
+class IntegerDots {
+ public:
+  explicit IntegerDots(const ProductTask& task)
+      : task_(task),
+        matrix_(*task.matrix),
+        block_shift_(__builtin_ctz(matrix_.block * kBits / 8)),
+        lanes_(1 << block_shift_),
+        scales_(with_room(task, matrix_.scales, matrix_.scale_row_bytes, task.scratch)),
+        zeros_(with_room(task, matrix_.zeros, matrix_.zero_row_bytes,
+                         task.scratch + int64_t{task.rows} * matrix_.blocks)) {}
 
   template <int kTokens, int kCount>
   void add(RowGroup group, const char* strips, Floats (&sums)[kTokens][kCount]) const {
     constexpr uint32_t kMask = ((1 << kBits) - 1) * 0x10001;
-    const uint8_t* data = matrix.data + (task.first_row + group.first) * matrix.row_bytes;
-    for (int64_t next = 0; next < matrix.row_bytes;
-         next += kVectorBytes, strips += sizeof(Channels)) {
-      const int64_t at = vector_start(matrix, next), block = at >> block_shift;
-      const uint8_t* codes = data + at;
-      const float* scale = scales + group.first * matrix.blocks + block;
-      const float* zero = zeros + group.first * matrix.zeros_a_row + block;
+    const int64_t row_bytes = matrix_.row_bytes, apart = group.apart * row_bytes;
+    const uint8_t* data = matrix_.data + (task_.first_row + group.first) * row_bytes;
+    for (int64_t next = 0; next < row_bytes; next += kVectorBytes, strips += sizeof(Channels)) {
+      const int64_t at = vector_start(matrix_, next);
+      Floats scales[kCount], zeros[kCount];
+      read_blocks(group, at >> block_shift_, scales, zeros);
 #pragma GCC unroll 8
       for (int s = 0; s < kCount; ++s) {
-        prefetch(codes, kPrefetchBytes);
-        const Words words = read<Words>(codes);
+        prefetch(data + s * apart + at, kPrefetchBytes);
+        const Words words = read_once(data + s * apart + at);
         Ints parts[Channels::kParts];
         for (int p = 0; p < Channels::kParts; ++p) parts[p] = (Ints)(words >> p * kBits & kMask);
-        const Floats lane_scale = pick(load(scale), lane_blocks);
-        const Floats lane_zero =
-            kHasZeros ? pick(load(zero), lane_blocks) : splat(1 << (kBits - 1));
         for (int t = 0; t < kTokens; ++t) {
-          const auto& x = *reinterpret_cast<const Channels*>(strips + t * task.strip_bytes);
+          const auto& x = *reinterpret_cast<const Channels*>(strips + t * task_.strip_bytes);
           Ints dot = pair_products(parts[0], x.pairs[0]);
           for (int p = 1; p < Channels::kParts; ++p)
             dot = add_pair_products(dot, parts[p], x.pairs[p]);
-          sums[t][s] += (to_floats(dot) - lane_zero * x.sum) * (lane_scale * x.scale);
+          sums[t][s] += (to_floats(dot) - zeros[s] * x.sum) * (scales[s] * x.scale);
         }
-        if (s == kCount - 1) break;
-        codes += group.apart * matrix.row_bytes;
-        scale += group.apart * matrix.blocks;
-        zero += group.apart * matrix.zeros_a_row;
       }
     }
   }
 
-  const ProductTask& task;
-  const Matrix& matrix;
-  const int block_shift;  // of its bytes
-  const Ints lane_blocks;
-  float *const scales, *const zeros;
+ private:
+  using Channels = IntegerChannels<kBits>;
+
+  template <int kCount>
+  [[gnu::always_inline]] void read_blocks(RowGroup group, int64_t block, Floats (&scales)[kCount],
+                                          Floats (&zeros)[kCount]) const {
+    const auto each = [&](const uint8_t* from, int64_t row_bytes, Floats* to, auto spread) {
+      from += group.first * row_bytes;
+#pragma GCC unroll 8
+      for (int s = 0; s < kCount; ++s) to[s] = spread(from + s * group.apart * row_bytes);
+    };
+    const auto floats = [&](const uint8_t* from) { return lanes_.floats(from); };
+    const int64_t scale_bytes = matrix_.scale_row_bytes, zero_bytes = matrix_.zero_row_bytes;
+    if (matrix_.type == DType::kFloat) {
+      each(scales_ + 4 * block, scale_bytes, scales, floats);
+    } else if (matrix_.type == DType::kHalf) {
+      each(scales_ + 2 * block, scale_bytes, scales,
+           [&](auto from) { return lanes_.halves(from); });
+    } else {
+      each(scales_ + 2 * block, scale_bytes, scales,
+           [&](auto from) { return lanes_.bfloats(from); });
+    }
+    if (!zeros_) {
+      for (Floats& zero : zeros) zero = splat(1 << (kBits - 1));
+    } else if (matrix_.zeros_are_floats) {
+      each(zeros_ + 4 * block, zero_bytes, zeros, floats);
+    } else {
+      const uint64_t bit = block * kBits;
+      each(zeros_ + bit / 8, zero_bytes, zeros,
+           [&](auto from) { return lanes_.codes<kBits>(from, bit % 8); });
+    }
+  }
+
+  const ProductTask& task_;
+  const Matrix& matrix_;
+  const int block_shift_;  // of its bytes
+  const LaneBlocks lanes_;
+  const uint8_t *const scales_, *const zeros_;
 };
 
 inline bool takes_integer_dots(const Matrix& matrix) {
   const bool is_power_of_two = (matrix.block & (matrix.block - 1)) == 0;
+  // Or the last vector's zero points would begin inside a byte, and span five.
+  const bool zeros_fit_a_word = matrix.block > 16 || matrix.blocks % 2 == 0 || !matrix.zeros;
   return matrix.format == Format::kInt && matrix.bits >= 4 && is_power_of_two &&
-         matrix.block >= kMostLanes && matrix.row_bytes >= kVectorBytes;
+         matrix.block >= kMostLanes && zeros_fit_a_word && matrix.row_bytes >= kVectorBytes;
 }
 
 template <int kBits>
 Method integer_dots(const Matrix& matrix, int tokens) {
   Method method = streaming_method(matrix, tokens);
-  const int64_t vectors = (matrix.row_bytes + kVectorBytes - 1) / kVectorBytes;
-  method.strip_bytes = vectors * sizeof(IntegerChannels<kBits>);
-  method.scratch_floats =
-      int64_t{method.task_rows} * (matrix.blocks + matrix.zeros_a_row) + 2 * kLanes;
+  method.strip_bytes = divided_up(matrix.row_bytes, kVectorBytes) * sizeof(IntegerChannels<kBits>);
+  method.scratch_floats = 2 * int64_t{method.task_rows} * matrix.blocks + kLanes;
   method.arrange = arrange_integers<kBits>;
-  method.multiply = matrix.zeros ? multiply_few<IntegerDots<kBits, true>>
-                                 : multiply_few<IntegerDots<kBits, false>>;
+  method.multiply = multiply_few<IntegerDots<kBits>>;
   return method;
 }
 

@@ -48,37 +48,59 @@ inline Ints add_pair_products(Ints sums, Ints a, Ints b) {
 #endif
 }
 
-template <int kOdd>
-constexpr int alternate_lanes(int lane) {
-  return 2 * lane + kOdd;
+// As `load_once` does for floats.
+inline Words read_once(const void* from) {
+  Words words = read<Words>(from);
+#ifdef __AVX2__
+  asm("" : "+v"(words));
+#endif
+  return words;
 }
 
-// Vector v gets every kCount-th of all the numbers, from the v-th on. Of kLanes, that transposes.
-template <int kCount>
+// Two floats, again and again.
+inline Floats spread_pair(const void* from) {
+  typedef uint64_t Pairs __attribute__((vector_size(sizeof(Floats))));
+  return (Floats)(Pairs{} + read<uint64_t>(from));
+}
+
+template <int kOdd, int kGrain>
+constexpr int alternate_grains(int lane) {
+  return (lane / kGrain * 2 + kOdd) * kGrain + lane % kGrain;
+}
+
+// Of all the grains of kGrain lanes, vector v gets every kCount-th, from the v-th on. That
+// transposes a square.
+template <int kGrain = 1, int kCount>
 inline void deinterleave(Floats (&vectors)[kCount]) {
 #pragma GCC unroll 4
   for (int round = 1; round < kCount; round *= 2) {
     Floats next[kCount];
     for (int v = 0; v < kCount / 2; ++v) {
       const Floats a = vectors[2 * v], b = vectors[2 * v + 1];
-      next[v] = shuffle<alternate_lanes<0>>(a, b, kEachLane);
-      next[v + kCount / 2] = shuffle<alternate_lanes<1>>(a, b, kEachLane);
+      next[v] = shuffle<alternate_grains<0, kGrain>>(a, b, kEachLane);
+      next[v + kCount / 2] = shuffle<alternate_grains<1, kGrain>>(a, b, kEachLane);
     }
     for (int v = 0; v < kCount; ++v) vectors[v] = next[v];
   }
 }
 
 // Rounds each lane's numbers to multiples of a scale, which it returns, and leaves kRounder plus
-// those integers. The scale of a lane that is not all finite is not finite either.
-inline Floats round_to_integers(Floats* vectors, int count, float largest_integer) {
-  Ints largest = (Ints)splat(1e-30f);
-  for (int v = 0; v < count; ++v) {
-    const Ints size = (Ints)magnitude(vectors[v]);
+// those 16-bit integers. The scale of a lane that is not all finite is not finite either.
+template <int kCount>
+inline Floats round_to_shorts(Floats (&vectors)[kCount]) {
+  Ints largest = {};
+  for (const Floats& vector : vectors) {
+    const Ints size = (Ints)magnitude(vector);
     largest = size > largest ? size : largest;
   }
-  const Floats factor = largest_integer / (Floats)largest;
-  for (int v = 0; v < count; ++v) vectors[v] = vectors[v] * factor + kRounder;
-  return (Floats)largest / largest_integer;
+  const Floats range = larger(splat(1e-33f), (Floats)largest), factor = INT16_MAX / range;
+  for (Floats& vector : vectors) vector = vector * factor + kRounder;
+  return largest == 0 ? Floats{} : range / INT16_MAX;  // a tiny scale would slow every product
+}
+
+// Of two vectors that round_to_shorts left.
+inline Ints paired(Floats low, Floats high) {
+  return (Ints)(((Words)low & 0xffff) | (Words)high << 16);
 }
 
 }  // namespace

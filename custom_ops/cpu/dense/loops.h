@@ -40,7 +40,7 @@ struct DenseLoops {
   void (*normalise)(float* row, int width, const float* gain, const float* shift, bool is_centred,
                     float epsilon);
   void (*apply)(FormulaStep::Kind, const float* a, const float* b, float* to, int count);
-  Method (*method)(const Matrix&, int64_t tokens, bool may_round_to_bytes);
+  Method (*method)(const Matrix&, int64_t tokens);
 };
 
 const DenseLoops& select_dense_loops(IsaLevel level);

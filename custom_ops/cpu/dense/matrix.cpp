@@ -55,6 +55,8 @@ Matrix MatrixSettings::check(const Tensor& weight, const Tensor& scales,
   matrix.zeros_are_floats = zero_points.type == DType::kFloat;
   const int64_t zeros = matrix.zeros_are_floats ? matrix.blocks : ceil_div(matrix.blocks * bits, 8);
   matrix.zeros_a_row = static_cast<int>(matrix.zeros_are_floats ? zeros : zeros * 8 / bits);
+  matrix.scale_row_bytes = matrix.blocks * size_of(scales.type);
+  matrix.zero_row_bytes = zeros * size_of(zero_points.type);
   expect_shape("weight", weight, {out_features, matrix.blocks, block_size * bits / 8});
   expect_shape("scales", scales, {out_features, matrix.blocks});
   expect_shape("zero_points", zero_points, {out_features, zeros});

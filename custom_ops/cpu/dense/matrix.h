@@ -14,7 +14,7 @@ struct Matrix {
   DType type;  // of the scales, or without them of the numbers
   int rows, width;
   int bits, block, blocks;  // a dense row is one block
-  int64_t row_bytes;
+  int64_t row_bytes, scale_row_bytes, zero_row_bytes;
   const uint8_t *data, *scales, *zeros;
   bool zeros_are_floats;
   int zeros_a_row;  // with the padding to a whole byte

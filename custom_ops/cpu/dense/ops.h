@@ -27,7 +27,7 @@ class NormedRows {
 };
 
 // The outputs lie side by side, and together have a column for each row of the matrix.
-void project(const NormedRows& x, const Matrix& matrix, const Tensor& bias, bool may_round_to_bytes,
+void project(const NormedRows& x, const Matrix& matrix, const Tensor& bias,
              const std::vector<Tensor>& outputs, const DenseLoops& loops,
              const ParallelFor& parallel_for);
 void embed(const Tensor& ids, int64_t offset, const Matrix& matrix, const Tensor& output,

@@ -34,13 +34,13 @@ void finish(const ProductTask& task, int64_t first_token, const Tensor& bias, fl
 
 }  // namespace
 
-void project(const NormedRows& x, const Matrix& matrix, const Tensor& bias, bool may_round_to_bytes,
+void project(const NormedRows& x, const Matrix& matrix, const Tensor& bias,
              const std::vector<Tensor>& outputs, const DenseLoops& loops,
              const ParallelFor& parallel_for) {
   expect_shape("bias", bias, {matrix.rows});
   const int64_t tokens = x.count();
   if (!tokens) return;
-  const Method method = loops.method(matrix, tokens, may_round_to_bytes);
+  const Method method = loops.method(matrix, tokens);
   // Tokens go in blocks of nearly equal size, and as many blocks at a time as there is room for.
   const int64_t strips = ceil_div(tokens, method.strip_tokens);
   const int64_t block_strips = ceil_div(strips, ceil_div(tokens, method.task_tokens));

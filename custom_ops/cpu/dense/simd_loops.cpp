@@ -1,17 +1,21 @@
 // Compiled once for each instruction set; KVFUSE_ISA names the table that it defines.
 #include "cpu/dense/elementwise.h"
 #include "cpu/dense/float_dots.h"
+#include "cpu/dense/float_panel.h"
 #include "cpu/dense/integer_dots.h"
-#include "cpu/dense/panels.h"
+#include "cpu/dense/integer_panel.h"
 
 namespace kvfuse::cpu {
 namespace {
 
 // With more, a strip of tokens is full enough to pay for unpacking the weights.
-constexpr int kFewTokens = kLanes == 16 ? 12 : 6;
+constexpr int kFewTokens = 2 * kTokensAtOnce;
 
-Method method(const Matrix& matrix, int64_t tokens, bool) {
-  if (tokens > kFewTokens) return panel_method<FloatPanel>(matrix);
+Method method(const Matrix& matrix, int64_t tokens) {
+  const bool needs_no_unpacking = matrix.bits == 32;
+  if (tokens > (needs_no_unpacking ? kTokensAtOnce : kFewTokens))
+    return takes_integer_panel(matrix) ? panel_method<IntegerPanel>(matrix)
+                                       : panel_method<FloatPanel>(matrix);
   if (!takes_integer_dots(matrix)) return float_dots(matrix, tokens);
   return matrix.bits == 4 ? integer_dots<4>(matrix, tokens) : integer_dots<8>(matrix, tokens);
 }

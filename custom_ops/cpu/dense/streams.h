@@ -46,6 +46,8 @@ void multiply_streams(const ProductTask& task, const Dots& dots, int token) {
     Floats sums[kTokens][kCount];
     for (auto& each : sums)
       for (Floats& sum : each) sum = Floats{};
+    if (token == 0)
+      prefetch_blocks(*task.matrix, task.first_row + task.rows + step * kCount, kCount);
     dots.add(group, task.strips + token * task.strip_bytes, sums);
     for (int t = 0; t < kTokens; ++t)
       write_totals<kCount>(sums[t], task.sums + (token + t) * task.stride + group.first,
@@ -56,6 +58,7 @@ void multiply_streams(const ProductTask& task, const Dots& dots, int token) {
 template <class Dots>
 void multiply_few(const ProductTask& task) {
   const Dots dots(task);
+  if (task.first_row == 0) prefetch_blocks(*task.matrix, 0, task.rows);
   int token = 0;
   for (; token + kTokensAtOnce <= task.tokens; token += kTokensAtOnce)
     multiply_streams<kTokensAtOnce>(task, dots, token);

@@ -10,11 +10,17 @@ namespace {
 constexpr int kLineBytes = 64, kVectorBytes = sizeof(Floats);
 
 inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
-inline int64_t round_up(int64_t count, int step) { return (count + step - 1) / step * step; }
+inline int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
+inline int64_t divided_up(int64_t count, int64_t step) { return (count + step - 1) / step; }
+inline int64_t round_up(int64_t count, int step) { return divided_up(count, step) * step; }
+
+constexpr int kNearestCache = 3, kSecondCache = 2;
 
 // A hint, so the address may lie anywhere.
+template <int kCache = kNearestCache>
 inline void prefetch(const void* from, int64_t bytes) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + bytes));
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + bytes), 0,
+                     kCache);
 }
 
 // A file may put a tensor at any address, so its numbers are reached through bytes.
@@ -70,6 +76,17 @@ inline Ints load_codes(const uint8_t* from) {
   }
 }
 
+// The next 2 * kLanes codes.
+template <int kBits>
+inline ShortPairs load_code_pairs(const uint8_t* from) {
+  if constexpr (kBits == 8) {
+    return extend_to_short_pairs(from) & 255;
+  } else {
+    const Ints bytes = extend_unsigned(from);
+    return (ShortPairs)((bytes | bytes << 12) & 0xf000f);
+  }
+}
+
 // The sign, two bits of exponent and one of mantissa.
 inline Floats e2m1(Ints codes) {
   const Ints magnitude = codes & 7;
@@ -100,6 +117,16 @@ void read_zeros(const Matrix& matrix, int64_t first, int64_t count, float* to) {
       store(to + i, to_floats(load_codes<8>(matrix.zeros + first + i)));
   }
   for (; i < count; ++i) to[i] = code_at(matrix.zeros, first + i, matrix.bits);
+}
+
+// Fetches the scales and zero points of some rows, which may lie past the matrix's end.
+inline void prefetch_blocks(const Matrix& matrix, int64_t first_row, int64_t rows) {
+  const auto fetch = [=](const uint8_t* from, int64_t row_bytes) {
+    for (int64_t at = 0; from && at < rows * row_bytes; at += kLineBytes)
+      prefetch<kSecondCache>(from, first_row * row_bytes + at);
+  };
+  fetch(matrix.scales, matrix.scale_row_bytes);
+  fetch(matrix.zeros, matrix.zero_row_bytes);
 }
 
 // What a code of any format stands for, before its zero point and scale.

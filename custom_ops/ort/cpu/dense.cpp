@@ -7,8 +7,6 @@
 namespace kvfuse::ort {
 namespace {
 
-constexpr int64_t kAccuracyOfBytes = 4;  // as in MatMulNBits
-
 cpu::MatrixSettings matrix_settings(const Node& node) {
   return {node.integer("in_features"), node.integer("out_features"), node.integer("bits"),
           node.integer("block_size"), node.has_string("format") ? node.string("format") : "int"};
@@ -34,7 +32,6 @@ struct ProjectKernel : Kernel {
         widths(node.integers("widths")),
         is_layer_norm(is_centred(node)),
         epsilon(node.real("epsilon")),
-        may_round_to_bytes(node.integer("accuracy_level") == kAccuracyOfBytes),
         loops(cpu::select_dense_loops(level)) {
     if (widths.size() < 2) widths = {settings.out_features};
     const auto is_width = [](int64_t width) { return width >= 0 && width <= kMostFeatures; };
@@ -56,14 +53,13 @@ struct ProjectKernel : Kernel {
     for (int64_t width : widths)
       outputs.push_back(
           context.output(outputs.size(), x.type, x.shape.with(x.shape.rank() - 1, width)));
-    cpu::project(rows, matrix, in[In::kBias], may_round_to_bytes, outputs, loops, context.pool());
+    cpu::project(rows, matrix, in[In::kBias], outputs, loops, context.pool());
   }
 
   cpu::MatrixSettings settings;
   std::vector<int64_t> widths;
   bool is_layer_norm;
   float epsilon;
-  bool may_round_to_bytes;
   const cpu::DenseLoops& loops;
 };
 
