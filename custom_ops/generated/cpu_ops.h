@@ -16,10 +16,12 @@ MakeKernel make_indexer_logits;
 MakeKernel make_locate;
 MakeKernel make_locate_pages;
 MakeKernel make_markov_sample;
+MakeKernel make_mix_experts;
 MakeKernel make_norm;
 MakeKernel make_pack_slots;
 MakeKernel make_pointwise;
 MakeKernel make_project;
+MakeKernel make_project_experts;
 MakeKernel make_rotate_heads;
 MakeKernel make_select_top;
 MakeKernel make_short_conv;
@@ -38,10 +40,12 @@ inline constexpr CpuOp kCpuOps[] = {
     {&ops::Locate::kSignature, make_locate},
     {&ops::LocatePages::kSignature, make_locate_pages},
     {&ops::MarkovSample::kSignature, make_markov_sample},
+    {&ops::MixExperts::kSignature, make_mix_experts},
     {&ops::Norm::kSignature, make_norm},
     {&ops::PackSlots::kSignature, make_pack_slots},
     {&ops::Pointwise::kSignature, make_pointwise},
     {&ops::Project::kSignature, make_project},
+    {&ops::ProjectExperts::kSignature, make_project_experts},
     {&ops::RotateHeads::kSignature, make_rotate_heads},
     {&ops::SelectTop::kSignature, make_select_top},
     {&ops::ShortConv::kSignature, make_short_conv},

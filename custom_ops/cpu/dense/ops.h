@@ -1,4 +1,4 @@
-// Project, Embed, Norm and Pointwise. Each checks its inputs' shapes against its outputs'.
+// Project, the experts' products, Embed, Norm and Pointwise.
 #pragma once
 
 #include "cpu/dense/loops.h"
@@ -26,8 +26,17 @@ class NormedRows {
   const DenseLoops& loops_;
 };
 
-// The outputs lie side by side, and together have a column for each row of the matrix.
-void project(const NormedRows& x, const Matrix& matrix, const Tensor& bias,
+// The tokens that one matrix multiplies.
+struct TokenGroup {
+  Matrix matrix;
+  Tensor bias;
+  int64_t tokens;
+  const int32_t* places;  // their rows in the outputs; null if those are in order
+};
+
+// The outputs lie side by side, and together have a column for each row of a matrix. Each row of
+// `x` serves `places_a_row` rows of theirs.
+void project(const NormedRows& x, int places_a_row, const std::vector<TokenGroup>& groups,
              const std::vector<Tensor>& outputs, const DenseLoops& loops,
              const ParallelFor& parallel_for);
 void embed(const Tensor& ids, int64_t offset, const Matrix& matrix, const Tensor& output,
@@ -36,6 +45,27 @@ void norm(const NormedRows& x, const Tensor& output, const DenseLoops& loops,
           const ParallelFor& parallel_for);
 void pointwise(const std::vector<FormulaStep>& steps, const Inputs& inputs, const Tensor& output,
                const DenseLoops& loops, const ParallelFor& parallel_for);
+
+// The weights and biases among the inputs of a ProjectExperts or a MixExperts.
+class Experts {
+ public:
+  Experts(const MatrixSettings& settings, const Inputs& inputs);
+
+  // Throws unless all of them exist, which the other two assume.
+  void check(const Tensor& chosen) const;
+  void project(const NormedRows& x, int places_a_row, const Tensor& chosen,
+               const std::vector<Tensor>& outputs, const DenseLoops& loops,
+               const ParallelFor& parallel_for) const;
+  void mix(const Tensor& x, const Tensor& chosen, const Tensor& shares, const Tensor& output,
+           const DenseLoops& loops, const ParallelFor& parallel_for) const;
+
+ private:
+  TokenGroup group(int expert, const int32_t* places, int64_t tokens) const;
+
+  const MatrixSettings& settings_;
+  const Inputs& inputs_;
+  int count_;
+};
 
 // Calls visit(first, end) over `count` items of `size` elements, in ranges that are worth a thread.
 template <class Visit>

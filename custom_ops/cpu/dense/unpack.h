@@ -89,9 +89,16 @@ inline ShortPairs load_code_pairs(const uint8_t* from) {
 
 // The sign, two bits of exponent and one of mantissa.
 inline Floats e2m1(Ints codes) {
+#if defined(__AVX512F__)
+  return pick(Floats{0, 0.5, 1, 1.5, 2, 3, 4, 6, -0., -0.5, -1, -1.5, -2, -3, -4, -6}, codes);
+#elif defined(__AVX2__)
+  const Words bits = (Words)pick(Floats{0, 0.5, 1, 1.5, 2, 3, 4, 6}, codes);
+  return (Floats)(bits | (Words)(codes & 8) << 28);
+#else
   const Ints magnitude = codes & 7;
   const Ints bits = magnitude < 2 ? -magnitude & (126 << 23) : (magnitude << 22) + (126 << 23);
   return (Floats)((Words)bits | (Words)(codes & 8) << 28);
+#endif
 }
 
 // These two read `count` entries of their tensor, taken as flat.

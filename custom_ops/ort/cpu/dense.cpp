@@ -1,8 +1,9 @@
-// Project, Embed, Norm and Pointwise.
+// Project, the experts' products, Embed, Norm and Pointwise.
 #include <numeric>
 
 #include "cpu/dense/ops.h"
 #include "generated/cpu_ops.h"
+#include "shared/expert_contracts.h"
 
 namespace kvfuse::ort {
 namespace {
@@ -53,13 +54,62 @@ struct ProjectKernel : Kernel {
     for (int64_t width : widths)
       outputs.push_back(
           context.output(outputs.size(), x.type, x.shape.with(x.shape.rank() - 1, width)));
-    cpu::project(rows, matrix, in[In::kBias], outputs, loops, context.pool());
+    expect_shape("bias", in[In::kBias], {matrix.rows});
+    cpu::project(rows, 1, {{matrix, in[In::kBias], rows.count(), nullptr}}, outputs, loops,
+                 context.pool());
   }
 
   cpu::MatrixSettings settings;
   std::vector<int64_t> widths;
   bool is_layer_norm;
   float epsilon;
+  const cpu::DenseLoops& loops;
+};
+
+struct ProjectExpertsKernel : Kernel {
+  ProjectExpertsKernel(const Node& node, cpu::IsaLevel level)
+      : settings(matrix_settings(node)),
+        is_layer_norm(is_centred(node)),
+        epsilon(node.real("epsilon")),
+        loops(cpu::select_dense_loops(level)) {}
+
+  void compute(const Context& context) const override {
+    using In = ops::ProjectExperts;
+    const cpu::Inputs& in = context.inputs;
+    const Tensor &x = in[In::kX], &chosen = in[In::kExperts];
+    const cpu::Experts experts(settings, in);
+    const Shape half =
+        check_project_experts(x, chosen, settings.in_features, settings.out_features);
+    experts.check(chosen);
+    const cpu::NormedRows rows(x, settings.in_features, in[In::kNormWeight], in[In::kNormBias],
+                               is_layer_norm, epsilon, loops);
+    experts.project(rows, chosen.shape.last(), chosen,
+                    {context.output(0, x.type, half), context.output(1, x.type, half)}, loops,
+                    context.pool());
+  }
+
+  cpu::MatrixSettings settings;
+  bool is_layer_norm;
+  float epsilon;
+  const cpu::DenseLoops& loops;
+};
+
+struct MixExpertsKernel : Kernel {
+  MixExpertsKernel(const Node& node, cpu::IsaLevel level)
+      : settings(matrix_settings(node)), loops(cpu::select_dense_loops(level)) {}
+
+  void compute(const Context& context) const override {
+    using In = ops::MixExperts;
+    const cpu::Inputs& in = context.inputs;
+    const Tensor &x = in[In::kX], &chosen = in[In::kExperts], &shares = in[In::kShares];
+    const cpu::Experts experts(settings, in);
+    const Shape shape =
+        check_mix_experts(x, chosen, shares, settings.in_features, settings.out_features);
+    experts.check(chosen);
+    experts.mix(x, chosen, shares, context.output(0, x.type, shape), loops, context.pool());
+  }
+
+  cpu::MatrixSettings settings;
   const cpu::DenseLoops& loops;
 };
 
@@ -128,6 +178,14 @@ struct PointwiseKernel : Kernel {
 
 std::unique_ptr<Kernel> make_project(const Node& node, cpu::IsaLevel level) {
   return std::make_unique<ProjectKernel>(node, level);
+}
+
+std::unique_ptr<Kernel> make_project_experts(const Node& node, cpu::IsaLevel level) {
+  return std::make_unique<ProjectExpertsKernel>(node, level);
+}
+
+std::unique_ptr<Kernel> make_mix_experts(const Node& node, cpu::IsaLevel level) {
+  return std::make_unique<MixExpertsKernel>(node, level);
 }
 
 std::unique_ptr<Kernel> make_embed(const Node& node, cpu::IsaLevel level) {

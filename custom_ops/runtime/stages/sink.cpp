@@ -1,8 +1,8 @@
 #include "runtime/stages/sink.h"
 
-#include <charconv>
 #include <cstring>
-#include <set>
+
+#include "shared/formula.h"
 
 namespace kvfuse::gpu {
 namespace {
@@ -10,46 +10,25 @@ namespace {
 static_assert(kMostPointwiseInputs <= kMostOperands);
 constexpr int kMostSteps = 256;
 
-const std::set<std::string> kStepsByArity[] = {
-    {},
-    {"Identity", "Neg", "Abs", "Relu", "Sigmoid", "Tanh", "Erf", "Exp", "Log", "Sqrt", "Reciprocal",
-     "Softplus"},
-    {"Add", "Sub", "Mul", "Div", "Min", "Max", "Pow"}};
-
-std::vector<std::string> split(const std::string& line, char separator) {
-  std::vector<std::string> parts;
-  std::istringstream stream(line);
-  for (std::string part; std::getline(stream, part, separator);) parts.push_back(part);
-  return parts;
+std::string spell_argument(const FormulaStep::Argument& argument) {
+  if (argument.source == argument.kInput) return Builder::instance("Term", argument.index);
+  if (argument.source == argument.kStep)
+    return Builder::instance("Term", kMostOperands + argument.index);
+  int bits = 0;
+  std::memcpy(&bits, &argument.number, sizeof bits);
+  return Builder::instance("Number", bits);
 }
 
-// Nothing of the model's text reaches the source but names from the lists above, and numbers.
+// Nothing of the model's text reaches the source but the steps' known names, and numbers.
 std::string spell_formula(const std::string& formula, int operand_count) {
-  std::map<std::string, int> terms;
-  for (int index = 0; index < operand_count; ++index) terms[text('x', index)] = index;
-  const auto spell_argument = [&](const std::string& word) {
-    if (terms.count(word)) return Builder::instance("Term", terms[word]);
-    float number = 0;
-    const auto [end, error] = std::from_chars(word.data(), word.data() + word.size(), number);
-    require(error == std::errc() && end == word.data() + word.size(), "its formula has no term ",
-            word);
-    int bits = 0;
-    std::memcpy(&bits, &number, sizeof bits);
-    return Builder::instance("Number", bits);
-  };
   std::vector<std::string> steps;
-  for (const std::string& step : split(formula, ';')) {
-    std::vector<std::string> words = split(step, ' ');
-    const size_t arity = words.size() - 1;
-    require(arity < std::size(kStepsByArity) && kStepsByArity[arity].count(words[0]),
-            "its formula has the unknown step ", step);
-    words[0] = "steps::" + words[0];
-    std::transform(words.begin() + 1, words.end(), words.begin() + 1, spell_argument);
-    terms[text('t', steps.size())] = kMostOperands + static_cast<int>(steps.size());
+  for (const FormulaStep& step : parse_formula(formula, operand_count)) {
+    std::vector<std::string> words{text("steps::", step.name())};
+    for (const auto& argument : step.arguments) words.push_back(spell_argument(argument));
     steps.push_back(Builder::instance("Step", words));
   }
-  require(!steps.empty() && steps.size() <= kMostSteps, "its formula has ", steps.size(),
-          " steps; the limit is ", kMostSteps);
+  require(steps.size() <= kMostSteps, "its formula has ", steps.size(), " steps; the limit is ",
+          kMostSteps);
   return Builder::instance("Formula", steps);
 }
 

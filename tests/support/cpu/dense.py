@@ -62,7 +62,7 @@ class OneNode:
         graph.add(op, self._names, self._types, **settings)
         model = graph.model()
         with variants.numbered(model):
-            self._session = session(ir.to_proto(model).SerializeToString(), back_end, threads, 1)
+            self._session = session(ir.to_proto(model).SerializeToString(), back_end, threads)
 
     def run(self, operands, *shapes):
         pairs = zip(self._types.items(), shapes, strict=True)

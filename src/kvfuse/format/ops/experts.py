@@ -242,7 +242,7 @@ PROJECT_EXPERTS = Op(
     outputs={"gate": like("x"), "up": like("x")},
     attributes={**WEIGHT_ATTRIBUTES, "accuracy_level": 0, "norm": "", "epsilon": 0.0},
     body=_project_experts,
-    kernels=Kernels.FOLDING_GPU,
+    kernels=Kernels.CPU | Kernels.FOLDING_GPU,
 )
 MIX_EXPERTS = Op(
     "MixExperts",
@@ -250,5 +250,5 @@ MIX_EXPERTS = Op(
     outputs={"y": like("x")},
     attributes={**WEIGHT_ATTRIBUTES, "accuracy_level": 0},
     body=_mix_experts,
-    kernels=Kernels.FOLDING_GPU,
+    kernels=Kernels.CPU | Kernels.FOLDING_GPU,
 )
