@@ -55,14 +55,36 @@ def tokens_for(weight, count):
     return np.random.default_rng(count).normal(0.3, 1, size).astype(np.float32)
 
 
+def check_products(weight, multiply, error):
+    """`error` is the root mean square that is allowed, over the results'."""
+    xs = [tokens_for(weight, count) for count in TOKENS]
+    typical = np.sqrt(np.mean((xs[-1] @ weight.numbers.T) ** 2))
+    for x in xs:
+        assert np.sqrt(np.mean((multiply(x) - x @ weight.numbers.T) ** 2)) < error * typical
+
+
 @EACH_WEIGHT
 def test_products(dense_back_end, form):
     weight = SeededWeight(*form)
-    multiply = multiplier(weight, dense_back_end)
-    for count in TOKENS:
-        x = tokens_for(weight, count)
-        scale = np.abs(x).max() * np.abs(weight.numbers).max() * np.sqrt(x.shape[1])
-        np.testing.assert_allclose(multiply(x), x @ weight.numbers.T, 0, 2e-5 * scale)
+    check_products(weight, multiplier(weight, dense_back_end), 3e-6)
+
+
+@pytest.mark.parametrize("form", [form for form in WEIGHTS if "int" in form], ids=str)
+def test_products_that_may_round_their_input_keep_16_bits(kernels, form):
+    weight = SeededWeight(*form)
+    check_products(weight, multiplier(weight, kernels, accuracy_level=4), 3e-5)
+
+
+@pytest.mark.parametrize("level", [0, 4])
+@pytest.mark.parametrize("bits", [4, 8])
+def test_the_largest_codes_and_inputs_do_not_overflow(kernels, bits, level):
+    weight = SeededWeight(3, 256, "fp32", "int", bits, 256, "codes")
+    for part, value in zip(weight.parts, (255, 1, 0), strict=True):
+        part[...] = value
+    multiply = multiplier(weight, kernels, accuracy_level=level)
+    for count, value in ((1, 3), (2, -3), (20, 3), (20, -3)):
+        found = multiply(np.full((count, 256), value, np.float32))
+        np.testing.assert_allclose(found, 256 * value * (2**bits - 1), 1e-6)
 
 
 @EACH_WEIGHT
@@ -103,7 +125,7 @@ def test_norm_bias_and_three_outputs(dense_back_end, dtype, kind):
 @pytest.mark.parametrize("form", [(300, 512, "bf16"), (600, 512, "fp16", "int", 4, 32, "codes")])
 def test_threads_do_not_change_a_product(form):
     weight = SeededWeight(*form)
-    one, three = (multiplier(weight, "best", threads=threads) for threads in (1, 3))
+    one, three = (multiplier(weight, "best", threads=n, accuracy_level=4) for n in (1, 3))
     for count in (1, 5, 200):
         x = tokens_for(weight, count)
         found = one(x)
@@ -124,13 +146,16 @@ def test_an_outlier_costs_other_channels_no_precision(kernels, count):
     weight.parts[1][:, 3] = weight.numbers[:, 96:128] = 0
     x = tokens_for(weight, count)
     x[:, 100] = 1e6
-    assert_close(multiplier(weight, kernels)(x), x @ weight.numbers.T, ROUNDING["fp32"])
+    assert_close(
+        multiplier(weight, kernels, accuracy_level=4)(x), x @ weight.numbers.T, ROUNDING["fp32"]
+    )
 
 
 @pytest.mark.parametrize("form", [WEIGHTS[1], WEIGHTS[5], WEIGHTS[13]], ids=str)
-def test_a_token_of_any_size_keeps_to_itself(kernels, form):
+@pytest.mark.parametrize("level", [0, 4])
+def test_a_token_of_any_size_keeps_to_itself(kernels, form, level):
     weight = SeededWeight(*form)
-    multiply = multiplier(weight, kernels)
+    multiply = multiplier(weight, kernels, accuracy_level=level)
     for count in (6, 20):
         x = tokens_for(weight, count)
         x[0, 5], x[1, -1] = np.nan, np.inf

@@ -25,8 +25,11 @@ Tensor of_expert(const char* name, const Tensor& stacked, int expert, int count)
 
 }  // namespace
 
-Experts::Experts(const MatrixSettings& settings, const Inputs& inputs)
-    : settings_(settings), inputs_(inputs), count_(expert_count(inputs[ops::MixExperts::kWeight])) {
+Experts::Experts(const MatrixSettings& settings, const Inputs& inputs, Precision precision)
+    : settings_(settings),
+      inputs_(inputs),
+      precision_(precision),
+      count_(expert_count(inputs[ops::MixExperts::kWeight])) {
   group(0, nullptr, 0);  // checks the shapes
 }
 
@@ -39,7 +42,7 @@ TokenGroup Experts::group(int expert, const int32_t* places, int64_t tokens) con
                                         part("zero_points", In::kZeroPoints));
   const Tensor bias = part("bias", In::kBias);
   expect_shape("an expert's bias", bias, {matrix.rows});
-  return {matrix, bias, tokens, places};
+  return {matrix, bias, precision_, tokens, places};
 }
 
 void Experts::check(const Tensor& chosen) const {

@@ -1,6 +1,6 @@
 // Few tokens times integer codes, which are multiplied as integers. Part of simd_loops.cpp.
-// A lane holds 32 bits of codes. The 4 or 8 channels that they meet become 16-bit integers with a
-// scale of their own, so a channel is off by at most 2^-16 of the largest of those few.
+// A lane holds 32 bits of codes. The 4 or 8 channels that they meet become integers with a scale of
+// their own: 16 bits, and where float32's precision is asked for, kFine more in a second product.
 #pragma once
 
 #include "cpu/dense/lane_blocks.h"
@@ -9,12 +9,14 @@
 namespace kvfuse::cpu {
 namespace {
 
-template <int kBits>
+constexpr int kFineBits = 5;  // with more, a lane's sum could overflow
+
+template <int kBits, int kFine>
 struct IntegerChannels {
   static constexpr int kALane = 32 / kBits, kParts = kALane / 2;
 
-  Ints pairs[kParts];  // part p has the lane's channels p and p + kParts
-  Floats scale, sum;   // the integers' worth, and their sum
+  Ints pairs[kFine ? 2 : 1][kParts];  // part p has the lane's channels p and p + kParts
+  Floats scale, sum;                  // the integers' worth, and their sum
 };
 
 // A row's last vector ends with the row, and so may repeat codes of the one before.
@@ -22,9 +24,9 @@ inline int64_t vector_start(const Matrix& matrix, int64_t at) {
   return least(at, matrix.row_bytes - kVectorBytes);
 }
 
-template <int kBits>
+template <int kBits, int kFine>
 void arrange_integers(const Matrix& matrix, const float* x, int64_t, int, void* strip) {
-  using Channels = IntegerChannels<kBits>;
+  using Channels = IntegerChannels<kBits, kFine>;
   auto* to = static_cast<Channels*>(strip);
   for (int64_t at = 0; at < matrix.row_bytes; at += kVectorBytes, ++to) {
     Floats channels[Channels::kALane];
@@ -34,13 +36,15 @@ void arrange_integers(const Matrix& matrix, const float* x, int64_t, int, void* 
       channels[v] = is_new ? load(x + first) : Floats{};
     }
     deinterleave(channels);
-    to->scale = round_to_shorts(channels);
-    to->sum = Floats{};
+    Ints integers[Channels::kALane], sum = {};
+    to->scale = round_to_integers(channels, INT16_MAX << kFine, integers);
     for (int p = 0; p < Channels::kParts; ++p) {
-      const Floats low = channels[p], high = channels[p + Channels::kParts];
-      to->pairs[p] = paired(low, high);
-      to->sum += (low - kRounder) + (high - kRounder);
+      const Ints low = integers[p], high = integers[p + Channels::kParts];
+      to->pairs[0][p] = paired(low >> kFine, high >> kFine);
+      if constexpr (kFine) to->pairs[1][p] = paired(low, high) & ((1 << kFine) - 1) * 0x10001;
+      sum += low + high;
     }
+    to->sum = to_floats(sum);
   }
 }
 
@@ -53,7 +57,7 @@ inline const uint8_t* with_room(const ProductTask& task, const uint8_t* tensor, 
   return static_cast<uint8_t*>(std::memcpy(scratch, rows, task.rows * row_bytes));
 }
 
-template <int kBits>
+template <int kBits, int kFine>
 class IntegerDots {
  public:
   explicit IntegerDots(const ProductTask& task)
@@ -82,9 +86,14 @@ class IntegerDots {
         for (int p = 0; p < Channels::kParts; ++p) parts[p] = (Ints)(words >> p * kBits & kMask);
         for (int t = 0; t < kTokens; ++t) {
           const auto& x = *reinterpret_cast<const Channels*>(strips + t * task_.strip_bytes);
-          Ints dot = pair_products(parts[0], x.pairs[0]);
+          Ints dot = pair_products(parts[0], x.pairs[0][0]);
           for (int p = 1; p < Channels::kParts; ++p)
-            dot = add_pair_products(dot, parts[p], x.pairs[p]);
+            dot = add_pair_products(dot, parts[p], x.pairs[0][p]);
+          if constexpr (kFine) {
+            dot *= 1 << kFine;
+            for (int p = 0; p < Channels::kParts; ++p)
+              dot = add_pair_products(dot, parts[p], x.pairs[1][p]);
+          }
           sums[t][s] += (to_floats(dot) - zeros[s] * x.sum) * (scales[s] * x.scale);
         }
       }
@@ -92,7 +101,7 @@ class IntegerDots {
   }
 
  private:
-  using Channels = IntegerChannels<kBits>;
+  using Channels = IntegerChannels<kBits, kFine>;
 
   template <int kCount>
   [[gnu::always_inline]] void read_blocks(RowGroup group, int64_t block, Floats (&scales)[kCount],
@@ -139,13 +148,14 @@ inline bool takes_integer_dots(const Matrix& matrix) {
          matrix.block >= kMostLanes && zeros_fit_a_word && matrix.row_bytes >= kVectorBytes;
 }
 
-template <int kBits>
+template <int kBits, int kFine>
 Method integer_dots(const Matrix& matrix, int tokens) {
   Method method = streaming_method(matrix, tokens);
-  method.strip_bytes = divided_up(matrix.row_bytes, kVectorBytes) * sizeof(IntegerChannels<kBits>);
+  method.strip_bytes =
+      divided_up(matrix.row_bytes, kVectorBytes) * sizeof(IntegerChannels<kBits, kFine>);
   method.scratch_floats = 2 * int64_t{method.task_rows} * matrix.blocks + kLanes;
-  method.arrange = arrange_integers<kBits>;
-  method.multiply = multiply_few<IntegerDots<kBits>>;
+  method.arrange = arrange_integers<kBits, kFine>;
+  method.multiply = multiply_few<IntegerDots<kBits, kFine>>;
   return method;
 }
 

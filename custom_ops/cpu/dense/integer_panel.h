@@ -62,9 +62,10 @@ class IntegerPanel {
         deinterleave(square);
         for (int i = 0; i < kLanes; ++i) channels[c + i] = square[i];
       }
-      to->scale = round_to_shorts(channels);
+      Ints integers[kGroup];
+      to->scale = round_to_integers(channels, INT16_MAX, integers);
       for (int p = 0; p < kGroup / 2; ++p)
-        to->pairs[p] = paired(channels[2 * p], channels[2 * p + 1]);
+        to->pairs[p] = paired(integers[2 * p], integers[2 * p + 1]);
     }
   }
 

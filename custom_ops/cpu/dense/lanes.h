@@ -84,22 +84,24 @@ inline void deinterleave(Floats (&vectors)[kCount]) {
   }
 }
 
-// Rounds each lane's numbers to multiples of a scale, which it returns, and leaves kRounder plus
-// those 16-bit integers. The scale of a lane that is not all finite is not finite either.
+// Rounds each lane's numbers to multiples of a scale, which it returns. `limit` is below 2^22.
+// The scale of a lane that is not all finite is not finite either.
 template <int kCount>
-inline Floats round_to_shorts(Floats (&vectors)[kCount]) {
+inline Floats round_to_integers(const Floats (&vectors)[kCount], float limit, Ints* to) {
   Ints largest = {};
   for (const Floats& vector : vectors) {
     const Ints size = (Ints)magnitude(vector);
     largest = size > largest ? size : largest;
   }
-  const Floats range = larger(splat(1e-33f), (Floats)largest), factor = INT16_MAX / range;
-  for (Floats& vector : vectors) vector = vector * factor + kRounder;
-  return largest == 0 ? Floats{} : range / INT16_MAX;  // a tiny scale would slow every product
+  const Floats range = larger(splat(1e-31f), (Floats)largest), factor = limit / range;
+  for (int v = 0; v < kCount; ++v) {
+    const Words bits = (Words)(vectors[v] * factor + kRounder);
+    to[v] = (Ints)(bits & 0x7fffff) - 0x400000;
+  }
+  return largest == 0 ? Floats{} : range / limit;  // a tiny scale would slow every product
 }
 
-// Of two vectors that round_to_shorts left.
-inline Ints paired(Floats low, Floats high) {
+inline Ints paired(Ints low, Ints high) {
   return (Ints)(((Words)low & 0xffff) | (Words)high << 16);
 }
 

@@ -29,6 +29,9 @@ struct Method {
   void (*multiply)(const ProductTask&);
 };
 
+// What the tokens must keep when they meet integer codes.
+enum class Precision { kFull, kSixteenBits };
+
 constexpr int kRowStep = 128;
 
 struct DenseLoops {
@@ -40,7 +43,7 @@ struct DenseLoops {
   void (*normalise)(float* row, int width, const float* gain, const float* shift, bool is_centred,
                     float epsilon);
   void (*apply)(FormulaStep::Kind, const float* a, const float* b, float* to, int count);
-  Method (*method)(const Matrix&, int64_t tokens);
+  Method (*method)(const Matrix&, int64_t tokens, Precision);
 };
 
 const DenseLoops& select_dense_loops(IsaLevel level);

@@ -30,6 +30,7 @@ class NormedRows {
 struct TokenGroup {
   Matrix matrix;
   Tensor bias;
+  Precision precision;
   int64_t tokens;
   const int32_t* places;  // their rows in the outputs; null if those are in order
 };
@@ -49,7 +50,7 @@ void pointwise(const std::vector<FormulaStep>& steps, const Inputs& inputs, cons
 // The weights and biases among the inputs of a ProjectExperts or a MixExperts.
 class Experts {
  public:
-  Experts(const MatrixSettings& settings, const Inputs& inputs);
+  Experts(const MatrixSettings& settings, const Inputs& inputs, Precision precision);
 
   // Throws unless all of them exist, which the other two assume.
   void check(const Tensor& chosen) const;
@@ -64,6 +65,7 @@ class Experts {
 
   const MatrixSettings& settings_;
   const Inputs& inputs_;
+  Precision precision_;
   int count_;
 };
 

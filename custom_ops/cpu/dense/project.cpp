@@ -132,7 +132,7 @@ void project(const NormedRows& x, int places_a_row, const std::vector<TokenGroup
   Round round(x, places_a_row, outputs, loops, parallel_for);
   for (const TokenGroup& group : groups) {
     if (!group.tokens) continue;
-    const Method method = loops.method(group.matrix, group.tokens);
+    const Method method = loops.method(group.matrix, group.tokens, group.precision);
     const int64_t strips = ceil_div(group.tokens, method.strip_tokens);
     const int64_t blocks = ceil_div(group.tokens, method.task_tokens);
     const int64_t tokens = ceil_div(strips, blocks) * method.strip_tokens;

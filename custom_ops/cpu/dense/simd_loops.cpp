@@ -11,13 +11,20 @@ namespace {
 // With more, a strip of tokens is full enough to pay for unpacking the weights.
 constexpr int kFewTokens = 2 * kTokensAtOnce;
 
-Method method(const Matrix& matrix, int64_t tokens) {
-  const bool needs_no_unpacking = matrix.bits == 32;
-  if (tokens > (needs_no_unpacking ? kTokensAtOnce : kFewTokens))
-    return takes_integer_panel(matrix) ? panel_method<IntegerPanel>(matrix)
-                                       : panel_method<FloatPanel>(matrix);
+template <int kFine>
+Method integer_dots(const Matrix& matrix, int tokens) {
+  return matrix.bits == 4 ? integer_dots<4, kFine>(matrix, tokens)
+                          : integer_dots<8, kFine>(matrix, tokens);
+}
+
+Method method(const Matrix& matrix, int64_t tokens, Precision precision) {
+  const bool is_full = precision == Precision::kFull, needs_no_unpacking = matrix.bits == 32;
+  if (tokens > (needs_no_unpacking ? kTokensAtOnce : kFewTokens)) {
+    return takes_integer_panel(matrix) && !is_full ? panel_method<IntegerPanel>(matrix)
+                                                   : panel_method<FloatPanel>(matrix);
+  }
   if (!takes_integer_dots(matrix)) return float_dots(matrix, tokens);
-  return matrix.bits == 4 ? integer_dots<4>(matrix, tokens) : integer_dots<8>(matrix, tokens);
+  return is_full ? integer_dots<kFineBits>(matrix, tokens) : integer_dots<0>(matrix, tokens);
 }
 
 }  // namespace

@@ -19,6 +19,12 @@ bool is_centred(const Node& node) {
   return norm == "layer";
 }
 
+// As in MatMulNBits, a level above 1 lets a product round its input to 16 bits or fewer.
+cpu::Precision precision_of(const Tensor& x, int64_t accuracy_level) {
+  return x.type == DType::kFloat && accuracy_level <= 1 ? cpu::Precision::kFull
+                                                        : cpu::Precision::kSixteenBits;
+}
+
 // ORT allocates an output by the type that the model declares for it.
 DType result_type(const Node& node) {
   const DType type = node.output_type(0);
@@ -30,6 +36,7 @@ DType result_type(const Node& node) {
 struct ProjectKernel : Kernel {
   ProjectKernel(const Node& node, cpu::IsaLevel level)
       : settings(matrix_settings(node)),
+        accuracy_level(node.integer("accuracy_level")),
         widths(node.integers("widths")),
         is_layer_norm(is_centred(node)),
         epsilon(node.real("epsilon")),
@@ -55,11 +62,13 @@ struct ProjectKernel : Kernel {
       outputs.push_back(
           context.output(outputs.size(), x.type, x.shape.with(x.shape.rank() - 1, width)));
     expect_shape("bias", in[In::kBias], {matrix.rows});
-    cpu::project(rows, 1, {{matrix, in[In::kBias], rows.count(), nullptr}}, outputs, loops,
-                 context.pool());
+    cpu::project(rows, 1,
+                 {{matrix, in[In::kBias], precision_of(x, accuracy_level), rows.count(), nullptr}},
+                 outputs, loops, context.pool());
   }
 
   cpu::MatrixSettings settings;
+  int64_t accuracy_level;
   std::vector<int64_t> widths;
   bool is_layer_norm;
   float epsilon;
@@ -69,6 +78,7 @@ struct ProjectKernel : Kernel {
 struct ProjectExpertsKernel : Kernel {
   ProjectExpertsKernel(const Node& node, cpu::IsaLevel level)
       : settings(matrix_settings(node)),
+        accuracy_level(node.integer("accuracy_level")),
         is_layer_norm(is_centred(node)),
         epsilon(node.real("epsilon")),
         loops(cpu::select_dense_loops(level)) {}
@@ -77,7 +87,7 @@ struct ProjectExpertsKernel : Kernel {
     using In = ops::ProjectExperts;
     const cpu::Inputs& in = context.inputs;
     const Tensor &x = in[In::kX], &chosen = in[In::kExperts];
-    const cpu::Experts experts(settings, in);
+    const cpu::Experts experts(settings, in, precision_of(x, accuracy_level));
     const Shape half =
         check_project_experts(x, chosen, settings.in_features, settings.out_features);
     experts.check(chosen);
@@ -89,6 +99,7 @@ struct ProjectExpertsKernel : Kernel {
   }
 
   cpu::MatrixSettings settings;
+  int64_t accuracy_level;
   bool is_layer_norm;
   float epsilon;
   const cpu::DenseLoops& loops;
@@ -96,13 +107,15 @@ struct ProjectExpertsKernel : Kernel {
 
 struct MixExpertsKernel : Kernel {
   MixExpertsKernel(const Node& node, cpu::IsaLevel level)
-      : settings(matrix_settings(node)), loops(cpu::select_dense_loops(level)) {}
+      : settings(matrix_settings(node)),
+        accuracy_level(node.integer("accuracy_level")),
+        loops(cpu::select_dense_loops(level)) {}
 
   void compute(const Context& context) const override {
     using In = ops::MixExperts;
     const cpu::Inputs& in = context.inputs;
     const Tensor &x = in[In::kX], &chosen = in[In::kExperts], &shares = in[In::kShares];
-    const cpu::Experts experts(settings, in);
+    const cpu::Experts experts(settings, in, precision_of(x, accuracy_level));
     const Shape shape =
         check_mix_experts(x, chosen, shares, settings.in_features, settings.out_features);
     experts.check(chosen);
@@ -110,6 +123,7 @@ struct MixExpertsKernel : Kernel {
   }
 
   cpu::MatrixSettings settings;
+  int64_t accuracy_level;
   const cpu::DenseLoops& loops;
 };
 

@@ -28,11 +28,12 @@ def prepare(model: Path, samples: Samples = False, is_hosted: bool = False) -> P
     import onnx_ir as ir
 
     from ..format import files, programs
-    from ..format.ops import CPU_OPS, variants
+    from ..format.ops import CPU_OPS, declare_result_types, variants
 
     loaded = files.load(model)
     data = {name: (size, _target(model, name)) for name, size in files.data_sizes(loaded).items()}
     as_it_is = Prepared(METADATA_KEY in loaded.metadata_props, variants.most(loaded, CPU_OPS), data)
+    lacked_types = declare_result_types(loaded)
     if samples:
         from ..graph_passes.convert.sampling import end_with_last_logits, end_with_sample
 
@@ -43,7 +44,7 @@ def prepare(model: Path, samples: Samples = False, is_hosted: bool = False) -> P
 
         gather(loaded)
     # ORT looks into every body in a Program, even one that it cannot read and a kernel replaces.
-    if not (samples or is_hosted or programs.was_dissolved(loaded)):
+    if not (samples or is_hosted or lacked_types or programs.was_dissolved(loaded)):
         return as_it_is
     folder = str(files.point_at_external_data(model, loaded))
     with variants.numbered(loaded):

@@ -57,6 +57,17 @@ def test_a_variant_past_the_registered_ones_is_an_error(six_variants):
         _own_session(six_variants / "out", options)
 
 
+def test_a_model_whose_value_info_was_stripped_gives_the_same_logits(six_variants, tmp_path):
+    def strip(graph):
+        for value in (value for node in graph for value in node.outputs):
+            if not value.is_graph_output():
+                value.type = value.shape = None
+
+    folders = six_variants / "out", stock.edited(six_variants / "out", tmp_path, strip)
+    caches = (kvfuse.KVCache(kvfuse.session(folder, "cpu"), capacity=4) for folder in folders)
+    np.testing.assert_array_equal(*(cache.step(np.array([[1, 2, 3]])) for cache in caches))
+
+
 class _HostCache:
     """Decodes one token a run, with caches in host memory."""
 

@@ -89,6 +89,15 @@ def attach_functions(model: ir.Model, only: Sequence[Op] = ()) -> None:
             model.opset_imports.update(function.opset_imports)
 
 
+def declare_result_types(model: ir.Model) -> bool:
+    """The CPU library needs the model to state each type that a `to` gives. True if one lacked."""
+    nodes = [node for node in model.graph if node.domain == DOMAIN and "to" in node.attributes]
+    untyped = [node for node in nodes if node.outputs[0].dtype is None]
+    for node in untyped:
+        node.outputs[0].dtype = ir.DataType(node.attributes["to"].as_int())
+    return bool(untyped)
+
+
 def detach_functions(model: ir.Model) -> None:
     """Leaves the kvfuse nodes as plain custom ops."""
     model.opset_imports[DOMAIN] = VERSION
