@@ -54,4 +54,4 @@ def _megabytes(size: int) -> str:
 
 def _origin(entry: catalogue.Entry) -> str:
     model = f"{entry.model} at {entry.commit[:7]}" if entry.commit else entry.model
-    return ", ".join(filter(None, (model, entry.form, entry.is_outdated and "outdated")))
+    return ", ".join(filter(None, (model, entry.form, "outdated" if entry.is_outdated else "")))
