@@ -20,7 +20,7 @@ class PrefetchPlan {
     int64_t skipped = 0, bytes = 0;
 
     Prefetch params() const {
-      if (!weights) return {};
+      if (!weights || !weights->data) return {};  // a stage that is tried alone has no others
       return {weights->as<const char>() + of_piece(skipped), of_piece(weights->bytes()),
               of_piece(bytes)};
     }

@@ -67,6 +67,12 @@ Trial::Trial(Device& device, Builder& plan, Launcher& launcher, const Question& 
   bytes_ = place(nullptr);
 }
 
+// Another stage may prefetch them.
+Trial::~Trial() {
+  for (const auto& [id, input] : question_.inputs()) plan_.operands[id].data = nullptr;
+  for (const auto& [id, answer] : question_.answers()) plan_.operands[id].data = nullptr;
+}
+
 // Returns the bytes that it takes. Without memory, addresses only tell buffers apart.
 int64_t Trial::place(char* memory) {
   int64_t used = 0;

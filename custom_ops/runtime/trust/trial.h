@@ -12,6 +12,7 @@ class Trial {
   // Throws Unfit if the stages refuse the question's shapes. It takes no memory yet.
   Trial(Device& device, Builder& plan, Launcher& launcher, const Question& question,
         std::vector<size_t> stages);
+  ~Trial();
 
   std::vector<Recorded> record();
   // `notice` hears of each kernel that is launched, and of a null one for the BLAS.
