@@ -2,8 +2,10 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
@@ -13,6 +15,7 @@ import pytest
 import kvfuse
 from fixtures.exports import checkpoint
 from kvfuse.session import devices, memory
+from tests.simulator import faults
 from tests.simulator.trace import tracing
 from tests.support.api.manual import ROOT
 from tests.support.graphs import assert_close
@@ -292,3 +295,18 @@ def test_a_model_that_is_built_from_a_checkpoint(tmp_path, options):
     caches = [kvfuse.KVCache(session, 1, 16) for session in sessions]
     for ids in ([5, 9, 14, 3], [7], [21], [8]):
         assert_close(*(cache.step([ids]) for cache in caches), 5e-2 if options else 1e-4)
+
+
+@pytest.mark.simulator
+def test_it_earns_trust_too(model, tmp_path, monkeypatch, capfd):
+    """ORT 1.22 answers an error by printing it, and opens the model on the CPU."""
+    (tmp_path / "kernels").symlink_to(Path(os.environ["KVFUSE_CACHE"], "kernels"))
+    monkeypatch.setenv("KVFUSE_CACHE", str(tmp_path))
+    monkeypatch.setenv("KVFUSE_CHECK", "auto")
+    with faults.lost_kernel("locate"):
+        assert ROCM not in own_session(model).get_providers()
+    assert re.search(r"the kernel locate_\d+ is wrong", capfd.readouterr().out)
+    with pytest.raises(kvfuse.Error, match=r"the kernel locate_\d+ is wrong"):
+        kvfuse.session(model, "gpu")
+    shutil.rmtree(tmp_path / "checks")
+    assert ROCM in own_session(model).get_providers()
