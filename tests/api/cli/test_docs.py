@@ -23,7 +23,7 @@ def test_the_python_page(capsys):
 
 
 @pytest.mark.usefixtures("workspace")
-@pytest.mark.parametrize("page", ["command-line.md", "caches.md"])
+@pytest.mark.parametrize("page", ["command-line.md", "caches.md", "quantising.md"])
 def test_the_commands_of_a_page(command, tmp_path, page):
     (tmp_path / "sample.txt").write_text("A few words to calibrate with.")
     for line in "".join(blocks(page, "sh")).splitlines():
