@@ -49,7 +49,9 @@ def llvm(library, bitcode, chip):
         "CreateTargetMachine", target, triple, chip, b"", aggressive, position_independent, 0
     )
     call("SetModuleDataLayout", module, call("CreateTargetDataLayout", machine))
-    check("RunPasses", module, b"default<O3>", machine, call("CreatePassBuilderOptions"))
+    passes = call("CreatePassBuilderOptions")
+    call("PassBuilderOptionsSetSLPVectorization", passes, 1)  # as clang does
+    check("RunPasses", module, b"default<O3>", machine, passes)
     check(
         "TargetMachineEmitToMemoryBuffer", machine, module, as_object, byref(message), byref(code)
     )

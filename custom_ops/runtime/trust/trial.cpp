@@ -13,6 +13,7 @@ constexpr int64_t kSampledElements = 128, kSampledColumns = 16, kMostUnwritten =
 // The first and the last, some others, and those that were never written.
 std::vector<int64_t> sample_of(const Tensor& result) {
   const int64_t count = result.shape.elements(), size = size_of(result.type);
+  if (!count) return {};
   std::vector<int64_t> sample;
   const char* const data = result.as<char>();
   const char* const end = data + result.bytes();
