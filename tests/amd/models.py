@@ -13,6 +13,7 @@ from kvfuse.format import files, ops
 from kvfuse.graph_passes.convert.fp8_cache import Fit
 from kvfuse.graph_passes.pipeline import convert_model, rewrite_model
 from tests.support.ops.attention_models import AttentionModel
+from tests.support.ops.experts import CLAMPED_SWIGLU
 from tests.support.ops.layers import Layer
 from tests.support.ops.paged import PagedModel
 
@@ -20,6 +21,8 @@ _VOCABULARY = 1 << 14
 _SHAPES = ("smollm2-135m", "llama-3.2-1b", "llama-3.1-8b")
 _OTHER_FORMS = ({"dtype": "bf16"}, {"bits": 4, "has_fp8_cache": True})
 _HEADS_OF_8B = {"heads": 32, "kv_heads": 8, "size": 128}
+# Qwen3-30B-A3B's and gpt-oss-20b's: the router's experts and k, the widths, and the format.
+_EXPERTS = ((128, 8, 2048, 768, "int"), (32, 4, 2880, 2880, "mxfp4"))
 _MASKED = AttentionModel([Layer(**_HEADS_OF_8B)], lengths="width")
 _PAGED = PagedModel(
     [
@@ -49,6 +52,7 @@ def of_benchmarks(folder):
         *(_chain(new_path(), *form) for form in chains),
         _draft_head(new_path()),
         _int4_product(new_path()),
+        *(_experts(new_path(), *sizes) for sizes in _EXPERTS),
         _MASKED.rewritten,
         _PAGED.rewritten,
     ]
@@ -72,6 +76,35 @@ def _llama(path, shape, dtype="fp16", bits=0, has_fp8_cache=False):
 
 def _chain(path, case, cache, paged):
     ir.save(attention_chain.chain_model(case, cache, paged, layers=1), path)
+    return path
+
+
+def _experts(path, count, k, hidden, width, format):
+    graph, is_mxfp4 = OpGraph(x=np.float32, router=np.float32), format == "mxfp4"
+    coded = {"format": format, "bits": 4, "block_size": 32, "accuracy_level": 3 * is_mxfp4}
+
+    def weights(name, inputs, outputs):
+        blocks = (count, outputs, inputs // 32)
+        graph.constant(f"{name}.codes", np.zeros((*blocks, 16), np.uint8))
+        graph.constant(f"{name}.scales", np.zeros(blocks, np.uint8 if is_mxfp4 else np.float16))
+        if is_mxfp4:
+            graph.constant(f"{name}.bias", np.zeros(blocks[:2], np.float32))
+        operands = [f"{name}.codes", f"{name}.scales", "", f"{name}.bias" * is_mxfp4]
+        return operands, coded | {"in_features": inputs, "out_features": outputs}
+
+    route = {"_experts": np.int32, "_shares": np.float32}
+    graph.add(ops.ROUTE, ["router"], route, num_experts=count, k=k, renormalise=1)
+    graph.constant("gain", np.ones(hidden, np.float32))
+    up, settings = weights("up", hidden, 2 * width)
+    halves = dict.fromkeys(("_gate", "_up"), np.float32)
+    graph.add(
+        ops.PROJECT_EXPERTS, ["x", *up, "gain", "", "_experts"], halves, norm="rms", **settings
+    )
+    graph.add(ops.POINTWISE, [*halves], {"_h": np.float32}, formula=CLAMPED_SWIGLU)
+    down, settings = weights("down", width, hidden)
+    graph.add(ops.MIX_EXPERTS, ["_h", *down, *route], {"_mixed": np.float32}, **settings)
+    graph.add(ops.POINTWISE, ["_mixed", "x"], {"y": np.float32}, formula="Add x0 x1")
+    files.save(graph.model(), path)
     return path
 
 

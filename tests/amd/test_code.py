@@ -26,8 +26,9 @@ WIDE_LOAD = r"global_load_(dwordx4|b128)"
 ELEMENT_BYTES = {"Fp8": 1, "Half": 2, "BFloat": 2}
 FUNCTIONS = (
     "decode prefill project_rows project_batch summarise_logits sample indexer_logits markov_step "
-    "monokernel"
+    "monokernel project_choices project_groups mix_choices"
 )
+ON_BATCH_SHAPES = ("project_batch", "project_choices", "project_groups", "mix_choices")
 KERNELS_A_COMPILE = 100
 
 
@@ -118,8 +119,9 @@ def fewest_instructions(kernel, wave):
     if kernel.function == "project_rows":
         pairs, _, depth = numbers[-3:]
         return 2 * pairs * depth, 0
-    if kernel.function == "project_batch":
-        return numbers[-1], numbers[-1]
+    if kernel.function in ON_BATCH_SHAPES:
+        segments = int(re.search(r"BatchShape<.*?(\d+)>", kernel.body)[1])
+        return segments, segments
     others = {
         "summarise_logits": (2, 0),
         "sample": (8, 0),
@@ -165,7 +167,7 @@ def faults_at_real_sizes(chip, kernel, code):
         yield f"{code.count(WIDE_LOAD)} wide loads, not {loads}"
     if code.count(chip.matrix_instruction) < products:
         yield f"{code.count(chip.matrix_instruction)} matrix instructions, not {products}"
-    if kernel.function in ("decode", "prefill", "project_batch") and code.count("flat_load"):
+    if kernel.function in ("decode", "prefill", *ON_BATCH_SHAPES) and code.count("flat_load"):
         yield "flat loads"
 
 

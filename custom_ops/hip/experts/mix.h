@@ -81,8 +81,8 @@ struct MixStream {
       for (int j = 0; j < kHeldRows; ++j) weights[j] = Weights::unpack(held[n][j], in_run);
 #pragma unroll
       for (int step = 0; step < kChunk / kDepth; ++step)
-        multiply(sums, operand_in<Element>(weights, step),
-                 operand_in<Element>(inputs[in_run], step));
+        multiply_now(sums, operand_in<Element>(weights, step),
+                     operand_in<Element>(inputs[in_run], step));
     }
     const float factor = share_of(unsigned(segment(round, n)) / kSegments);
 #pragma unroll
@@ -138,7 +138,7 @@ KVFUSE_DEVICE void mix_choices(const MixParams& p) {
   if (has_started) stream.expert = guess, stream.start();
   await_inputs();
   stream.share = p.shares[stream.own_choice()];
-  const int actual = *id;
+  const int actual = kOverlaps ? *id : p.choices.experts[stream.own_choice()];
   stream.load_inputs(0);
   if (!in_all_lanes(has_started && actual == guess))
     stream.expert = checked_expert(p.choices, stream.own_choice(), actual), stream.start();
