@@ -23,6 +23,7 @@ MakeKernel make_pointwise;
 MakeKernel make_project;
 MakeKernel make_project_experts;
 MakeKernel make_rotate_heads;
+MakeKernel make_route;
 MakeKernel make_select_top;
 MakeKernel make_short_conv;
 MakeKernel make_slot_attention;
@@ -47,6 +48,7 @@ inline constexpr CpuOp kCpuOps[] = {
     {&ops::Project::kSignature, make_project},
     {&ops::ProjectExperts::kSignature, make_project_experts},
     {&ops::RotateHeads::kSignature, make_rotate_heads},
+    {&ops::Route::kSignature, make_route},
     {&ops::SelectTop::kSignature, make_select_top},
     {&ops::ShortConv::kSignature, make_short_conv},
     {&ops::SlotAttention::kSignature, make_slot_attention},

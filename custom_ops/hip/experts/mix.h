@@ -138,7 +138,7 @@ KVFUSE_DEVICE void mix_choices(const MixParams& p) {
   if (has_started) stream.expert = guess, stream.start();
   await_inputs();
   stream.share = p.shares[stream.own_choice()];
-  const int actual = kOverlaps ? *id : p.choices.experts[stream.own_choice()];
+  const int actual = kOverlaps ? int{*id} : p.choices.experts[stream.own_choice()];
   stream.load_inputs(0);
   if (!in_all_lanes(has_started && actual == guess))
     stream.expert = checked_expert(p.choices, stream.own_choice(), actual), stream.start();

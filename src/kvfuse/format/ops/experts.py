@@ -227,7 +227,7 @@ ROUTE = Op(
         "shared_gate": Bounded(0, 0, 1),
     },
     body=_route,
-    kernels=Kernels.GPU,
+    kernels=Kernels.CPU | Kernels.GPU,
 )
 PROJECT_EXPERTS = Op(
     "ProjectExperts",
