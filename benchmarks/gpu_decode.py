@@ -111,8 +111,8 @@ def measure(case: Case, path: Path, args: argparse.Namespace) -> dict[str, float
         print(case, trace.describe(events), sep="\n", file=sys.stderr)
     weights = sum(tensor.nbytes for tensor in validity.tensors(files.load(path)))
     return figures | {
-        "read_bytes": cache.layout.weight_bytes + case.batch * length * cache.bytes_per_token,
-        "held_mb": (weights + case.batch * cache.capacity * cache.bytes_per_token) / 1e6,
+        "read_bytes": cache.layout.weight_bytes + case.batch * cache.bytes_a_step(length),
+        "held_mb": (weights + cache.nbytes) / 1e6,
         "used_mb": (free - torch.cuda.mem_get_info()[0]) / 1e6,
     }
 

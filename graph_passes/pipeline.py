@@ -8,7 +8,7 @@ import onnx_ir as ir
 from ..format.errors import Error
 from ..format.layout import METADATA_KEY, Layout
 from ..format.ops import APPEND, attach_functions
-from ..format.survey import layout_of
+from ..format.windows import finished_layout
 from .attention import fuse_attention
 from .attention.cache_casts import lift_cache_casts, restore_cache_casts
 from .attention.findings import record_findings
@@ -113,8 +113,7 @@ def _finish(editor: Editor, positions: int | None, is_in_branch: bool = False) -
     model, report = editor.model, editor.report
     if report.fused_layers:
         raise_opset(model)
-        attach_functions(model)
-        layout = layout_of(model, report.layers - report.fused_layers, positions)
+        layout = finished_layout(model, report.layers - report.fused_layers, positions)
         layout = replace(layout, in_place=False) if is_in_branch else layout
         model.metadata_props[METADATA_KEY] = layout.to_json()
     elif report.sparse_ops:

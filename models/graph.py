@@ -7,9 +7,9 @@ import onnx_ir as ir
 from ..format.layout import METADATA_KEY
 from ..format.names import MASK, POSITIONS
 from ..format.nodes import Inputs, make_node
-from ..format.ops import LOCATE, Op, Setting, attach_functions
-from ..format.survey import layout_of
+from ..format.ops import LOCATE, Op, Setting
 from ..format.weights import Tensor
+from ..format.windows import finished_layout
 
 FLOAT = ir.DataType.FLOAT
 
@@ -91,6 +91,5 @@ class Graph:
         logits.name = "logits"
         self._graph.outputs.insert(0, logits)
         model = ir.Model(self._graph, ir_version=_IR_VERSION, producer_name="kvfuse")
-        attach_functions(model)
-        model.metadata_props[METADATA_KEY] = layout_of(model, 0, positions).to_json()
+        model.metadata_props[METADATA_KEY] = finished_layout(model, 0, positions).to_json()
         return model

@@ -25,6 +25,8 @@ struct AppendOutputs {
 
 void locate(const LocateSettings& settings, const StepSizes& step, const Inputs& inputs,
             Span* spans, int64_t* positions, bool* occupied);
+void locate_whole(const WholeSizes& step, const Inputs& inputs, Span* spans, int64_t* positions,
+                  bool* occupied);
 void locate_pages(const PagedSizes& step, const Inputs& inputs, Span* spans, int64_t* positions);
 void append(const AppendSettings& settings, const Inputs& inputs, const AppendOutputs& outputs,
             const Isa& isa, const ParallelFor& parallel_for);

@@ -56,6 +56,30 @@ void locate(const LocateSettings& settings, const StepSizes& step, const Inputs&
   }
 }
 
+void locate_whole(const WholeSizes& step, const Inputs& inputs, Span* spans, int64_t* positions,
+                  bool* occupied) {
+  using In = ops::LocateWhole;
+  const Tensor& mask = inputs[In::kAttentionMask];
+  const auto* limit = inputs[In::kPositionLimit].as<int64_t>();
+  for (int row = 0; row < mask.shape[0]; ++row) {
+    const Span own = inputs[In::kWindowSpans].as<Span>()[row];
+    const auto [span, fault] =
+        place_in_whole(step, row, own, mask.as<int64_t>()[row * mask.shape[1]]);
+    raise_if(fault);
+    spans[row] = span;
+    for (int64_t token = 0; token < step.tokens; ++token, ++positions) {
+      *positions = position_of(span, token);
+      if (limit) raise_if(check_position(row, span.total, *positions, *limit));
+    }
+    if (!step.has_whole) continue;
+    const bool* own_occupied = inputs[In::kWindowOccupied].as<bool>() + row * step.window_width;
+    bool* const end = occupied + step.capacity();
+    occupied = std::fill_n(occupied, span.start - own.start, true);
+    std::fill(std::copy_n(own_occupied, own.total, occupied), end, false);
+    occupied = end;
+  }
+}
+
 void check_pages(const PagedSizes& step, const int32_t* pages, int row, int64_t slots) {
   for (int64_t column = 0; column * step.page_size < slots; ++column) {
     const Fault fault = check_page(step, row, column, pages[row * step.pages_per_row + column]);

@@ -15,6 +15,7 @@ MakeKernel make_gated_delta;
 MakeKernel make_indexer_logits;
 MakeKernel make_locate;
 MakeKernel make_locate_pages;
+MakeKernel make_locate_whole;
 MakeKernel make_markov_sample;
 MakeKernel make_mix_experts;
 MakeKernel make_norm;
@@ -40,6 +41,7 @@ inline constexpr CpuOp kCpuOps[] = {
     {&ops::IndexerLogits::kSignature, make_indexer_logits},
     {&ops::Locate::kSignature, make_locate},
     {&ops::LocatePages::kSignature, make_locate_pages},
+    {&ops::LocateWhole::kSignature, make_locate_whole},
     {&ops::MarkovSample::kSignature, make_markov_sample},
     {&ops::MixExperts::kSignature, make_mix_experts},
     {&ops::Norm::kSignature, make_norm},

@@ -16,6 +16,7 @@ MakeStage make_indexer_logits;
 MakeStage make_last_token;
 MakeStage make_locate;
 MakeStage make_locate_pages;
+MakeStage make_locate_whole;
 MakeStage make_markov_sample;
 MakeFoldingStage make_mix_experts;
 MakeFoldingStage make_norm;
@@ -46,6 +47,7 @@ inline constexpr GpuOp kGpuOps[] = {
     {&ops::LastToken::kSignature, make_last_token, nullptr},
     {&ops::Locate::kSignature, make_locate, nullptr},
     {&ops::LocatePages::kSignature, make_locate_pages, nullptr},
+    {&ops::LocateWhole::kSignature, make_locate_whole, nullptr},
     {&ops::MarkovSample::kSignature, make_markov_sample, nullptr},
     {&ops::MixExperts::kSignature, nullptr, make_mix_experts},
     {&ops::Norm::kSignature, nullptr, make_norm},

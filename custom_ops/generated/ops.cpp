@@ -225,6 +225,23 @@ const Signature LocatePages::kSignature{"LocatePages",
                                         },
                                         {{"token_axis", 0, 1, 1, "from 0 to 1"}}};
 
+const Signature LocateWhole::kSignature{"LocateWhole",
+                                        {
+                                            {"tokens", {}, kOwnType, 1, 1},
+                                            {"attention_mask", {DType::kInt64}, kOwnType, 1, 1},
+                                            {"window_spans", {DType::kInt32}, kOwnType, 1, 1},
+                                            {"window_occupied", {DType::kBool}, kOwnType, 1, 1},
+                                            {"position_limit", {DType::kInt64}, kOwnType, 0, 1},
+                                            {"caches", {}, kOwnType, 1, 2147483647},
+                                        },
+                                        {
+                                            {"checked_spans", {DType::kInt32}, kOwnType, 1, 1},
+                                            {"spans", {DType::kInt32}, kOwnType, 1, 1},
+                                            {"positions", {DType::kInt64}, kOwnType, 1, 1},
+                                            {"occupied", {DType::kBool}, kOwnType, 1, 1},
+                                        },
+                                        {{"window", 1, 2147483647, 1, "from 1 to 2147483647"}}};
+
 const Signature MarkovSample::kSignature{
     "MarkovSample",
     {

@@ -155,6 +155,11 @@ struct LocatePages {
   static const Signature kSignature;
 };
 
+struct LocateWhole {
+  enum { kTokens, kAttentionMask, kWindowSpans, kWindowOccupied, kPositionLimit, kCaches, kCount };
+  static const Signature kSignature;
+};
+
 struct MarkovSample {
   enum { kBase, kAnchors, kEmbedding, kProjection, kTemperatures, kSeeds, kPositions, kCount };
   static const Signature kSignature;

@@ -34,6 +34,8 @@ enum class FaultKind : int {
   kListOffsets,
   kSlotOutside,
   kExpertOutside,
+  kPastsDiffer,
+  kSlidTooFar,
 };
 
 struct Fault {
@@ -177,6 +179,40 @@ constexpr Fault check_span(int row, Span span, long long tokens, long long capac
       span.total <= span.start + tokens)
     return {};
   return {FaultKind::kSpanOutside, row, span.total - 1LL, capacity, span.start};
+}
+
+// A mask that starts with this plus n lacks its row's first n tokens; see LocateWhole.
+constexpr long long kSlid = 1LL << 32, kFarthestSlide = 1LL << 24;
+
+struct WholeSizes {
+  long long tokens, window;
+  long long window_length, window_width;  // of the windows' pasts and presents
+  bool has_whole;                         // whether any cache holds whole texts
+  long long past_length;                  // of those
+
+  constexpr bool have_one_length() const { return !has_whole || past_length == window_length; }
+  constexpr long long capacity() const {
+    return !has_whole ? 0 : have_one_length() ? window_width : past_length;
+  }
+};
+
+// `own` is the row's span in the windows, and `first_entry` its mask's.
+constexpr Placement place_in_whole(const WholeSizes& step, int row, Span own,
+                                   long long first_entry) {
+  const long long slid = first_entry >= kSlid ? first_entry - kSlid : 0;
+  if (first_entry < kSlid && !step.have_one_length())
+    return {{}, {FaultKind::kPastsDiffer, row, step.window_length, step.past_length, 0}};
+  if (slid > kFarthestSlide || (slid && own.start < step.window - 1))
+    return {{}, {FaultKind::kSlidTooFar, row, slid, step.window, own.start}};
+  if (const Fault fault = check_span(row, own, step.tokens, step.window_width);
+      fault.kind != FaultKind::kNone)
+    return {{}, fault};
+  const long long start = own.start + slid, total = own.total + slid;
+  if (step.has_whole && start + step.tokens > step.capacity())
+    return {{}, {FaultKind::kAboveCapacity, row, start + step.tokens - 1, step.capacity(), 0}};
+  if (step.has_whole && start > step.past_length)
+    return {{}, {FaultKind::kBeyondPast, row, total - 1, step.past_length, start}};
+  return {{int(start), int(total)}, {}};
 }
 
 struct PagedSizes {

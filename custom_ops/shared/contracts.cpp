@@ -98,6 +98,12 @@ std::string describe(const Fault& fault) {
     case FaultKind::kExpertOutside:
       return text("experts is ", fault.value, " in row ", fault.row, ": there are ", fault.limit,
                   " experts");
+    case FaultKind::kPastsDiffer:
+      return text("a past holds ", fault.value, " slots, and another ", fault.limit);
+    case FaultKind::kSlidTooFar:
+      return text("attention_mask has slid by ", fault.value, " in row ", fault.row,
+                  ", which leaves ", fault.position, " earlier tokens for a window of ",
+                  fault.limit);
     case FaultKind::kStalled: return "a GPU kernel gave up waiting for its other blocks";
     case FaultKind::kQueryLength:
       return text(length, "query_seqlens is ", fault.position, ", outside 0 to ", fault.limit);
@@ -218,6 +224,40 @@ StepSizes check_locate(const std::vector<Tensor>& inputs, const int32_t* total_l
             "a past has shape ", cache, ", but the batch is ", batch, " and the first past holds ",
             step.past_length, " slots");
   }
+  return step;
+}
+
+WholeSizes check_locate_whole(const std::vector<Tensor>& inputs, int64_t window) {
+  using In = ops::LocateWhole;
+  static_assert(kFarthestSlide == kLongestCache);
+  const Shape& tokens = inputs[In::kTokens].shape;
+  const Tensor &mask = inputs[In::kAttentionMask], &occupied = inputs[In::kWindowOccupied];
+  const int64_t batch = tokens[0];
+  require(tokens.rank() >= 2 && batch > 0 && tokens[1] > 0,
+          "a step needs at least one row and one token; its shape is ", tokens);
+  expect_shape("attention_mask", mask, {batch, std::max<int64_t>(mask.shape[1], 1)});
+  expect_shape("window_spans", inputs[In::kWindowSpans], {batch, 2});
+  expect_shape("window_occupied", occupied,
+               {batch, std::min<int64_t>(occupied.shape[1], kLongestCache)});
+  const Tensor& limit = inputs[In::kPositionLimit];
+  require(!limit || limit.shape.elements() == 1, "position_limit must hold one number");
+  const WholeSizes step{.tokens = tokens[1],
+                        .window = window,
+                        .window_length = inputs[In::kCaches].shape[2],
+                        .window_width = occupied.shape[1],
+                        .has_whole = inputs.size() > In::kCaches + 1,
+                        .past_length = inputs.back().shape[2]};
+  for (size_t index = In::kCaches + 1; index < inputs.size(); ++index) {
+    const Shape& cache = inputs[index].shape;
+    require(cache.rank() == 4 && cache[0] == batch && cache[2] == step.past_length,
+            "a past has shape ", cache, ", but the batch is ", batch, " and another past holds ",
+            step.past_length, " slots");
+  }
+  require(step.capacity() <= kLongestCache, "a cache exceeds the limit of ", kLongestCache,
+          " slots");
+  require(step.have_one_length() || step.window_width == step.window_length, "a past holds ",
+          step.window_length, " slots, and another ", step.past_length, ", so neither can grow to ",
+          step.window_width);
   return step;
 }
 

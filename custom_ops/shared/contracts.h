@@ -20,6 +20,7 @@ void raise_if(const Fault& fault);
 // `total_length` points to the value of total_sequence_length, if that is an input.
 StepSizes check_locate(const std::vector<Tensor>& inputs, const int32_t* total_length,
                        bool mask_counts);
+WholeSizes check_locate_whole(const std::vector<Tensor>& inputs, int64_t window);
 PagedSizes check_locate_pages(const std::vector<Tensor>& inputs, int64_t token_axis);
 
 inline Broadcast broadcast_of(const Tensor& tensor) {

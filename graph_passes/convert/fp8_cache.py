@@ -14,6 +14,7 @@ from ...format.ops import (
     GATED_DELTA,
     LOCATE,
     LOCATE_PAGES,
+    LOCATE_WHOLE,
     SHORT_CONV,
     Op,
     detach_functions,
@@ -96,7 +97,7 @@ def _sees_common_shift(attention: ir.Node) -> bool:
 
 
 def _takes_fp8(node: ir.Node) -> bool:
-    cache_ops = LOCATE, LOCATE_PAGES, APPEND, ATTENTION, SHORT_CONV, GATED_DELTA
+    cache_ops = LOCATE, LOCATE_PAGES, LOCATE_WHOLE, APPEND, ATTENTION, SHORT_CONV, GATED_DELTA
     return is_op(node, "Shape") or any(op.matches(node) for op in cache_ops)
 
 

@@ -204,6 +204,6 @@ def _is_token_wise(node: ir.Node) -> bool:
 def _moving_inputs(graph: ir.Graph) -> dict[str, ir.Value | None]:
     """What Sample needs to run further steps, if the model has it in the usual types."""
     by_role = {role(value): value for value in graph.inputs if value.dtype == ir.DataType.INT64}
-    append = next(filter(ops.APPEND.matches, graph), None)
-    past = ops.APPEND.input(append, "past_key") if append else None
+    locate = next(filter(ops.LOCATE.matches, graph), None)
+    past = ops.LOCATE.input(locate, "caches") if locate else None  # the mask describes it
     return {name: by_role.get(name) for name in ("input_ids", MASK, POSITIONS)} | {"cache": past}

@@ -20,6 +20,19 @@ struct LocateParams {
   Verdict verdict;
 };
 
+struct LocateWholeParams {
+  Feed mask;
+  const Span* window_spans;
+  const bool* window_occupied;
+  const long long* position_limit;
+  WholeSizes sizes;
+  Span *checked_spans, *spans;
+  long long* positions;
+  bool* occupied;     // null if only its shape is used
+  bool clear_to_end;  // of `occupied`
+  Verdict verdict;
+};
+
 struct LocatePagesParams {
   Feed offsets, past_lengths, pages;
   const long long* position_limit;

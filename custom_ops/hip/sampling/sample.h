@@ -39,7 +39,8 @@ KVFUSE_DEVICE void summarise_logits(const SampleParams& p) {
   const Index width = own.mask.width + own.done;
   const auto* given = static_cast<const long long*>(own.mask.data) + own.row * own.mask.width;
   for (Index slot = thread; slot < width; slot += grid_size().y * kThreads)
-    p.mask.next[own.row * width + slot] = slot < own.done ? 1 : given[slot - own.done];
+    p.mask.next[own.row * width + slot] =
+        slot && slot <= own.done ? 1 : given[most(slot - own.done, Index(0))];
 }
 
 // One block a row.

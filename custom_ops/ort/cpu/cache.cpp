@@ -36,6 +36,22 @@ struct LocateKernel : Kernel {
   cpu::LocateSettings settings;
 };
 
+struct LocateWholeKernel : Kernel {
+  explicit LocateWholeKernel(const Attributes& attributes) : window(attributes.integer("window")) {}
+
+  void compute(const Context& context) const override {
+    const WholeSizes step = check_locate_whole(context.inputs, window);
+    const Tensor& own = context.inputs[ops::LocateWhole::kWindowSpans];
+    const int64_t batch = own.shape[0];
+    std::copy_n(own.as<Span>(), batch, context.output(0, own.type, own.shape).as<Span>());
+    cpu::locate_whole(step, context.inputs, context.output(1, own.type, own.shape).as<Span>(),
+                      context.output(2, DType::kInt64, {batch, step.tokens}).as<int64_t>(),
+                      context.output(3, DType::kBool, {batch, step.capacity()}).as<bool>());
+  }
+
+  int64_t window;
+};
+
 struct LocatePagesKernel : Kernel {
   explicit LocatePagesKernel(const Attributes& attributes)
       : token_axis(attributes.integer("token_axis")) {}
@@ -106,6 +122,10 @@ std::unique_ptr<Kernel> make_check_operands(const Node& attributes, cpu::IsaLeve
 
 std::unique_ptr<Kernel> make_locate(const Node& attributes, cpu::IsaLevel) {
   return std::make_unique<LocateKernel>(attributes);
+}
+
+std::unique_ptr<Kernel> make_locate_whole(const Node& node, cpu::IsaLevel) {
+  return std::make_unique<LocateWholeKernel>(node);
 }
 
 std::unique_ptr<Kernel> make_locate_pages(const Node& attributes, cpu::IsaLevel) {

@@ -1,4 +1,4 @@
-// Locate, LocatePages, the rotary ops and Append.
+// The Locate ops, the rotary ops and Append.
 #include "runtime/trust/answers.h"
 #include "runtime/trust/made_up_cache.h"
 
@@ -7,6 +7,7 @@ namespace {
 
 // Few, so that a sample of a cache's elements meets the new ones.
 constexpr int64_t kPast = 3, kPageSize = 4;
+constexpr int64_t kLongestWindow = 1 << 13;  // a made-up row slides past no longer one
 constexpr int kMostMadeUpAxes = 64;
 
 void give_position_limit(Question& question, ValueId id, const MadeUpCache& cache) {
@@ -95,6 +96,33 @@ void pose_locate(Question& question, const Node& node) {
   const Approximate occupied =
       is_occupied_read(question.plan(), node.outputs[2]) ? Approximate{1} : kAnything;
   question.expect(node.outputs[2], {batch, total}, [=](int64_t) { return occupied; });
+}
+
+void pose_locate_whole(Question& question, const Node& node) {
+  using In = ops::LocateWhole;
+  constexpr int64_t kLeft = 5;  // tokens, which the windows no longer hold
+  const MadeUpCache own(question.step, std::min<int64_t>(node.integer("window"), kLongestWindow), 0,
+                        0);
+  const int64_t left = own.past == node.integer("window") ? kLeft : 0;
+  const MadeUpCache whole(question.step, own.past + left, 0, 0);
+  const int64_t batch = own.batch, tokens = own.tokens;
+  question.only_shape(node.input(In::kTokens), {batch, tokens});
+  question.indices(node.input(In::kAttentionMask), {batch, 1}, all(double(kSlid + left)));
+  question.indices(node.input(In::kWindowSpans), {batch, 2}, own.spans());
+  question.indices(node.input(In::kWindowOccupied), {batch, own.total}, all(1));
+  const Elements limit = question.numbers(node.input(In::kPositionLimit), {1}, all(whole.total));
+  if (limit && limit(0).value < whole.total) throw Unfit("it has too few positions");
+  for (size_t index = In::kCaches; index < node.inputs.size(); ++index)
+    question.only_shape(node.inputs[index], (index == In::kCaches ? own : whole).shape());
+
+  question.expect(node.outputs[0], {batch, 2}, exactly(own.spans()));
+  question.expect(node.outputs[1], {batch, 2}, exactly(whole.spans()));
+  question.expect(node.outputs[2], {batch, tokens},
+                  exactly([=](int64_t at) { return whole.past + at % tokens; }));
+  const Approximate occupied =
+      is_occupied_read(question.plan(), node.outputs[3]) ? Approximate{1} : kAnything;
+  const int64_t width = node.inputs.size() > In::kCaches + 1 ? whole.total : 0;
+  question.expect(node.outputs[3], {batch, width}, [=](int64_t) { return occupied; });
 }
 
 void pose_locate_pages(Question& question, const Node& node) {

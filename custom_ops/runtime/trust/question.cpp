@@ -20,6 +20,7 @@ const std::map<std::string, Pose*> kPoses = {
     {"LastToken", pose_last_token},
     {"Locate", pose_locate},
     {"LocatePages", pose_locate_pages},
+    {"LocateWhole", pose_locate_whole},
     {"MarkovSample", pose_markov_sample},
     {"MixExperts", pose_mix_experts},
     {"Norm", pose_norm},

@@ -116,6 +116,31 @@ class Buffers:
         if self._host_arrays:
             self._copy_on_host(to, source, origin, sizes)
 
+    def move(self, rows: Integers, starts: Integers, ends: Integers) -> None:
+        """Gives row i these slots of row `rows[i]`. All go through a spare: a row may be both."""
+        if len(moved := np.flatnonzero(sizes := ends - starts)):
+            starts, sizes, staged = starts[moved], sizes[moved], Places(np.arange(len(moved)))
+            spare = Buffers(self.kinds, len(moved), int(sizes.max()))
+            spare.copy(staged, self, Places(rows[moved], starts), sizes)
+            self.copy(Places(moved, starts), spare, staged, sizes)
+
+    def slide(self, rows: Integers, distances: Integers, sizes: Integers) -> None:
+        """Moves `sizes` slots to their rows' starts. The slots after them may get anything."""
+        for array in self._host_arrays:
+            for row, distance, size in zip(rows, distances, sizes, strict=True):
+                for head in array[row]:
+                    head[:size] = head[distance : distance + size]
+        for index, kind in enumerate(self.kinds):
+            if not kind.gpu:
+                continue
+            # All of a row's heads move as one, and through a spare, as the two places overlap.
+            source = self._addresses(index, Places(rows, distances), sizes)[:, 0]
+            target = source - distances * kind.slot_bytes
+            size = ((kind.heads - 1) * self.capacity + sizes) * kind.slot_bytes
+            spare = np.full_like(source, self._spare_row.address)
+            copies = np.stack([spare, source, size, target, spare, size], axis=-1)
+            devices.copy_on(kind.gpu, copies.reshape(-1, 3))
+
     def clear(self) -> None:
         for value in self._values:
             value.write(np.zeros((), value.type.numpy()))
@@ -151,6 +176,13 @@ class Buffers:
             )
             for array, other in zip(self._host_arrays, source._host_arrays, strict=True):
                 array[targets] = other[sources]
+
+    @cached_property
+    def _spare_row(self) -> memory.Buffer:
+        """On the GPU, and large enough for a row of any kind."""
+        size = self.capacity * max(kind.heads * kind.slot_bytes for kind in self.kinds)
+        gpu = next(kind.gpu for kind in self.kinds if kind.gpu)
+        return memory.allocate([size], DataType.UINT8, gpu)
 
     @cached_property
     def _host_arrays(self) -> list[NDArray[np.uint8]]:

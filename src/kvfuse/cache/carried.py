@@ -50,7 +50,8 @@ class Carried(ABC):
         """A copy."""
 
     @abstractmethod
-    def reorder(self, rows: Integers) -> None: ...
+    def reorder(self, rows: Integers, alike: Integers) -> None:
+        """`alike` is how many leading tokens each row has already."""
 
     @abstractmethod
     def take(self, rows: Integers, part: Self) -> None:

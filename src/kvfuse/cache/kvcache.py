@@ -50,7 +50,7 @@ class KVCache:
         self._signature = signature = runner.signature
         self.session, self.layout, self.vocabulary = session, runner.layout, runner.vocabulary
         self.fixed_tokens, self.embedding_width = signature.fixed_tokens, signature.embedding_width
-        self.bytes_per_token = buffers.bytes_per_token(runner.kinds)
+        self.bytes_per_token = buffers.bytes_per_token(runner.kinds + runner.window_kinds)
         self._rows = Rows(runner, batch, capacity, self._checked_inputs(inputs, batch))
         # Whether `sample` runs its steps back to back on the GPU, with no host between them.
         self.runs_ahead = (
@@ -82,7 +82,10 @@ class KVCache:
 
     def bytes_a_step(self, length: int) -> int:
         """What a row of that length moves to or from memory for its next token."""
-        return length * self.bytes_per_token + 2 * buffers.bytes_per_token(self._runner.state_kinds)
+        runner = self._runner
+        kinds = runner.kinds, runner.window_kinds, runner.state_kinds
+        whole, windowed, states = map(buffers.bytes_per_token, kinds)
+        return length * whole + min(length, runner.window) * windowed + 2 * states
 
     @overload
     def step(

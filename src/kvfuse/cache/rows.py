@@ -20,6 +20,7 @@ from .runner import Binding, Inputs, Request, Result, Runner
 from .slots import Flags, Integers, PackedSlots, SharedSlots, Step, empty_slots
 from .states import States
 from .texts import LONG, SHORT, TORN, Texts
+from .windows import Windows
 
 _FEW_TOKENS = 16  # a row; running more for rows that are idle costs more than a copy of one row
 _LONGEST_CHECK = 8  # tokens of a draft, with the one before it; more are a prompt
@@ -44,7 +45,7 @@ class Rows:
             raise Error(f"the model was exported for a batch of {fixed}, and this needs {batch}")
         self.runner, self.batch, self.capacity, self._inputs = runner, batch, capacity, inputs
         self.buffers = Buffers(runner.kinds, batch, capacity)
-        self.carried = carried or _nothing_carried(runner, batch, capacity)
+        self.carried = carried or self._nothing_carried()
         # By the buffers that a run writes, and whether it reads them too.
         self._bindings: WeakKeyDictionary[Buffers, dict[bool, Binding]] = WeakKeyDictionary()
         self.switch = layout.rotary_switch or layout.steady_length
@@ -123,9 +124,10 @@ class Rows:
                 self._bindings.clear()
             if self.carried:
                 self.carried.rewind(extents)
-            self._move(rows, ancestry.alike(np.arange(self.batch), rows, extents))
+            alike = ancestry.alike(np.arange(self.batch), rows, extents)
+            self.buffers.move(rows, alike, extents[rows])
             if self.carried:
-                self.carried.reorder(rows)
+                self.carried.reorder(rows, alike)
             self.slots, self.texts, self._inputs = self.slots.of_rows(rows), texts, inputs
         new._ancestry = ancestry.of_rows(rows, extents)
         return new
@@ -163,6 +165,16 @@ class Rows:
         if self.texts and part.texts:
             self.texts.rotations[rows] = part.texts.rotations
         self._set_lengths(rows, part.slots.lengths)
+
+    def _nothing_carried(self) -> Carried | None:
+        """For empty rows. None if no layer forgets."""
+        runner = self.runner
+        if runner.window:
+            counts_ones = not runner.layout.takes_row_ends
+            return Windows(
+                runner.window_kinds, runner.window, counts_ones, self.batch, self.capacity
+            )
+        return States(runner.state_kinds, self.batch) if runner.state_kinds else None
 
     def _catch_up(self, carried: Carried) -> None:
         """Brings it to the rows' lengths, after a crop or a call that failed."""
@@ -305,15 +317,6 @@ class Rows:
         kept[rows] = 0
         self._ancestry = self._ancestry and self._ancestry.changed_from(kept)
 
-    def _move(self, rows: Integers, starts: Integers) -> None:
-        """A row may be both read and written, so all go through a spare buffer."""
-        sizes = self.slots.extents[rows] - starts
-        if len(moved := np.flatnonzero(sizes)):
-            starts, sizes, staged = starts[moved], sizes[moved], Places(np.arange(len(moved)))
-            spare = Buffers(self.runner.kinds, len(moved), int(sizes.max()))
-            spare.copy(staged, self.buffers, Places(rows[moved], starts), sizes)
-            self.buffers.copy(Places(moved, starts), spare, staged, sizes)
-
     def _set_lengths(self, rows: Any, new: Integers | int) -> None:
         lengths = self.slots.lengths.copy()
         lengths[rows] = new
@@ -333,11 +336,6 @@ class Rows:
     def _check_slots(self, needed: int) -> None:
         if needed > self.capacity:
             raise Error(f"the cache is full: {needed} slots are needed, of {self.capacity}")
-
-
-def _nothing_carried(runner: Runner, batch: int, capacity: int) -> Carried | None:
-    """For empty rows. None if no layer forgets."""
-    return States(runner.state_kinds, batch) if runner.state_kinds else None
 
 
 def _refuse_gaps(step: Step) -> None:

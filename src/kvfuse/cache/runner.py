@@ -76,7 +76,11 @@ class Runner:
         self._state_width = self._states and _fixed_width(self._states, "width")
         types = [signature.inputs[tensor.past].type for tensor in layout.tensors]
         kinds = buffers.kinds_of(session, layout.tensors, types)
-        self.kinds, self.state_kinds = kinds[: len(layout.caches)], kinds[len(layout.caches) :]
+        caches = list(zip(layout.caches, kinds, strict=False))
+        self.kinds = [kind for cache, kind in caches if not cache.window]  # of whole texts
+        self.window_kinds = [kind for cache, kind in caches if cache.window]
+        self.window = max(cache.window for cache in layout.caches)
+        self.state_kinds = kinds[len(caches) :]
         self._widens = signature.logits.type == DataType.BFLOAT16
         self._logit_dtype = np.dtype(np.float32) if self._widens else signature.logits.type.numpy()
         self._logit_type = int(signature.logits.type)

@@ -95,7 +95,7 @@ class States(Carried):
             target.copy(new._rows, bank, rows)
         return new
 
-    def reorder(self, rows: Integers) -> None:
+    def reorder(self, rows: Integers, alike: Integers) -> None:
         if (rows != self._rows).any():
             self._before_call.copy(self._rows, self._live, rows)
             self._swap()

@@ -17,6 +17,7 @@ class CacheTensor:
     present: str
     heads: int
     head_size: int
+    window: int = 0  # if it need hold only that many tokens; see LocateWhole
 
 
 @dataclass(frozen=True)

@@ -2,3 +2,4 @@
 
 LONGEST_CACHE = 2**24  # slots a row
 LARGEST_VOCABULARY = 2**24  # that Sample draws from on a GPU
+SLID_MARK = 2**32  # see LocateWhole

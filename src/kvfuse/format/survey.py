@@ -14,6 +14,7 @@ from .ops import (
     DOMAIN,
     EMBED,
     LOCATE,
+    LOCATE_WHOLE,
     MIX_EXPERTS,
     OPS,
     PROJECT,
@@ -27,12 +28,14 @@ from .ops.recurrent import GATED_DELTA, SHORT_CONV
 
 def layout_of(model: ir.Model, unfused_layers: int, positions: int | None = None) -> Layout:
     nodes = [node for node in model.graph if node.domain == DOMAIN]
+    windows = dict(_windows(nodes))
     caches = [
         CacheTensor(
             operand(node, APPEND.inputs.index(name)).name or "",
             present.name or "",
             attribute(node, "kv_num_heads"),
             attribute(node, "head_size"),
+            windows.get(APPEND.input(node, name), 0),
         )
         for node in filter(APPEND.matches, nodes)
         for name, present in zip(("past_key", "past_value"), node.outputs[1:], strict=True)
@@ -90,6 +93,13 @@ def _bytes_read(node: ir.Node) -> int:
     )
 
 
+def _windows(nodes: list[ir.Node]) -> Iterator[tuple[ir.Value | None, int]]:
+    for node in filter(LOCATE_WHOLE.matches, nodes):
+        locate = operand(node, LOCATE_WHOLE.inputs.index("window_spans")).producer()
+        for past in locate.inputs[LOCATE.inputs.index("caches") :] if locate else ():
+            yield past, attribute(node, "window")
+
+
 def _states(nodes: list[ir.Node]) -> Iterator[StateTensor]:
     for node in nodes:
         if SHORT_CONV.matches(node):
@@ -119,7 +129,9 @@ def _size(table: ir.Value | None, axis: int) -> Iterator[int]:
 
 
 def _are_positions(value: ir.Value) -> bool:
-    return value.name == POSITIONS or LOCATE.matches(value.producer())
+    return value.name == POSITIONS or any(
+        op.matches(value.producer()) for op in (LOCATE, LOCATE_WHOLE)
+    )
 
 
 def _only_locate_knows_slots(graph: ir.Graph) -> bool:
@@ -128,7 +140,7 @@ def _only_locate_knows_slots(graph: ir.Graph) -> bool:
     def is_passed_on(value: ir.Value) -> bool:
         is_signed = value.dtype in (ir.DataType.INT32, ir.DataType.INT64, ir.DataType.FLOAT)
         return is_signed and all(
-            any(op.matches(reader) for op in (LOCATE, ROTARY_ANGLES, ROTARY_LOOKUP))
+            any(op.matches(reader) for op in (LOCATE, LOCATE_WHOLE, ROTARY_ANGLES, ROTARY_LOOKUP))
             or (is_op(reader, "Cast") and is_passed_on(reader.outputs[0]))
             for reader in value.consumers()
         )

@@ -13,10 +13,11 @@ BOTH_KINDS = pytest.mark.parametrize("exporter", ["optimum", "genai-fp32"])
 
 
 class Server:
-    """Does the same to a cache and to plain lists of tokens."""
+    """Does the same to a cache and to plain lists of tokens. `oracle` gives a list's logits."""
 
-    def __init__(self, session, batch, capacity, *model):
-        self.cache, self.model = kvfuse.KVCache(session, batch, capacity), model
+    def __init__(self, session, batch, capacity, *model, oracle=None):
+        self.cache = kvfuse.KVCache(session, batch, capacity)
+        self.oracle = oracle or (lambda tokens: stock.logits_of(tokens, *model))
         self.rows = [[] for _ in range(batch)]
         self.random = np.random.default_rng(0)
 
@@ -27,7 +28,7 @@ class Server:
         for index, row in enumerate(range(len(counts)) if rows is None else rows):
             self.rows[row] = self.rows[row] + ids[index, real[index]].tolist()
             if count := counts[index]:
-                expected = stock.logits_of(self.rows[row], *self.model)[-count:]
+                expected = self.oracle(self.rows[row])[-count:]
                 stock.assert_close(logits[index, real[index]], expected)
         assert self.cache.lengths.tolist() == list(map(len, self.rows))
 

@@ -194,6 +194,16 @@ def test_exporting_and_saving(theirs, tmp_path, store_root):
     assert not (store_root / "models").exists()
 
 
+@pytest.mark.parametrize("family", ["lfm2", "mistral"])
+def test_layers_that_forget(family, store_root):
+    model = ORTModelForCausalLM.from_pretrained(checkpoint(family), device="cpu")
+    reference = transformers.AutoModelForCausalLM.from_pretrained(checkpoint(family))
+    long = {"max_new_tokens": 80, "min_new_tokens": 80}
+    for inputs, options in [(PADDED, long), (PROMPT, {"num_beams": 3} | long)]:
+        assert generate(model, inputs, **options) == generate(reference, inputs, **options)
+    assert generate(model, prompt_lookup_num_tokens=3) == generate(reference)
+
+
 def test_a_checkpoint_is_built(theirs, tmp_path, store_root):
     model = ORTModelForCausalLM.from_pretrained(checkpoint(), device="cpu")
     assert generate(model) == generate(theirs)

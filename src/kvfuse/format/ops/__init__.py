@@ -25,6 +25,7 @@ from .experts import ROUTE as ROUTE
 from .indexer import CANDIDATE_LOGITS as CANDIDATE_LOGITS
 from .indexer import INDEXER_LOGITS as INDEXER_LOGITS
 from .locate import LOCATE as LOCATE
+from .locate_whole import LOCATE_WHOLE as LOCATE_WHOLE
 from .markov import MARKOV_SAMPLE as MARKOV_SAMPLE
 from .operands import CHECK_OPERANDS as CHECK_OPERANDS
 from .pages import LOCATE_PAGES as LOCATE_PAGES

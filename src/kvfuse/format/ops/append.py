@@ -5,7 +5,7 @@ from typing import Any
 import onnx_ir as ir
 from onnxscript import OpBuilder
 
-from .definition import Kernels, Op, arange, cast, dim, reduce, to_float, to_long
+from .definition import Kernels, Op, arange, cache_to_float, cast, dim, reduce, to_float, to_long
 from .limits import LARGEST_HEAD_SIZE
 from .pages import pages_of, token_places
 from .signature import BOOL, CACHE, FLOAT32, FLOATS, HEADS, INT32, Bounded, like, optional
@@ -132,7 +132,7 @@ def _body(
     start = op.Gather(to_long(op, spans), op.Constant(value_int=0), axis=1)
 
     def present(past: ir.Value, new: ir.Value, scale: ir.Value | None) -> Any:
-        old, new = to_float(op, past), _quantise(op, new, scale, past)
+        old, new = cache_to_float(op, past), _quantise(op, new, scale, past)
         if pages is not None and offsets is not None:
             return op.Cast(_store_in_pages(op, old, new, start, pages, offsets), to=past.dtype)
         assert occupied is not None

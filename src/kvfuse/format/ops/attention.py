@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 from onnxscript import OpBuilder
 
-from .definition import Kernels, Op, arange, cast, dim, reduce, to_float, to_long
+from .definition import Kernels, Op, arange, cache_to_float, cast, dim, reduce, to_float, to_long
 from .pages import row_bounds, token_places
 from .signature import (
     BOOL,
@@ -98,7 +98,7 @@ def _body(
 
     def live(cache: ir.Value, cache_scale: ir.Value | None) -> Any:
         if pages is None:
-            rows = op.Slice(to_float(op, cache), [0], longest, [2])
+            rows = op.Slice(cache_to_float(op, cache), [0], longest, [2])
         else:
             page_size = dim(op, cache, 1)
             page = op.Gather(to_long(op, pages), op.Div(slots, page_size), axis=1)

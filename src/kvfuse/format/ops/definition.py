@@ -73,6 +73,16 @@ def to_float(op: OpBuilder, x: ir.Value) -> Any:
     return cast(op, x, ir.DataType.FLOAT)
 
 
+def cache_to_float(op: OpBuilder, cache: ir.Value) -> Any:
+    """Flat, or ORT would reuse one layer's buffer for another's whose axes have the same names.
+
+    A sliding window's cache may be shorter than the others.
+    """
+    if cache.dtype == ir.DataType.FLOAT:
+        return cache
+    return op.Reshape(op.Cast(op.Reshape(cache, [0, 0, -1]), to=ir.DataType.FLOAT), op.Shape(cache))
+
+
 def to_long(op: OpBuilder, x: ir.Value) -> Any:
     return cast(op, x, ir.DataType.INT64)
 

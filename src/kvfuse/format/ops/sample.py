@@ -39,8 +39,8 @@ def _sample(
     noise is a hash of the token and the row's seed, which is below 2^31.
 
     `seeds` and the result are [batch, steps]. Only the GPU provider takes more than one step: it
-    runs the model again with the token as `input_ids`, a 1 put before `attention_mask` and 1 added
-    to `position_ids`, up to the capacity of `cache`.
+    runs the model again with the token as `input_ids`, a 1 put second in `attention_mask` and 1
+    added to `position_ids`, up to the capacity of `cache`.
     """
     if cache is not None:
         op.Shape(cache)  # ORT lets an input that nothing reads have only the older types: no fp8

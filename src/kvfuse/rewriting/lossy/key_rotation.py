@@ -15,7 +15,7 @@ _WIDEST_ASSUMED_ANGLE = 2
 _SAMPLED_POSITIONS = 1024
 # Every text has the first position and few reach the last, which counts this much less.
 _DECLINE = 0.5
-_SIZE_READERS = ("Shape", "Size", ops.LOCATE.name, ops.LOCATE_PAGES.name)
+_SIZE_READERS = ("Shape", "Size", ops.LOCATE.name, ops.LOCATE_PAGES.name, ops.LOCATE_WHOLE.name)
 _TURNS = ("Mul", "RotaryEmbedding", ops.POINTWISE.name)
 _PROJECTIONS = (ops.PROJECT.name, "MatMul", "MatMulNBits", "MatMulInteger", "Gemm")
 

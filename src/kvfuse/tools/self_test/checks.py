@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from ...cache.sampler import Sampler
 from ...format import ops
+from ...format.sizes import SLID_MARK
 from .expert_checks import expert_checks
 from .graphs import Array, Case, Check, Graph, Sizes, normal
 from .sparse_checks import sparse_checks
@@ -30,6 +31,7 @@ def all_checks(sizes: Sizes) -> list[Check]:
     converted = _attention(replace(sizes, head_size=min(sizes.head_size, 64)), _FP32, _FP16)
     return [
         _locate(sizes),
+        _locate_whole(sizes),
         _locate_pages(sizes),
         _rotary(sizes),
         _embed(sizes),
@@ -78,6 +80,29 @@ def _locate(sizes: Sizes) -> Check:
         return [Case("2 rows", {"ids": ids, "mask": mask, "cache": cache}, cache.nbytes)]
 
     return Check("Locate", 0, build, cases)
+
+
+def _locate_whole(sizes: Sizes) -> Check:
+    def build(graph: Graph) -> None:
+        ids, mask = (graph.input(name, _INT64, 2) for name in ("ids", "mask"))
+        caches = [graph.input(name, _FP16, 4) for name in ("window", "whole")]
+        own = graph.input("own_spans", _INT32, 2), graph.input("own_occupied", _BOOL, 2)
+        types = [_INT32, _INT32, _INT64, _BOOL]
+        outputs = graph.node(ops.LOCATE_WHOLE, types, ids, mask, *own, caches=caches, window=4)
+        graph.output(**dict(zip(ops.LOCATE_WHOLE.outputs, outputs, strict=True)))
+
+    def cases() -> list[Case]:
+        feed: dict[str, Array] = {
+            "ids": np.zeros((2, 3), np.int64),
+            "mask": SLID_MARK + np.array([[sizes.context - 8], [0]]),
+            "own_spans": np.array([[5, 8], [0, 3]], np.int32),
+            "own_occupied": np.arange(8) < np.array([[8], [2]]),
+            "window": np.zeros((2, 1, 8, 1), np.float16),
+            "whole": np.zeros((2, 1, sizes.context, 1), np.float16),
+        }
+        return [Case("2 rows", feed, feed["whole"].nbytes)]
+
+    return Check("LocateWhole", 0, build, cases)
 
 
 def _locate_pages(sizes: Sizes) -> Check:
