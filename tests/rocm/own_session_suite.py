@@ -298,14 +298,12 @@ def test_a_model_that_is_built_from_a_checkpoint(tmp_path, options):
 
 
 @pytest.mark.simulator
-def test_it_earns_trust_too(model, tmp_path, monkeypatch, capfd):
-    """ORT 1.22 answers an error by printing it, and opens the model on the CPU."""
+def test_it_earns_trust_too(model, tmp_path, monkeypatch):
     (tmp_path / "kernels").symlink_to(Path(os.environ["KVFUSE_CACHE"], "kernels"))
     monkeypatch.setenv("KVFUSE_CACHE", str(tmp_path))
     monkeypatch.setenv("KVFUSE_CHECK", "auto")
-    with faults.lost_kernel("locate"):
-        assert ROCM not in own_session(model).get_providers()
-    assert re.search(r"the kernel locate_\d+ is wrong", capfd.readouterr().out)
+    with faults.lost_kernel("locate"), pytest.raises(Exception, match=r"locate_\d+ is wrong"):
+        own_session(model)
     with pytest.raises(kvfuse.Error, match=r"the kernel locate_\d+ is wrong"):
         kvfuse.session(model, "gpu")
     shutil.rmtree(tmp_path / "checks")
