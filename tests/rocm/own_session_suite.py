@@ -5,7 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
-from pathlib import Path
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -16,6 +16,7 @@ import kvfuse
 from fixtures.exports import checkpoint
 from kvfuse.session import devices, memory
 from tests.simulator import faults
+from tests.simulator.rocm import rocm_path
 from tests.simulator.trace import tracing
 from tests.support.api.manual import ROOT
 from tests.support.graphs import assert_close
@@ -198,6 +199,24 @@ def test_a_past_that_no_run_overwrites_may_stay_bound(model):
         decoding.step(token)
 
 
+@pytest.mark.simulator
+@pytest.mark.parametrize("is_own", [False, True], ids=["kvfuse.session", "own"])
+def test_the_first_session_checks_known_answers(model, is_own, tmp_path, monkeypatch):
+    (tmp_path / "kernels").symlink_to(rocm_path() / "cache" / "kernels")
+    monkeypatch.setenv("KVFUSE_CACHE", str(tmp_path))
+    monkeypatch.delenv("KVFUSE_CHECK")
+    open_it = own_session if is_own else partial(kvfuse.session, device="gpu")
+    with faults.lost_kernel("locate"), pytest.raises(Exception, match="kernel locate_0 is wrong"):
+        open_it(model)
+    shutil.rmtree(tmp_path / "checks")
+    with faults.replay_that("loses its last node"):
+        talk = Conversation(FP32, kvfuse.KVCache(open_it(model), 1, 8))
+        with tracing() as trace:
+            for _ in range(4):
+                talk.step(1)
+    assert "graph_launch" not in trace.kinds()
+
+
 def test_the_providers_own_graphs_are_refused_by_name(model):
     """They would hold none of kvfuse's work, and return old logits for ever."""
     decoding = on_the_gpu(own_session(model, (ROCM, {"enable_hip_graph": "1"})))
@@ -295,16 +314,3 @@ def test_a_model_that_is_built_from_a_checkpoint(tmp_path, options):
     caches = [kvfuse.KVCache(session, 1, 16) for session in sessions]
     for ids in ([5, 9, 14, 3], [7], [21], [8]):
         assert_close(*(cache.step([ids]) for cache in caches), 5e-2 if options else 1e-4)
-
-
-@pytest.mark.simulator
-def test_it_earns_trust_too(model, tmp_path, monkeypatch):
-    (tmp_path / "kernels").symlink_to(Path(os.environ["KVFUSE_CACHE"], "kernels"))
-    monkeypatch.setenv("KVFUSE_CACHE", str(tmp_path))
-    monkeypatch.setenv("KVFUSE_CHECK", "auto")
-    with faults.lost_kernel("locate"), pytest.raises(Exception, match=r"locate_\d+ is wrong"):
-        own_session(model)
-    with pytest.raises(kvfuse.Error, match=r"the kernel locate_\d+ is wrong"):
-        kvfuse.session(model, "gpu")
-    shutil.rmtree(tmp_path / "checks")
-    assert ROCM in own_session(model).get_providers()

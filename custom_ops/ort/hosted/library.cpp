@@ -87,17 +87,15 @@ KVFUSE_EXPORT OrtStatus* RegisterCustomOps(OrtSessionOptions* session, const Ort
   if (OrtStatus* status = connect(base, kApiWithKernelAllocator, "GPU library")) return status;
   return guarded([&] {
     static std::mutex mutex;
-    static std::map<std::vector<std::string>, Domain> domains;
-    std::vector<std::string> choice;
-    const gpu::ProgramOptions options = gpu::read_options([&](const char* name) {
-      return choice.emplace_back(config_entry(session, text("ep.kvfuse.", name).c_str()));
-    });
+    const gpu::ProgramOptions options = gpu::read_options(
+        [&](const char* name) { return config_entry(session, text("ep.kvfuse.", name).c_str()); });
+    static std::map<decltype(options.choices()), Domain> domains;
     // The arena grows by doubling, so in it the weights could take twice their size.
     set_default(session, "session.use_device_allocator_for_initializers", "1");
     set_default(session, "kvfuse.hosted", "1");  // tells KVCache that the kernels will run
     const std::lock_guard lock(mutex);
-    check(
-        api->AddCustomOpDomain(session, domains.try_emplace(choice, options).first->second.handle));
+    check(api->AddCustomOpDomain(
+        session, domains.try_emplace(options.choices(), options).first->second.handle));
   });
 }
 

@@ -1,6 +1,8 @@
 // What a user can set for a session's programs. docs/gpus.md describes it.
 #pragma once
 
+#include <tuple>
+
 #include "runtime/device/kernel_cache.h"
 
 namespace kvfuse::gpu {
@@ -8,6 +10,9 @@ namespace kvfuse::gpu {
 enum class Use { kAuto, kOn, kOff };
 
 struct ProgramOptions {
+  // All but the logs.
+  auto choices() const { return std::tuple(use_blas, checks, graphs, monokernel); }
+
   bool use_blas = true, checks = true;
   Use graphs = Use::kAuto, monokernel = Use::kOff;
   Warn warn, inform;
