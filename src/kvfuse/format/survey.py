@@ -82,7 +82,7 @@ def _bytes_read(node: ir.Node) -> int:
     if PROJECT.matches(node):
         return sum(tensor.nbytes for tensor in tensors)
     experts = OPS[node.op_type].input(node, "experts")
-    route = experts and experts.producer()
+    route = experts.producer() if experts else None
     is_routed = route is not None and ROUTE.matches(route)
     chosen = attribute(route, "k") + attribute(route, "shared", 0) if route and is_routed else 1
     return sum(
