@@ -199,8 +199,10 @@ def test_layers_that_forget(family, store_root):
     model = ORTModelForCausalLM.from_pretrained(checkpoint(family), device="cpu")
     reference = transformers.AutoModelForCausalLM.from_pretrained(checkpoint(family))
     long = {"max_new_tokens": 80, "min_new_tokens": 80}
-    for inputs, options in [(PADDED, long), (PROMPT, {"num_beams": 3} | long)]:
-        assert generate(model, inputs, **options) == generate(reference, inputs, **options)
+    assert generate(model, PADDED, **long) == generate(reference, PADDED, **long)
+    # transformers 4 cannot reorder its own cache of LFM2.
+    expected = generate(reference, num_beams=3, use_cache=False, **long)
+    assert generate(model, num_beams=3, **long) == expected
     assert generate(model, prompt_lookup_num_tokens=3) == generate(reference)
 
 
