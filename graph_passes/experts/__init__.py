@@ -86,7 +86,7 @@ def _fuse_mixture(editor: Editor, node: ir.Node) -> None:
     )
     limit = attribute(node, "swiglu_limit", math.inf)
     alpha, beta = attribute(node, "activation_alpha", 1.0), attribute(node, "activation_beta", 0.0)
-    step = gated(*halves, activation, alpha, beta, limit)
+    step = gated(halves[0], halves[1], activation, alpha, beta, limit)
     text = formula(step, lambda half: f"x{halves.index(half)}")
     (inner,) = editor.fused(POINTWISE, {"x": halves}, [dtype], formula=text, to=dtype)
     inputs = {"x": inner, "experts": chosen, "shares": shares, **_inputs(editor, second)}

@@ -1,7 +1,7 @@
 """Reads the weights of MoE and QMoE, in each of ORT's layouts, without changing a code."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -22,7 +22,8 @@ _CUTLASS_ROWS = 4  # the most that it mixes
 _JUDGED_ROWS = 1024
 
 
-class Experts(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Experts:
     count: int
     weight: Weight
     bias: Array | None  # [count, out_features]

@@ -24,10 +24,9 @@ _SETTINGS = {
 def fuse_convolution(editor: Editor, node: ir.Node) -> None:
     check_allow_list(node, {}, (), _SETTINGS)
     probes, given, result = editor.probes, operand(node, 0), node.outputs[0]
-    weight, bias = (
-        value and probes.fixed(value) for value in (operand(node, 1), optional(node, 2))
-    )
-    if weight is None or weight.ndim != 3 or (optional(node, 2) and bias is None):
+    weight, shift = probes.fixed(operand(node, 1)), optional(node, 2)
+    bias = None if shift is None else probes.fixed(shift)
+    if weight is None or weight.ndim != 3 or (shift and bias is None):
         raise Declined(node, "its weight or its bias is not constant")
     channels, _, kernel_size = weight.shape
 

@@ -91,7 +91,7 @@ class _OwnEmbedding:
 
         projection = model.linear("per_layer_model_projection", sizes[1], hidden)
         rows = projection.taken(np.arange(sizes[1])[share])
-        (projected,) = (own / "projection").project(*scope.graph.shared[EMBEDDED], [rows])
+        (projected,) = (own / "projection").project(scope.graph.shared[EMBEDDED][0], [rows])
         # A norm undoes the projection's factor of hidden^-1/2, except against its epsilon.
         gain = RmsNorm(norm.epsilon * hidden).read(model / "per_layer_projection_norm", width)
         formula = f"Mul x1 {width**0.5};Add x0 t0;Mul t1 {0.5**0.5}"
