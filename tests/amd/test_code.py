@@ -20,7 +20,7 @@ from . import models
 from .chips import CHIPS, NVIDIA_CHIPS
 from .compilers import read_code, with_nvrtc, with_rocm_6, with_rocm_7
 from .sources import kernels_in, planned_kernels
-from .waits import missing_waits
+from .waits import FAULTS_OF_WAITS, missing_waits
 
 WIDE_LOAD = r"global_load_(dwordx4|b128)"
 ELEMENT_BYTES = {"Fp8": 1, "Half": 2, "BFloat": 2}
@@ -190,12 +190,14 @@ def test_a_monokernel_without_its_waits_would_be_caught(benchmarked, compiler, t
 
 
 def test_rocm_7_makes_them_too(benchmarked, exhaustive):
-    """The kernels are not tuned to its register allocation, so its spills are only listed."""
+    """The kernels are not tuned to it, so what costs only time is listed, and does not fail."""
 
     def faults(chip, kernel, code):
-        if code.scratch_bytes:
-            print(f"{chip.name}: {code.scratch_bytes} bytes spilled in {kernel.function}")
-        return faults_at_real_sizes(chip, kernel, code._replace(scratch_bytes=0))
+        for fault in faults_at_real_sizes(chip, kernel, code):
+            if "shared memory" in fault or fault in FAULTS_OF_WAITS:
+                yield fault
+            else:
+                print(f"{chip.name}: {fault} in {kernel.function}")
 
     assert_no_faults(sample_of(benchmarked, exhaustive), with_rocm_7, faults)
 

@@ -9,6 +9,11 @@ _ANNOUNCEMENTS = {
     "monokernel": r"global_atomic_add_x2 .* offset:128$",
     "markov_step": r"global_atomic_add ",
 }
+FAULTS_OF_WAITS = _OF_L2, _OF_ATOMIC, _OF_STORES = (
+    "no wait for the write-back of L2",
+    "no atomic that announces a block's end",
+    "no wait for every wave's stores before the barrier",
+)
 
 
 def _first(lines, *patterns):
@@ -22,12 +27,12 @@ def missing_waits(function, instructions):
         if line.startswith("buffer_wbl2"):
             following = instructions[at + 1 : at + 200]
             if _first(following, _WAIT, r"(global|flat)_atomic|s_barrier|s_endpgm") != _WAIT:
-                yield "no wait for the write-back of L2"
+                yield _OF_L2
     if pattern := _ANNOUNCEMENTS.get(function):
         places = [at for at, line in enumerate(instructions) if re.match(pattern, line)]
         if not places:
-            yield "no atomic that announces a block's end"
+            yield _OF_ATOMIC
         for at in places:
             barrier = max(n for n in range(at) if instructions[n] == "s_barrier")
             if _first(reversed(instructions[:barrier]), _WAIT, _STORE_OR_JUMP) != _WAIT:
-                yield "no wait for every wave's stores before the barrier"
+                yield _OF_STORES
