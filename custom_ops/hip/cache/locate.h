@@ -13,7 +13,8 @@ KVFUSE_DEVICE const T* data_of(const Feed& feed) {
   return static_cast<const T*>(resolve(feed).data);
 }
 
-// One block a row. A row that fails gets an empty span, so that later kernels stay in bounds.
+// A row's blocks share the work on `occupied`. A row that fails gets an empty span, so that later
+// kernels stay in bounds.
 template <Lengths kLengths, bool kBias, bool kPromptFromFirst>
 KVFUSE_DEVICE void locate(const LocateParams& p) {
   start_next_kernel();
@@ -53,9 +54,10 @@ KVFUSE_DEVICE void locate(const LocateParams& p) {
     fault = check_bias(row, placed.span.total, resolve(p.bias).width);
   const bool failed = report(p.verdict, fault);
   const Span span = failed ? Span{} : placed.span;
-  if (threadIdx.x == 0) p.spans[row] = span;
+  const bool is_first = own_block().y == 0;
+  if (is_first && threadIdx.x == 0) p.spans[row] = span;
 
-  for (Index axis = 0; axis < p.of_position_ids.axes; ++axis) {
+  for (Index axis = 0; is_first && axis < p.of_position_ids.axes; ++axis) {
     for (Index token = threadIdx.x; token < p.tokens; token += kThreads) {
       const Index at = (axis * grid_size().x + row) * p.tokens + token;
       const Index position = !position_ids ? position_of(span, token)
@@ -71,7 +73,8 @@ KVFUSE_DEVICE void locate(const LocateParams& p) {
   if (!p.occupied) return;
   const Index end = p.clear_to_end ? step.capacity() : span.total;
 #pragma unroll 8
-  for (int slot = threadIdx.x; slot < end; slot += kThreads)
+  for (int slot = own_block().y * kThreads + threadIdx.x; slot < end;
+       slot += grid_size().y * kThreads)
     p.occupied[row * step.capacity() + slot] =
         slot < span.total &&
         (!kMask || (kLengths == Lengths::kMaskWidth ? mask[slot] != 0 : mask[slot] >= 0));

@@ -44,6 +44,7 @@ class Locate : public RepeatableStage {
         spans_(builder.write(node.outputs[0])),
         positions_(builder.write(node.outputs[1])),
         occupied_(builder.write(node.outputs[2])),
+        multiprocessors_(builder.properties().multiprocessors),
         mask_counts_(node.integer("mask_counts")),
         occupied_leaves_(builder.is_output(node.outputs[2])),
         occupied_is_read_(occupied_leaves_) {
@@ -69,7 +70,7 @@ class Locate : public RepeatableStage {
   }
 
   void launch(const Step& step) const override {
-    step.launch(kernel_, {spans_.shape[0]},
+    step.launch(kernel_, {spans_.shape[0], blocks_of_row()},
                 LocateParams{.mask = step.feed(mask_),
                              .seqlens = step.feed(seqlens_),
                              .total_length = step.feed(total_length_),
@@ -92,10 +93,19 @@ class Locate : public RepeatableStage {
   }
 
  private:
+  // Every block would count a counted mask for itself.
+  int64_t blocks_of_row() const {
+    if (!occupied_is_read_ || (mask_ && mask_counts_)) return 1;
+    const int64_t useful = ceil_div(step_.capacity(), kThreads);
+    return std::max<int64_t>(
+        std::min(useful, multiprocessors_ / std::max<int64_t>(spans_.shape[0], 1)), 1);
+  }
+
   std::vector<const Operand*> inputs_;
   const Operand &mask_, &seqlens_, &total_length_, &position_ids_;
   const Operand &query_seqlens_, &write_indices_, &nonpad_lengths_, &bias_, &position_limit_;
   Operand &spans_, &positions_, &occupied_;
+  int multiprocessors_;
   bool mask_counts_, occupied_leaves_, occupied_is_read_;
   const Kernel* kernel_;
   StepSizes step_{};
