@@ -141,7 +141,7 @@ def most_scratch_bytes(chip, kernel):
     arguments = kernel.body.split(", ")
     if kernel.function == "indexer_logits":
         return 384 if arguments[2] == "float" else 0
-    head_size = int(arguments[7])
+    head_size = int(arguments[8])
     if arguments[1] == "float" or head_size > 256:
         return 384
     if kernel.function != "prefill":

@@ -74,6 +74,10 @@ class Tuning {
   int decoded_tokens               = of(     8,      8,    8,    8);
   // The longest key of which a wave prefetches a second tile.
   int twice_prefetched_key_bytes   = of(   256,    256,    0,    0);
+  // The widest head whose values one block sums, and the keys a multiprocessor from which that pays.
+  // Otherwise the block of each slice reads all the keys, but the splits are fewer to merge.
+  int widest_whole_head            = of(   256,    256,  256,    0);
+  int whole_head_key_bytes_each    = of(   128,    128,  128,  128) * kKiB;
   // A lane's queries, on a chip with few registers. More go to shared memory.
   int held_query_bytes             = of(   128,    128,  128,  128);
 

@@ -11,7 +11,7 @@ constexpr float kLowest = -3.0e38f;  // finite, so that the difference of two em
 
 template <class QueryType, class StoredType, class OutputType, class BiasType, class SinkType,
           class GateType, int kQueryHeads, int kKeyHeads, int kHeadSize, bool kIsPaged,
-          bool kIsMasked, bool kIsCapped, bool kIsShifted>
+          bool kIsMasked, bool kIsCapped, bool kIsShifted, int kSliceLimit>
 struct AttentionForm {
   using Query = QueryType;
   using Stored = StoredType;
@@ -20,7 +20,7 @@ struct AttentionForm {
   using Sinks = SinkType;
   using Gate = GateType;
   static constexpr int kHeads = kQueryHeads, kKvHeads = kKeyHeads, kSize = kHeadSize;
-  static constexpr int kSlice = least(kSize, kWidestSlice);
+  static constexpr int kSlice = least(kSize, kSliceLimit);
   static constexpr bool kMasked = kIsMasked, kCapped = kIsCapped, kScaled = sizeof(Stored) == 1;
   static constexpr bool kShifted = kIsShifted;  // the keys have an offset
   using Where = Addressing<kIsPaged, kKvHeads>;
@@ -179,6 +179,14 @@ struct Job {
     store_run<float>(own, head(row) * kSize + channel, state.sums);
     if (channel == 0)
       store_run<float>(own, Form::kHeads * kSize + 2 * head(row), {state.maximum, state.total});
+  }
+
+  // They have left L2 since the last step.
+  KVFUSE_DEVICE void prefetch_scales() const {
+    const int channel = threadIdx.x * (128 / sizeof(float));
+    if (!Form::kScaled || channel >= kSize) return;
+    if (p.key_scale.per_channel) prefetch(p.key_scale.data + kv_head * kSize + channel);
+    if (p.value_scale.per_channel) prefetch(p.value_scale.data + kv_head * kSize + channel);
   }
 
   static KVFUSE_DEVICE float of_tensor(Scale scale) {

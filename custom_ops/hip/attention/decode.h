@@ -76,6 +76,7 @@ KVFUSE_DEVICE void decode(const AttentionParams& p) {
   const bool is_early = p.past_is_settled && stream.is_first_tile_past();
   is_early ? stream.load_first_tile() : stream.prefetch_first_tile();
   stream.prefetch_second_tile();
+  job.prefetch_scales();
   const typename Queries<Form, kRows>::Addresses addresses(job, 0);
   for (const auto* address : addresses.of_row) compute_here(address);
 

@@ -72,9 +72,11 @@ template <class Form, int kRows>
 union DecodeShared {
   using Tiles = typename Form::Tiles;
   using Query = Operand<typename Form::Element, kRows>;
-  static constexpr int kColumns = Tiles::kValueTiles * kSide, kBatch = least(kRows, 8);
+  static constexpr int kColumns = Tiles::kValueTiles * kSide;
+  static constexpr int kBatch = kWaves * kColumns > 1024 ? 4 : 8;  // rows whose records fit at once
   static constexpr bool kHoldsQueries =
-      kHasFewRegisters && Tiles::kSteps * sizeof(Query) > kTuning.held_query_bytes;
+      (kHasFewRegisters && Tiles::kSteps * sizeof(Query) > kTuning.held_query_bytes) ||
+      (Form::kSlice > kWidestSlice && !Form::kScaled);
 
   Query queries[kHoldsQueries ? Tiles::kSteps : 1][kWave];  // until the merge
   float records[kWaves][kBatch][kColumns + 8];  // each holds the sums, the maximum and the total

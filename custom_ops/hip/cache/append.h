@@ -67,6 +67,14 @@ struct CacheLayout : Rotation<kRotarySize, kInterleaved> {
             scale.data[scale.per_channel ? index : 0]};
   }
 
+  static KVFUSE_DEVICE void prefetch_units(const CacheParams& p, int head, int channel) {
+    if (sizeof(Cache) > 1 || head < kQueries) return;
+    const Scale scale = head < kQueries + kKv ? p.key_scale : p.value_scale;
+    const int index = (head - kQueries) % kKv * kSize + channel;
+    prefetch(scale.data + (scale.per_channel ? index : 0));
+    if (p.key_offset) prefetch(p.key_offset + index);
+  }
+
   // The head's first element, a Query or a Cache; or null, if the step has failed.
   static KVFUSE_DEVICE void* destination(const CacheParams& p, const Permit& permit, int token,
                                          int head) {
@@ -196,13 +204,14 @@ KVFUSE_DEVICE void append(const AppendParams& p) {
     if (kPresent<QueryNorm>) prefetch(static_cast<const QueryNorm*>(p.query_norm) + channel);
     if (kPresent<KeyNorm>) prefetch(static_cast<const KeyNorm*>(p.key_norm) + channel);
   }
-  await_inputs();
   constexpr int kSize = Layout::kSize, kChunks = kSize / kChunk, kQueries = Layout::kQueries,
                 kKv = Layout::kKv;
   constexpr bool kWhole = waves_have_whole_heads(kSize, kQueries, kKv);
   const Index at = global_thread(), row = at / (kChunks * Layout::kHeads);
-  if (row >= p.rows) return;
   const int head = int(at / kChunks % Layout::kHeads), chunk = int(at % kChunks);
+  if (row == 0) Layout::prefetch_units(p.cache, head, chunk * kChunk);
+  await_inputs();
+  if (row >= p.rows) return;
   const auto append_from = [&](const auto& given) {
     append_chunk<Layout>(p.cache, given, int(row), head);
   };

@@ -12,7 +12,8 @@ namespace kvfuse::gpu {
 class Attending : public RepeatableStage {
  public:
   int64_t zero_bytes() const override {
-    return starts_bytes() + most_split_blocks() * kTileRows * (kWidestSlice / 2 + 2) * 8;
+    const int slice = std::max(kWidestSlice, tuning_.widest_whole_head);
+    return starts_bytes() + most_split_blocks() * kTileRows * (slice / 2 + 4) * 8;
   }
 
  protected:
@@ -21,7 +22,7 @@ class Attending : public RepeatableStage {
 
   struct Variant {
     Kernel* kernel;
-    int rows;
+    int rows, slice = kWidestSlice;
   };
 
   Attending(Builder& builder, const Node& node, const AttentionSettings& settings)
@@ -34,11 +35,11 @@ class Attending : public RepeatableStage {
   }
 
   std::string form(DType query, DType cache, DType bias, DType sinks, bool paged, bool masked,
-                   bool shifted, DType gate = DType::kUndefined) const {
+                   bool shifted, DType gate = DType::kUndefined, int slice = kWidestSlice) const {
     const Heads& heads = settings_.heads;
     return Builder::instance("AttentionForm", query, cache, output_.type, bias, sinks, gate,
                              heads.queries, heads.kv, heads.size, paged, masked,
-                             settings_.softcap > 0, shifted);
+                             settings_.softcap > 0, shifted, slice);
   }
 
   // The rows of the smallest tile that holds a token's group of heads.
@@ -52,7 +53,7 @@ class Attending : public RepeatableStage {
     const int64_t batch = slots.sizes.batch, tokens = slots.sizes.tokens;
     const int64_t runs = slots.pages ? (tokens + batch * (tile.tokens - 1)) / tile.tokens
                                      : batch * ceil_div(tokens, tile.tokens);
-    return tokens ? runs * heads.kv * tile.head_tiles * ceil_div(heads.size, kWidestSlice) : 0;
+    return tokens ? runs * heads.kv * tile.head_tiles * ceil_div(heads.size, variant.slice) : 0;
   }
 
   // A split has a tile of slots for each wave, so a small cache has work for few.

@@ -13,10 +13,7 @@ class Attention : public Attending {
       inputs_.push_back(index == In::kBias ? &builder.feed(id) : &builder.read(id));
     }
     const DType cache = input(In::kKeyCache).type;
-    const std::string type =
-        form(input(In::kQuery).type, cache, input(In::kBias).type, input(In::kSinks).type,
-             bool(input(In::kPages)), bool(input(In::kOccupied)), bool(input(In::kKeyOffset)),
-             input(In::kGate).type);
+    const std::string type = form_with(kWidestSlice);
     const auto add_decoder = [&](int rows) {
       decoders_.push_back({builder.bulk_kernel("decode", "AttentionParams", type, rows), rows});
     };
@@ -27,6 +24,12 @@ class Attention : public Attending {
     const int operand_bytes = cache == DType::kFloat ? 4 : 2;  // 8-bit codes are widened
     prefill_.kernel->resident = tuning_.prefill_blocks_each(settings_.heads.size, operand_bytes);
     const Heads& heads = settings_.heads;
+    if (heads.size > kWidestSlice && heads.size <= tuning_.widest_whole_head &&
+        operand_bytes == 2 && narrowest_tile() == tuning_.row_lanes) {
+      const int rows = narrowest_tile();
+      whole_ = {builder.bulk_kernel("decode", "AttentionParams", form_with(heads.size), rows), rows,
+                heads.size};
+    }
     offer_ = {heads.queries, heads.size, [this, type](Builder& taker) {
                 unmerged_ =
                     taker.kernel("decode", "AttentionParams", type, decoders_.front().rows, false);
@@ -65,6 +68,22 @@ class Attention : public Attending {
  private:
   const Operand& input(int index) const { return *inputs_[index]; }
 
+  std::string form_with(int slice) const {
+    return form(input(In::kQuery).type, input(In::kKeyCache).type, input(In::kBias).type,
+                input(In::kSinks).type, bool(input(In::kPages)), bool(input(In::kOccupied)),
+                bool(input(In::kKeyOffset)), input(In::kGate).type, slice);
+  }
+
+  // Whether reading the keys once saves more than merging twice the splits costs.
+  bool has_many_keys(const Slots& slots) const {
+    const int64_t capacity = slots.sizes.page_size * slots.sizes.pages_per_row;
+    const int64_t seen =
+        settings_.window ? std::min<int64_t>(settings_.window, capacity) : capacity;
+    return slots.sizes.batch * seen * settings_.heads.kv_width() *
+               size_of(input(In::kKeyCache).type) >=
+           int64_t{tuning_.whole_head_key_bytes_each} * multiprocessors_;
+  }
+
   // Nothing here depends on the length, so a captured step serves every length.
   std::pair<const Kernel*, Grid> choose(const Slots& slots) const {
     const int64_t tokens =
@@ -74,11 +93,13 @@ class Attention : public Attending {
     const int64_t count = jobs(slots, decode);
     if (tokens > tuning_.decoded_tokens && count > multiprocessors_)
       return {prefill_.kernel, {jobs(slots, prefill_)}};
+    if (whole_.kernel && fits_narrow && !unmerged_ && has_many_keys(slots))
+      return {whole_.kernel, split(jobs(slots, whole_), slots)};
     return {decode.kernel, split(count, slots)};
   }
 
   std::vector<Variant> decoders_;  // the narrowest first
-  Variant prefill_;
+  Variant prefill_, whole_{};      // the last takes all of a wide head in one slice
   UnmergedOffer offer_;
   const Kernel* unmerged_ = nullptr;
 };
