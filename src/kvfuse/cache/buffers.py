@@ -105,14 +105,13 @@ class Buffers:
         """Copies runs of `sizes` slots, of which none overlaps another."""
         *ends, sizes = (array[sizes > 0] for array in np.broadcast_arrays(*to, *origin, sizes))
         to, origin = Places(*ends[:2]), Places(*ends[2:])
-        for index, kind in enumerate(self.kinds if len(sizes) else ()):
-            if kind.gpu:
-                addresses = (
-                    self._addresses(index, to, sizes),
-                    source._addresses(index, origin, sizes),
-                )
-                columns = np.broadcast_arrays(*addresses, sizes[:, None] * kind.slot_bytes)
-                devices.copy_on(kind.gpu, np.stack(columns, axis=-1).reshape(-1, 3))
+        for (gpu, _, slot_bytes), indices in self._alike_on_gpu.items() if len(sizes) else ():
+            addresses = (
+                self._addresses_in_each(indices, to, sizes),
+                source._addresses_in_each(indices, origin, sizes),
+            )
+            columns = np.broadcast_arrays(*addresses, sizes[:, None] * slot_bytes)
+            devices.copy_on(gpu, np.stack(columns, axis=-1).reshape(-1, 3))
         if self._host_arrays:
             self._copy_on_host(to, source, origin, sizes)
 
@@ -192,6 +191,21 @@ class Buffers:
             for kind, value in zip(self.kinds, self._values, strict=True)
             if not value.gpu
         ]
+
+    @cached_property
+    def _alike_on_gpu(self) -> dict[tuple[devices.GpuMemory, int, int], list[int]]:
+        """The buffers of each shape, which one call copies: a call for each takes milliseconds."""
+        groups: dict[tuple[devices.GpuMemory, int, int], list[int]] = {}
+        for index, kind in enumerate(self.kinds):
+            if kind.gpu:
+                groups.setdefault((kind.gpu, kind.heads, kind.slot_bytes), []).append(index)
+        return groups
+
+    def _addresses_in_each(self, indices: list[int], places: Places, sizes: Integers) -> Integers:
+        """[buffers, runs, heads], in buffers of one shape."""
+        starts = np.array([self._values[index].address for index in indices]).reshape(-1, 1, 1)
+        addresses: Integers = self._addresses(indices[0], places, sizes) + (starts - starts[0])
+        return addresses
 
     def _addresses(self, index: int, places: Places, sizes: Integers) -> Integers:
         """[runs, heads]: where each run starts."""
