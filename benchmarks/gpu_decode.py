@@ -34,10 +34,13 @@ class Case(NamedTuple):
     weights: str = "fp16"
     batch: int = 1
     prompt: int = 0  # if not 0, the time is that of a prompt so long
+    context: int = CONTEXT
+    has_fp8_cache: bool = False
 
     def __str__(self) -> str:
         work = f"a prompt of {self.prompt}" if self.prompt else f"batch {self.batch}"
-        return f"{self.shape} {self.weights}, {work}"
+        work += f", context {self.context}" * (self.context != CONTEXT)
+        return f"{self.shape} {self.weights}, {work}{', fp8 cache' * self.has_fp8_cache}"
 
 
 CASES = {
@@ -51,14 +54,17 @@ CASES = {
     "30b-a3b-int4": Case("qwen3-30b-a3b", "int4"),
     "30b-a3b-int4-prompt": Case("qwen3-30b-a3b", "int4", prompt=2048),
     "gpt-oss-20b": Case("gpt-oss-20b", "mxfp4"),
+    "qwen3.5-int4": Case("qwen3.5-4b", "int4"),
+    "qwen3.5-int4-32k": Case("qwen3.5-4b", "int4", context=32768),
+    "qwen3.5-int4-32k-fp8": Case("qwen3.5-4b", "int4", context=32768, has_fp8_cache=True),
 }
 
 
 def prepare(case: Case, folder: Path) -> Path:
     """The rewritten model, reused if `folder` has it."""
-    path = folder / f"{case.shape}-{case.weights}" / "model.onnx"
+    path = folder / f"{case.shape}-{case.weights}{'-fp8' * case.has_fp8_cache}" / "model.onnx"
     if not path.exists() and case.shape in CONFIGS:
-        write_model(path, CONFIGS[case.shape], case.weights)
+        write_model(path, CONFIGS[case.shape], case.weights, case.has_fp8_cache)
     elif not path.exists():
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as original:
@@ -84,7 +90,7 @@ def measure(case: Case, path: Path, args: argparse.Namespace) -> dict[str, float
     free, start = torch.cuda.mem_get_info()[0], time.perf_counter()
     session = kvfuse.session(path, "gpu", options, samples=not args.logits)
     figures = {"session_s": time.perf_counter() - start}
-    length = case.prompt or CONTEXT
+    length = case.prompt or case.context
     ids = np.random.default_rng(0).integers(_TOKENS, size=(case.batch, length))
     cache = kvfuse.KVCache(session, case.batch, length + _RUN)
     feed: Callable[[Any], Any] = cache.step if args.logits else cache.sample
@@ -92,7 +98,7 @@ def measure(case: Case, path: Path, args: argparse.Namespace) -> dict[str, float
         figures["us"] = microseconds(lambda: feed(ids), cache.reset)
         length = 0
     else:
-        for part in np.array_split(ids, case.batch, axis=1):
+        for part in np.array_split(ids, ids.size // CONTEXT, axis=1):
             feed(part)
         token = ids[:, -1:]
 
@@ -119,7 +125,11 @@ def measure(case: Case, path: Path, args: argparse.Namespace) -> dict[str, float
 
 def measure_peer(case: Case) -> dict[str, Any]:
     """In a process of its own, so that neither side disturbs the other."""
-    sizes = {"context": case.prompt or CONTEXT, "tokens": case.prompt or 1, "batch": case.batch}
+    sizes = {
+        "context": case.prompt or case.context,
+        "tokens": case.prompt or 1,
+        "batch": case.batch,
+    }
     command = [sys.executable, "-m", "benchmarks.torch_peer", f"--shape={case.shape}"]
     command += [f"--{name}={size}" for name, size in sizes.items()]
     return dict(json.loads(subprocess.check_output(command, text=True).splitlines()[-1]))

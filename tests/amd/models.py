@@ -9,9 +9,9 @@ import onnx_ir as ir
 from benchmarks import attention_cases, attention_chain, sparse_cases
 from fixtures.op_graphs import OpGraph
 from fixtures.seeded import SHAPES, write_llama
+from fixtures.seeded_checkpoints import CONFIGS, round_caches_unfitted, write_model
 from kvfuse.format import files, ops
-from kvfuse.graph_passes.convert.fp8_cache import Fit
-from kvfuse.graph_passes.pipeline import convert_model, rewrite_model
+from kvfuse.graph_passes.pipeline import rewrite_model
 from tests.support.ops.attention_models import AttentionModel
 from tests.support.ops.experts import CLAMPED_SWIGLU
 from tests.support.ops.layers import Layer
@@ -23,6 +23,8 @@ _OTHER_FORMS = ({"dtype": "bf16"}, {"bits": 4, "has_fp8_cache": True})
 _HEADS_OF_8B = {"heads": 32, "kv_heads": 8, "size": 128}
 # Qwen3-30B-A3B's and gpt-oss-20b's: the router's experts and k, the widths, and the format.
 _EXPERTS = ((128, 8, 2048, 768, "int"), (32, 4, 2880, 2880, "mxfp4"))
+_HYBRID = CONFIGS["qwen3.5-4b"] | {"vocab_size": _VOCABULARY, "num_hidden_layers": 2}
+_HYBRID["full_attention_interval"] = 2
 _MASKED = AttentionModel([Layer(**_HEADS_OF_8B)], lengths="width")
 _PAGED = PagedModel(
     [
@@ -50,6 +52,7 @@ def of_benchmarks(folder):
         *(_llama(new_path(), shape, **form) for shape, form in llamas),
         *(case.save(new_path()) for case in sparse.values()),
         *(_chain(new_path(), *form) for form in chains),
+        *(write_model(new_path(), _HYBRID, "int4", is_fp8) for is_fp8 in (False, True)),
         _draft_head(new_path()),
         _int4_product(new_path()),
         *(_experts(new_path(), *sizes) for sizes in _EXPERTS),
@@ -65,10 +68,8 @@ def _llama(path, shape, dtype="fp16", bits=0, has_fp8_cache=False):
     model = files.load(original)
     files.open_external_data(original, model)
     report = rewrite_model(model)
-    if has_fp8_cache:  # no kernel depends on the scales, and fitting them is slow
-        ones = np.ones((shape.kv_heads, shape.head_size), np.float32)
-        appends = filter(ops.APPEND.matches, model.graph)
-        convert_model(model, report, None, dict.fromkeys(appends, Fit(ones, ones, ones)))
+    if has_fp8_cache:
+        round_caches_unfitted(model, report)
     files.save(model, path)
     original.with_suffix(".onnx.data").unlink()
     return path

@@ -13,11 +13,14 @@ _PLAN = """
 import os, sys, kvfuse, onnx, onnxruntime
 cache, chips, *models = sys.argv[1:]
 for model in models:
-    is_decoder = onnx.load(model, load_external_data=False).graph.output[0].name == "logits"
+    graph = onnx.load(model, load_external_data=False).graph
+    is_decoder = graph.output[0].name == "logits"
+    # By default, a model with states never gets the monokernel.
+    is_single = is_decoder and not any(each.name.endswith("_state") for each in graph.input)
     for index, chip in enumerate(chips.split()):
         os.environ["KVFUSE_CACHE"] = f"{cache}/{chip}"
         options = onnxruntime.SessionOptions()
-        options.add_session_config_entry("ep.kvfuse.monokernel", "on" if is_decoder else "off")
+        options.add_session_config_entry("ep.kvfuse.monokernel", "on" if is_single else "off")
         kvfuse.session(model, f"gpu:{index}", options, samples=is_decoder)
 """
 _DEFINITION = re.compile(

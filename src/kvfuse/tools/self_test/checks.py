@@ -12,6 +12,7 @@ from ...format import ops
 from ...format.sizes import SLID_MARK
 from .expert_checks import expert_checks
 from .graphs import Array, Case, Check, Graph, Sizes, normal
+from .recurrent_checks import recurrent_checks
 from .sparse_checks import sparse_checks
 
 _Type = ir.DataType
@@ -49,11 +50,13 @@ def all_checks(sizes: Sizes) -> list[Check]:
         *(_project(sizes, _FP16, bits) for bits in (4, 8)),
         *expert_checks(sizes),
         *(_append(sizes, cache) for cache in (_BF16, _FP8)),
+        _rotate_heads(sizes),
         *(_attention(sizes, dtype, dtype) for dtype in (_FP16, _BF16, _FP32)),
         replace(converted, name="Attention fp16, fp32 query", tolerance=_TOLERANCES[_FP16]),
         _attention(sizes, _FP16, _FP8),
         _attention(sizes, _FP16, _INT8, paged=True),
         _sample(sizes),
+        *recurrent_checks(sizes),
         *sparse_checks(sizes),
         layer,
         replace(_layer(small), name=f"{layer.name}, small"),
@@ -238,6 +241,25 @@ def _append(sizes: Sizes, cache: ir.DataType) -> Check:
     return Check(
         f"Append {_NAMES[cache]}", 0 if cache == _FP8 else _TOLERANCES[dtype], build, cases
     )
+
+
+def _rotate_heads(sizes: Sizes) -> Check:
+    def build(graph: Graph) -> None:
+        waves = angles_of(graph, sizes, graph.input("positions", _INT64, 2))
+        x, gain = graph.input("x", _FP16, 3), graph.normal("gain", _FP16, sizes.head_size)
+        settings = dict.fromkeys(("head_size", "rotary_size"), sizes.head_size)
+        (y,) = graph.node(
+            ops.ROTATE_HEADS, [_FP16], x, *waves, gain, num_heads=sizes.heads, **settings
+        )
+        graph.output(y=y)
+
+    def cases() -> list[Case]:
+        x = normal(_FP16, 1, sizes.prompt, sizes.qkv_widths[0])
+        return [
+            Case(f"{sizes.prompt} tokens", {"x": x, "positions": _shuffled(sizes.prompt)[None]})
+        ]
+
+    return Check("RotateHeads fp16", _TOLERANCES[_FP16], build, cases)
 
 
 def _attention(sizes: Sizes, dtype: ir.DataType, cache: ir.DataType, paged: bool = False) -> Check:
