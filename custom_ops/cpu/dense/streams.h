@@ -71,9 +71,10 @@ inline Method streaming_method(const Matrix& matrix, int tokens) {
   Method method{};
   method.strip_tokens = 1;
   method.task_tokens = tokens;
-  const int64_t wanted = least(kStreamedTaskBytes / matrix.row_bytes + 1, 1024);
-  const int64_t tasks = (matrix.rows + wanted - 1) / wanted;
-  method.task_rows = round_up((matrix.rows + tasks - 1) / tasks, kStreams<1>);
+  const int64_t share = matrix.rows * matrix.row_bytes / kFewestTasks;
+  const int64_t bytes = least(most(share, kStreamedTaskBytes / 3), kStreamedTaskBytes);
+  const int64_t tasks = divided_up(matrix.rows, least(divided_up(bytes, matrix.row_bytes), 1024));
+  method.task_rows = round_up(divided_up(matrix.rows, tasks), kStreams<1>);
   return method;
 }
 

@@ -9,6 +9,8 @@ namespace {
 
 constexpr int kLineBytes = 64, kVectorBytes = sizeof(Floats);
 
+constexpr int kFewestTasks = 16;  // of a matrix that is large enough: ORT does not tell its threads
+
 inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 inline int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
 inline int64_t divided_up(int64_t count, int64_t step) { return (count + step - 1) / step; }
