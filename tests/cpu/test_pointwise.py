@@ -52,7 +52,7 @@ def test_a_chain_over_mixed_types_and_a_vector(dense_back_end, dtype):
     random = np.random.default_rng(0)
     x, y, vector = operands = [
         typed(random.normal(size=shape), each)
-        for shape, each in (((3, 29, 203), "fp16"), ((3, 29, 203), "bf16"), (203, "fp32"))
+        for shape, each in (((3, 29, 203), "fp16"), ((3, 29, 203), dtype), (203, "fp32"))
     ]
     formula = "Pow x0 3;Pow x1 2;Mul t0 -0.5;Sub t2 t1;Add t3 x2"
     to = TYPES[dtype]

@@ -33,7 +33,7 @@ class FloatPanel {
   void fill(int r, int row, int first, int count) {
     const Matrix& matrix = *task_.matrix;
     first_ = first, count_ = count, row += task_.first_row;
-    if (matrix.bits == 32 && count % 2 == 0 && task_.tokens <= kPanelStrips * kStripTokens) {
+    if (matrix.bits == 32 && count % 2 == 0) {
       rows_[r] = matrix.data + row * matrix.row_bytes + first * sizeof(float);
       return;
     }

@@ -108,7 +108,8 @@ Method panel_method(const Matrix& matrix) {
   method.strip_tokens = Panel::kStripTokens;
   method.strip_bytes = Panel::strip_bytes(matrix);
   method.task_tokens = kPanelTaskTokens;
-  method.task_rows = round_up(least(most(divided_up(matrix.rows, kFewestTasks), 48), 192), kPanelRows);
+  method.task_rows =
+      round_up(least(most(divided_up(matrix.rows, kFewestTasks), 48), 192), kPanelRows);
   method.scratch_floats = method.task_rows * kPanelTaskTokens * kLanes / Panel::kStripTokens +
                           Panel::scratch_floats(matrix, method.task_rows);
   method.arrange = Panel::arrange;

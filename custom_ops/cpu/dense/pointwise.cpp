@@ -7,14 +7,17 @@ using Argument = FormulaStep::Argument;
 
 constexpr int64_t kPiece = 512;  // elements, so that every step's result stays in the nearest cache
 
-// An input that is smaller than the result repeats.
-void read_repeating(const Tensor& input, int64_t first, int64_t count, float* to,
-                    const DenseLoops& loops) {
+// The floats of a piece of an input: its own, or else in `room`. One that is smaller than the
+// result repeats.
+const float* read_piece(const Tensor& input, int64_t first, int64_t count, float* room,
+                        const DenseLoops& loops) {
   const int64_t period = input.shape.elements();
-  for (int64_t at = first % period, taken; count > 0; count -= taken, to += taken, at = 0) {
-    taken = std::min(count, period - at);
-    loops.to_float(input.type, element(input, at), to, taken);
+  if (input.type == DType::kFloat && first + kPiece <= period) return input.as<float>() + first;
+  for (int64_t at = first % period, done = 0, taken; done < count; done += taken, at = 0) {
+    taken = std::min(count - done, period - at);
+    loops.to_float(input.type, element(input, at), room + done, taken);
   }
+  return room;
 }
 
 }  // namespace
@@ -32,17 +35,18 @@ void pointwise(const std::vector<FormulaStep>& steps, const Inputs& inputs, cons
     float* const numbers = results + steps.size() * kPiece;
     for (; piece < end; ++piece) {
       const int64_t first = piece * kPiece, count = std::min(kPiece, elements - first);
+      const float* pieces[kMostPointwiseInputs];
       for (size_t index = 0; index < inputs.size(); ++index)
-        read_repeating(inputs[index], first, count, read + index * kPiece, loops);
+        pieces[index] = read_piece(inputs[index], first, count, read + index * kPiece, loops);
       float* result = results;
       for (const FormulaStep& step : steps) {
         const float* arguments[2] = {};
         for (size_t side = 0; side < step.arguments.size(); ++side) {
           const auto [source, index, number] = step.arguments[side];
           if (source == Argument::kNumber) std::fill_n(numbers + side * kPiece, kPiece, number);
-          arguments[side] = source == Argument::kNumber
-                                ? numbers + side * kPiece
-                                : (source == Argument::kInput ? read : results) + index * kPiece;
+          arguments[side] = source == Argument::kNumber  ? numbers + side * kPiece
+                            : source == Argument::kInput ? pieces[index]
+                                                         : results + index * kPiece;
         }
         loops.apply(step.kind, arguments[0], arguments[1], result, count);
         result += kPiece;
