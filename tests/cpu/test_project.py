@@ -19,6 +19,7 @@ WEIGHTS = [
     (19, 1100, "fp32", "int", 4, 16),
     (9, 160, "bf16", "int", 4, 16, "codes"),
     (9, 144, "fp16", "int", 4, 16, "codes"),
+    (26, 288, "fp32", "int", 4, 32, "codes"),
     (50, 896, "fp16", "int", 4, 128, "codes"),
     (18, 328, "fp16", "int", 4, 256, "floats"),
     (11, 24, "fp32", "int", 4, 16, "codes"),  # shorter than a vector
@@ -66,10 +67,13 @@ def check_products(weight, multiply, error):
 @EACH_WEIGHT
 def test_products(dense_back_end, form):
     weight = SeededWeight(*form)
-    check_products(weight, multiplier(weight, dense_back_end), 3e-6)
+    is_rounded = "int" in form and "fp32" not in form
+    check_products(weight, multiplier(weight, dense_back_end), 3e-5 if is_rounded else 3e-6)
 
 
-@pytest.mark.parametrize("form", [form for form in WEIGHTS if "int" in form], ids=str)
+@pytest.mark.parametrize(
+    "form", [form for form in WEIGHTS if {"int", "fp32"} <= set(form)], ids=str
+)
 def test_products_that_may_round_their_input_keep_16_bits(kernels, form):
     weight = SeededWeight(*form)
     check_products(weight, multiplier(weight, kernels, accuracy_level=4), 3e-5)
@@ -151,7 +155,7 @@ def test_an_outlier_costs_other_channels_no_precision(kernels, count):
     )
 
 
-@pytest.mark.parametrize("form", [WEIGHTS[1], WEIGHTS[5], WEIGHTS[13]], ids=str)
+@pytest.mark.parametrize("form", [WEIGHTS[1], WEIGHTS[5], WEIGHTS[14]], ids=str)
 @pytest.mark.parametrize("level", [0, 4])
 def test_a_token_of_any_size_keeps_to_itself(kernels, form, level):
     weight = SeededWeight(*form)

@@ -19,10 +19,12 @@ bool is_centred(const Node& node) {
   return norm == "layer";
 }
 
-// As in MatMulNBits, a level above 1 lets a product round its input to 16 bits or fewer.
-cpu::Precision precision_of(const Tensor& x, int64_t accuracy_level) {
-  return x.type == DType::kFloat && accuracy_level <= 1 ? cpu::Precision::kFull
-                                                        : cpu::Precision::kSixteenBits;
+// With 16-bit scales, a GPU too multiplies in 16 bits. As in MatMulNBits, a level above 1 allows
+// it.
+cpu::Precision precision_of(const cpu::Inputs& in, int64_t accuracy_level) {
+  using In = ops::Project;  // the experts' lie in the same places
+  const bool is_wide = in[In::kX].type == DType::kFloat && in[In::kScales].type == DType::kFloat;
+  return is_wide && accuracy_level <= 1 ? cpu::Precision::kFull : cpu::Precision::kSixteenBits;
 }
 
 // ORT allocates an output by the type that the model declares for it.
@@ -63,7 +65,7 @@ struct ProjectKernel : Kernel {
           context.output(outputs.size(), x.type, x.shape.with(x.shape.rank() - 1, width)));
     expect_shape("bias", in[In::kBias], {matrix.rows});
     cpu::project(rows, 1,
-                 {{matrix, in[In::kBias], precision_of(x, accuracy_level), rows.count(), nullptr}},
+                 {{matrix, in[In::kBias], precision_of(in, accuracy_level), rows.count(), nullptr}},
                  outputs, loops, context.pool());
   }
 
@@ -87,7 +89,7 @@ struct ProjectExpertsKernel : Kernel {
     using In = ops::ProjectExperts;
     const cpu::Inputs& in = context.inputs;
     const Tensor &x = in[In::kX], &chosen = in[In::kExperts];
-    const cpu::Experts experts(settings, in, precision_of(x, accuracy_level));
+    const cpu::Experts experts(settings, in, precision_of(in, accuracy_level));
     const Shape half =
         check_project_experts(x, chosen, settings.in_features, settings.out_features);
     experts.check(chosen);
@@ -115,7 +117,7 @@ struct MixExpertsKernel : Kernel {
     using In = ops::MixExperts;
     const cpu::Inputs& in = context.inputs;
     const Tensor &x = in[In::kX], &chosen = in[In::kExperts], &shares = in[In::kShares];
-    const cpu::Experts experts(settings, in, precision_of(x, accuracy_level));
+    const cpu::Experts experts(settings, in, precision_of(in, accuracy_level));
     const Shape shape =
         check_mix_experts(x, chosen, shares, settings.in_features, settings.out_features);
     experts.check(chosen);
