@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import kvfuse
+from fixtures.checkpoints import write_checkpoint
 from fixtures.exports import checkpoint
 from fixtures.families import WINDOW
 from kvfuse.cache import windows
@@ -19,6 +20,8 @@ from kvfuse.rewriting.building import build
 from kvfuse.session.opening import stock_session
 from kvfuse.tools.timed_decoding import CacheDecoder
 from tests.api.engine.test_drafts import PROMPT, Spoiler
+from tests.models.test_experts import GPT_OSS
+from tests.models.test_gemma4 import SMALL
 from tests.simulator.trace import tracing
 from tests.support import checkpoints
 from tests.support.api import stock
@@ -220,3 +223,12 @@ def test_pasts_of_two_lengths_need_the_mark(folder, backend):
         feed[name] = np.zeros((1, 2, 4, 16), np.float32)
     with pytest.raises(Exception, match=r"holds 4 slots, and another 0|differs_in_length"):
         opened.run(None, feed)
+
+
+@pytest.mark.parametrize("settings", [SMALL, GPT_OSS], ids=["shared caches", "sinks"])
+def test_random_calls_on_other_families(tmp_path, settings, tight):
+    write_checkpoint(settings, source := tmp_path / "model")
+    logits_of = functools.partial(checkpoints.expected, checkpoints.load(source))
+    server = Server(kvfuse.session(checkpoints.built(source), "cpu"), 3, 4, oracle=logits_of)
+    assert {cache.window for cache in server.cache.layout.caches} == {WINDOW, 0}
+    random_calls(server, 1, 50, 60)
