@@ -91,6 +91,21 @@ def test_a_template_that_fails(folder, template, message):
         spelled(folder)
 
 
+@pytest.mark.parametrize(
+    "content",
+    [
+        "{% for part in m.content %}{{ part.text if part.type == 'text' }}{% endfor %}",
+        "{{ m.content | selectattr('type', 'equalto', 'text') | join(attribute='text') }}",
+        "{{ m.content[0].text + '' }}",
+        "{{ m.content if m.content is string else 'parts: ' + m.content[0].text }}",
+    ],
+)
+def test_a_template_that_takes_a_list_of_parts(folder, content):
+    """The first two, as SmolVLM's and LLaVA's do, make nothing of a string."""
+    change_config(folder, chat_template=f"{{% for m in messages %}}[{content}]{{% endfor %}}")
+    assert spelled(folder) == "[<é>]"
+
+
 def test_a_prompt_is_not_a_template(folder):
     assert "{{ 6 * 7 }}" in spelled(folder, "{{ 6 * 7 }}")
 

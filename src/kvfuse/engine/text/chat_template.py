@@ -1,6 +1,7 @@
 """Finding and rendering a tokenizer's chat template."""
 
 import json
+from collections.abc import Callable, Iterable
 from datetime import datetime
 from functools import partial
 from itertools import cycle
@@ -14,6 +15,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ...format.errors import Error
 from ..settings.configs import read_json, read_text
+
+_PROBE = "kvfuse-probe"
 
 
 def find(folder: Path) -> str | None:
@@ -40,24 +43,42 @@ def find(folder: Path) -> str | None:
 
 def render(template: str, turns: list[str], special_tokens: dict[str, str]) -> str:
     """`turns` are the user's and the model's, alternately."""
-    roles = cycle(("user", "assistant"))
     # The template comes with the model, so it runs sandboxed, set up as in transformers.
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
     )
     environment.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
-    try:
-        return environment.from_string(template).render(
+
+    def rendered(contents: Iterable[object]) -> str:
+        roles = cycle(("user", "assistant"))
+        return compiled.render(
             special_tokens,
-            messages=[{"role": next(roles), "content": turn} for turn in turns],
+            messages=[{"role": next(roles), "content": content} for content in contents],
             add_generation_prompt=True,
             tools=None,
             documents=None,
             raise_exception=_raise_exception,
             strftime_now=datetime.now().strftime,
         )
+
+    try:
+        compiled = environment.from_string(template)
+        # Some multimodal models' templates take only a list of parts, and pass over a string.
+        takes_only_parts = not _shows(rendered, _PROBE) and _shows(rendered, _parts(_PROBE))
+        return rendered(map(_parts, turns) if takes_only_parts else turns)
     except Exception as error:  # a template is a program, and can raise anything
         raise Error(f"the chat template failed ({error}); --raw does without it") from error
+
+
+def _parts(text: str) -> list[dict[str, str]]:
+    return [{"type": "text", "text": text}]
+
+
+def _shows(rendered: Callable[[list[object]], str], probe: object) -> bool:
+    try:
+        return _PROBE in rendered([probe])
+    except Exception:  # then the real turns say what is wrong
+        return False
 
 
 class _GenerationTag(Extension):
