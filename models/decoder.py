@@ -25,6 +25,8 @@ _PLACES = {
     "model.": "lm_head",
     "language_model.model.": "language_model.lm_head",
     "model.language_model.": "lm_head",
+    # Some releases of transformers 5 saved Qwen3.5 with the prefix repeated.
+    **{"model." + "language_model." * count: "lm_head" for count in (2, 3)},
     "model.text_model.": "lm_head",
     "": "lm_head",
 }

@@ -46,7 +46,7 @@ MULTIMODAL = {
     "smolvlm": ("llama", False),
 }
 _OTHER_MODALITIES = (
-    r"(model\.)?((vision|audio)_(tower|model)|embed_(vision|audio)"
+    r"(model\.)?(language_model\.)?((vision|audio)_(tower|model|embedder)|embed_(vision|audio)"
     r"|visual|multi_modal_projector|connector)\..*"
 )
 
@@ -75,8 +75,7 @@ def describe_text_model(config: Config) -> Decoder:
     # transformers leaves it out of the other multimodal models' heads.
     if decoder.logit_cap and not kind.startswith("gemma4"):
         raise text.unimplemented("final_logit_softcapping", "in a multimodal model")
-    is_tied = decoder.is_tied or config.flag("tie_word_embeddings", is_tied)
-    return replace(decoder, is_tied=is_tied, skipped=[*decoder.skipped, _OTHER_MODALITIES])
+    return replace(decoder, is_tied=decoder.is_tied or config.flag("tie_word_embeddings", is_tied))
 
 
 def _describe(config: Config, kind: str) -> Decoder:
@@ -85,4 +84,5 @@ def _describe(config: Config, kind: str) -> Decoder:
     for name, value in config.unread().items():
         if value != harmless.get(name, value):
             raise config.unimplemented(name, f"in {kind}")
-    return decoder
+    # They may be there even if the config is the text model's alone.
+    return replace(decoder, skipped=[*decoder.skipped, _OTHER_MODALITIES])

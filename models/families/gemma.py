@@ -46,6 +46,7 @@ def describe_3(config: Config) -> Decoder:
     config.default(**DEFAULTS, vocab_size=262208, max_position_embeddings=131072)
     by_kind = config.section("rope_parameters")
     full, sliding = by_kind.section(FULL), by_kind.section(SLIDING)
+    by_kind.one_of("rope_type", ["default"], "default")  # some saved configs have it beside those
     for name in by_kind.unread():
         raise by_kind.unimplemented(name)
     if config.get("rope_scaling"):  # the older spelling

@@ -112,7 +112,7 @@ def describe_unified(config: Config) -> Decoder:
 
 def describe(config: Config) -> Decoder:
     config.default(**_DEFAULTS)
-    config.one_of("use_bidirectional_attention", ["vision"], "vision")  # text is causal
+    config.one_of("use_bidirectional_attention", ["vision", False], False)  # text is causal
     kinds = layer_types(config, lambda index: SLIDING if (index + 1) % _PERIOD else FULL)
     kinds = [*kinds[:-1], FULL]  # as transformers forces it
     attentions = _attentions(config, kinds)

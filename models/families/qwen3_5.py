@@ -68,6 +68,7 @@ def describe_moe(config: Config) -> Decoder:
 
 def _decoder(config: Config, mlp: Mixer) -> Decoder:
     norm = RmsNorm(config.number("rms_norm_eps"), offset=1.0)
+    config.one_of("output_gate_type", ["silu", "swish"], "silu")  # of the delta rule's norm
     period = config.integer("full_attention_interval", 4)
     mixers = {
         FULL: Residual("self_attn", _attention(config, norm), "input_layernorm"),

@@ -19,7 +19,7 @@ _FP8 = ir.DataType.FLOAT8E4M3FN
 class Fp8:
     tile_rows: int
     tile_columns: int
-    skipped = (r".*\.input_scale",)  # activations are never rounded to fp8
+    skipped = (r".*\.(input|activation)_scale",)  # activations are never rounded to fp8
 
     @classmethod
     def of(cls, settings: Config, name: str = "weight_block_size") -> Self:

@@ -71,6 +71,22 @@ def test_a_model_saved_without_its_head_or_prefix(tmp_path):
     check(store(folder, {n.removeprefix("model."): t for n, t in tensors_of(folder).items()}))
 
 
+@pytest.mark.parametrize(
+    ("prefix", "other"),
+    [
+        ("model.", "model.visual.pos_embed.weight"),
+        ("model.language_model.", "model.vision_embedder.patch_dense.weight"),  # Gemma 4 12B's
+        ("model." + "language_model." * 2, "model.language_model.visual.pos_embed.weight"),
+        ("model." + "language_model." * 3, "model.language_model.visual.pos_embed.weight"),
+    ],
+)
+def test_the_places_of_the_text_model_and_of_the_rest(folder, prefix, other):
+    first = (built(folder) / "model.onnx.data").read_bytes()
+    moved = {name.replace("model.", prefix): each for name, each in tensors_of(folder).items()}
+    out = built(store(folder, moved | {other: torch.ones(2)}))
+    assert (out / "model.onnx.data").read_bytes() == first
+
+
 def test_stale_rotary_buffers_are_skipped_and_reported(folder, tmp_path):
     stale = {
         f"model.layers.{n}.self_attn.rotary_emb.inv_freq": torch.ones(8).double() for n in "01"

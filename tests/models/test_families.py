@@ -71,6 +71,13 @@ def respelled(folder):
     return folder
 
 
+def test_a_default_rope_type_beside_gemma3s_two(tmp_path):
+    by_kind = {FULL: {"rope_theta": 1e6}, SLIDING: {"rope_theta": 1e4}}
+    stray = {"rope_type": "default", "rope_theta": None}
+    folder = copy_of("gemma3", tmp_path / "model", rope_parameters=by_kind | stray)
+    check(folder, copy_of("gemma3", tmp_path / "plain"))
+
+
 @pytest.mark.parametrize(("family", "settings"), SETTINGS.values(), ids=list(SETTINGS))
 def test_settings_in_both_spellings(tmp_path, family, settings):
     out = check(folder := copy_of(family, tmp_path / "model", **settings))

@@ -78,6 +78,7 @@ def test_qwen3_5_as_published_beside_a_vision_model_and_a_draft_head(tmp_path):
     vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
     vision |= {"out_hidden_size": 64, "patch_size": 2, "num_position_embeddings": 4}
     text = HYBRIDS["qwen3_5"] | {"attn_output_gate": True, "mlp_only_layers": []}
+    text["output_gate_type"] = "swish"
     parts = copy.deepcopy({"text_config": text, "vision_config": vision})
     config = transformers.AutoConfig.for_model("qwen3_5", **parts, tie_word_embeddings=True)
     torch.manual_seed(0)
@@ -104,6 +105,7 @@ def test_rates_that_are_stored_in_another_type_than_the_rest(tmp_path):
         ("qwen3_5", {"linear_key_head_dim": 12}, "linear_key_head_dim = 12.*multiple of 8"),
         ("qwen3_5", {"linear_num_key_heads": 3}, "must divide 4"),
         ("qwen3_5", {"attn_output_gate": False}, "attn_output_gate"),
+        ("qwen3_5", {"output_gate_type": "sigmoid"}, "output_gate_type"),
         ("qwen3_5", {"hidden_act": "relu"}, "hidden_act"),
         ("lfm2", {"conv_L_cache": 1}, "conv_L_cache = 1"),
         ("lfm2", {"full_attn_idxs": "1"}, "a list of integers"),

@@ -85,6 +85,13 @@ def test_desc_act_with_packed_matrices_biases_and_norms(tmp_path, family):
     assert len(nodes(check(folder, twin, 1e-4), ops.PERMUTE)) == 2 * 3  # none for down_proj
 
 
+@pytest.mark.parametrize("name", ["input_scale", "activation_scale"])
+def test_the_scales_of_fp8_activations_are_skipped(tmp_path, name):
+    twin = quantise(folder := copy_of("llama3", tmp_path / "model"), *FORMATS["fp8"])
+    scale = {f"model.layers.0.mlp.up_proj.{name}": torch.ones(())}
+    check(store(folder, tensors_of(folder) | scale), twin, 1e-4)
+
+
 def test_any_module_may_be_quantised_or_not(tmp_path):
     def chosen(module):
         return module.endswith(("k_proj", "up_proj", "down_proj", "lm_head"))
