@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,7 +16,8 @@ from . import entries, exporting, places, sources
 EXPORT = "torch's export"  # the form of an entry that is not fused
 
 _ORIGIN = ".origin.json"
-_DERIVED = "kernels", "graphs"  # folders of small files, which are made again in moments
+_DERIVED = "kernels", "graphs", "checks"  # folders of small files, which are made again in moments
+_DERIVED_FILE = re.compile(r"(graph-)?[0-9a-f]{16}(\.\w+)*|\.partial-.*")
 
 _Result = TypeVar("_Result")
 
@@ -73,7 +75,7 @@ def models() -> list[Entry]:
 
 
 def everything() -> list[Entry]:
-    derived = filter(Path.is_dir, (places.root() / name for name in _DERIVED))
+    derived = filter(_is_derived, (places.root() / name for name in _DERIVED))
     return [*models(), *(Entry(folder.name, folder, _size(folder)) for folder in derived)]
 
 
@@ -109,6 +111,11 @@ def _folders() -> list[Path]:
     """Only these are kvfuse's: KVFUSE_CACHE may name a folder that holds other things too."""
     found = sorted(places.models().glob("*"))
     return [each for each in found if places.NAME.fullmatch(each.name) and each.is_dir()]
+
+
+def _is_derived(folder: Path) -> bool:
+    """A folder of the user's may have the same name."""
+    return folder.is_dir() and all(_DERIVED_FILE.fullmatch(file.name) for file in folder.glob("*"))
 
 
 def _described(folder: Path) -> Entry:

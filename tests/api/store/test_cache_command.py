@@ -79,3 +79,13 @@ def test_clearing_takes_only_what_is_kvfuses(listed, stored, released, store_roo
     assert len(listed("--clear")) == 3
     assert {file.name for file in store_root.rglob("*")} == {"models", "mine", "notes"}
     assert (moved / "model.onnx").exists()
+
+
+def test_clearing_tells_small_files_from_the_users(listed, store_root):
+    digest, mine = "0123456789abcdef", store_root / "kernels/mine.hip"
+    for name in (f"checks/{digest}", f"graphs/graph-{digest}", f"kernels/{digest}.hip", mine):
+        (store_root / name).parent.mkdir(parents=True, exist_ok=True)
+        (store_root / name).touch()
+    assert ({*listed("--clear")}, mine.exists()) == ({"checks", "graphs"}, True)
+    mine.unlink()
+    assert [*listed("--clear")] == ["kernels"]
