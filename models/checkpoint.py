@@ -10,14 +10,12 @@ import onnx_ir as ir
 from safetensors import safe_open
 
 from ..format import paths
+from ..format.checkpoint_files import INDEX, WEIGHTS, no_weights, shard_names
 from ..format.errors import Error
 from ..format.graph import FLOAT_TYPES
 from ..format.weights import Tensor
 
-WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
-
 _ADAPTER = "adapter_config.json"
-_PICKLES = ".bin", ".pt", ".pth"
 _TYPES = {
     "F32": ir.DataType.FLOAT,
     "F16": ir.DataType.FLOAT16,
@@ -104,17 +102,8 @@ def _files(folder: Path, shards: Mapping[str, object]) -> list[Path]:
         return [folder / WEIGHTS]
     if not shards:
         problem = f"{folder} holds neither {WEIGHTS} nor a {INDEX} with a weight_map"
-        if any(file.suffix in _PICKLES for file in folder.iterdir()):
-            problem += (
-                ". kvfuse loads no pickles; if you trust these, load the model in transformers, "
-                "call save_pretrained, and name that folder"
-            )
-        raise Error(problem)
-    names = sorted(set(map(str, shards.values())))
-    for name in names:
-        if not name.endswith(".safetensors") or Path(name).name != name:
-            raise Error(f"{folder / INDEX} names {name!r}, not a safetensors file beside it")
-    return [folder / name for name in names]
+        raise no_weights(problem, (file.name for file in folder.iterdir()))
+    return [folder / name for name in shard_names(shards, folder / INDEX)]
 
 
 def _header(file: Path) -> Iterator[tuple[str, _Entry]]:

@@ -10,13 +10,14 @@ from ..engine import companions
 from ..engine.settings import position_limits
 from ..engine.settings.configs import CONFIG, GENAI_CONFIG, read_json, section
 from ..format import files, paths
+from ..format.checkpoint_files import INDEX
 from ..format.errors import Error
 from ..graph_passes import Report
 from ..graph_passes.attention.details import earlier_details
 from ..graph_passes.convert.precision import DTYPES
 from ..graph_passes.editor import Editor
 from ..models import quantised
-from ..models.checkpoint import INDEX, Checkpoint
+from ..models.checkpoint import Checkpoint
 from ..models.config import Config
 from ..models.decoder import Decoder
 from ..models.families import describe_text_model

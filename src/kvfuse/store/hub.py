@@ -7,14 +7,13 @@ from typing import NamedTuple
 
 from ..engine import companions
 from ..engine.settings.configs import CONFIG, read_json, section
+from ..format.checkpoint_files import INDEX, WEIGHTS, no_weights, shard_names
 from ..format.errors import Error
 from ..format.paths import DEFAULT_NAME, HEAD_FILE, files_under
 
 MAIN = "main"
 COMMIT = re.compile(r"[0-9a-f]{40}")
 
-_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_QUANTISERS_CONFIGS = "quantize_config.json", "quant_config.json", "hf_quant_config.json"
 _TIMEOUT_SECONDS = 10
 
 
@@ -82,15 +81,15 @@ def download(
         return [_fetch(model_id, snapshot.commit, name) for name in sorted(names)]
 
     top = {name for name in snapshot.files if companions.is_named_as_one(name)}
-    if CONFIG not in top or not {_WEIGHTS, _INDEX} & {*snapshot.files}:
+    if CONFIG not in top or not {WEIGHTS, INDEX} & {*snapshot.files}:
         name = _onnx_file(model_id, snapshot.files)
         folder = name.removesuffix(Path(name).name)
         beside = [n for n in snapshot.files if companions.is_named_as_one(n.removeprefix(folder))]
         fetch({*top, *beside, *(n for n in snapshot.files if n.startswith(name))})
         return fetch([name])[0]
-    fetch(top | {*_QUANTISERS_CONFIGS} & {*snapshot.files})
+    fetch(top)
     check(checkpoint := fetch([CONFIG])[0].parent)
-    fetch([_WEIGHTS] if _WEIGHTS in snapshot.files else _shards(model_id, *fetch([_INDEX])))
+    fetch([WEIGHTS] if WEIGHTS in snapshot.files else _shards(model_id, *fetch([INDEX])))
     return checkpoint
 
 
@@ -117,12 +116,8 @@ def _holds_weights(name: str) -> bool:
     return name.endswith((".safetensors", ".onnx"))
 
 
-def _shards(model_id: str, index: Path) -> set[str]:
-    names = set(map(str, section(read_json(index), "weight_map").values()))
-    for name in names:
-        if not name.endswith(".safetensors") or Path(name).name != name:
-            raise Error(f"{model_id}: {_INDEX} names {name!r}, not a safetensors file beside it")
-    return names
+def _shards(model_id: str, index: Path) -> list[str]:
+    return shard_names(section(read_json(index), "weight_map"), f"{model_id}: {INDEX}")
 
 
 def _onnx_file(model_id: str, files: list[str]) -> str:
@@ -132,10 +127,4 @@ def _onnx_file(model_id: str, files: list[str]) -> str:
         return (usual or found)[0]
     if found:
         raise Error(f"{model_id} has several models; download and name one of {', '.join(found)}")
-    problem = f"{model_id} has neither {CONFIG} with {_WEIGHTS}, nor an ONNX file"
-    if any(name.endswith((".bin", ".pt", ".pth")) for name in files):
-        problem += (
-            ". kvfuse loads no pickles; if you trust these, load the model in transformers, "
-            "call save_pretrained, and name that folder"
-        )
-    raise Error(problem)
+    raise no_weights(f"{model_id} has neither {CONFIG} with {WEIGHTS}, nor an ONNX file", files)
