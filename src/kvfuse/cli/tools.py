@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from .. import store
+from ..format.errors import Error
 from ..session import devices, runtime
 from ..store import exporting
 from ..tools import timing
@@ -123,7 +124,10 @@ def bench(
     picture, chosen = plot and Plot(plot), devices.choose(device)
     source, original = source_to_run(model, revision), None
     if not alone and (isinstance(source, Path) or exporting.is_installed()):
-        original = store.original(source, SHOWN)
+        try:
+            original = store.original(source, SHOWN)
+        except Error as error:
+            raise Error(f"{error}; --alone times the model without its original") from error
     elif not alone:
         note("The model is timed alone; to time torch's export too, install the `export` extra.")
     path = store.fused(source, form_of(dtype, quantize, kv_cache, max_kl), SHOWN)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from .checkpoint_files import no_weights
 from .errors import Error
 from .record import Record
 
@@ -18,6 +19,10 @@ _HUB_FOLDER = "onnx"  # where a Hugging Face repository keeps its exports
 _LARGEST_PROTOBUF = 2**31
 _LFS_POINTER = re.compile(rb"version \S+git-lfs")
 _LONGEST_CAUSE = 200
+_OTHER_FORMATS = {
+    ".safetensors": "for a checkpoint, name its folder",
+    ".gguf": "kvfuse reads no GGUF, so name the checkpoint that it was made of",
+}
 
 
 def as_path(value: object) -> Path:
@@ -36,6 +41,8 @@ def _model_at(path: Path) -> Path:
     if not path.exists():
         raise Error(f"{path}: no such file or folder")
     if not path.is_dir():
+        if advice := _OTHER_FORMATS.get(path.suffix):
+            raise Error(f"{path}: not an ONNX model; {advice}")
         return path
     if last := last_written(path):
         return last
@@ -45,9 +52,12 @@ def _model_at(path: Path) -> Path:
     found = [file for file in found if file.name != HEAD_FILE] or found
     if not found and (path / _HUB_FOLDER).is_dir():
         return _model_at(path / _HUB_FOLDER)
-    if len(found) != 1:
-        names = ", ".join(file.name for file in found)
-        raise Error(f"{path}: " + (f"name one of {names}" if found else "holds no .onnx file"))
+    if not found:
+        names = [file.name for file in path.iterdir()]
+        also = "" if any(path.glob("*.safetensors")) else ", and no safetensors"
+        raise no_weights(f"{path}: holds no .onnx file{also}", names)
+    if len(found) > 1:
+        raise Error(f"{path}: name one of {', '.join(file.name for file in found)}")
     return found[0]
 
 

@@ -74,7 +74,8 @@ def _rewritten(path: Path, form: Form, watcher: Watcher) -> Path:
     beside, prepared = companions.of(path), graphs.prepared(path)
     if prepared.is_fused:
         if wanted := str(form):
-            raise Error(f"{path} is already rewritten; to get {wanted}, name the original export")
+            remedy = "name the original export or checkpoint"
+            raise Error(f"{path} is already rewritten; to get {wanted}, {remedy}")
         return path
     own = sorted(map(entries.identity, {path, *map(path.parent.joinpath, prepared.data)}))
     digests = sorted((name, record.digest(file)) for name, file in beside.items())

@@ -15,6 +15,7 @@ MAIN = "main"
 COMMIT = re.compile(r"[0-9a-f]{40}")
 
 _TIMEOUT_SECONDS = 10
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")  # torch's exporter colours its errors
 
 
 class NoAnswer(Error):
@@ -99,7 +100,8 @@ def failure(model_id: str, cause: object) -> Error:
 
 def summary(error: Exception) -> str:
     """Of a library's error, in one line."""
-    return " ".join(" ".join(str(error).splitlines()[:3]).split()) or type(error).__name__
+    lines = _COLOUR.sub("", str(error)).splitlines()[:3]
+    return " ".join(" ".join(lines).split()) or type(error).__name__
 
 
 def _fetch(model_id: str, revision: str, name: str) -> Path:

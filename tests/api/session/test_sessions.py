@@ -91,3 +91,17 @@ def test_an_old_or_missing_onnxruntime_says_what_to_install(rewritten, monkeypat
 def test_importing_kvfuse_loads_no_runtime_and_no_torch():
     code = "import sys, kvfuse.cli; print({'onnxruntime', 'torch'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+@pytest.mark.parametrize(
+    ("file", "named", "message"),
+    [
+        ("pytorch_model.bin", "", "and no safetensors. kvfuse loads no pickles"),
+        ("model.safetensors", "model.safetensors", "name its folder"),
+        ("model.gguf", "model.gguf", "reads no GGUF"),
+    ],
+)
+def test_weights_in_another_format(tmp_path, file, named, message):
+    (tmp_path / file).write_bytes(b"weights")
+    with pytest.raises(kvfuse.Error, match=message):
+        kvfuse.session(tmp_path / named, "cpu")

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 import kvfuse
+from fixtures.exports import checkpoint
 from kvfuse import export as exporter
 from kvfuse.engine.text import chat_template
 from kvfuse.store import exporting, making
@@ -78,6 +79,13 @@ def test_an_id_is_compared_with_torchs_export(hub, exports_once, command, versio
     (exported / "model.onnx.data").unlink()
     assert "Exporting" in command("verify", REPOSITORY, REPOSITORY, "--device=cpu").err
     assert len(stored()) == 2
+
+
+def test_bench_says_how_to_time_what_torch_cannot_export(command):
+    options = checkpoint("lfm2"), "--device=cpu", "--contexts=3", "--turns=1"
+    status, _, err = command("bench", *options)
+    assert (status, "exporting" in err, "--alone" in err) == (1, True, True)
+    assert command("bench", *options, "--alone").status == 0
 
 
 def test_an_older_vocabulary_is_converted(generate, command, versions, tmp_path, monkeypatch):
