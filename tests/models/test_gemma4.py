@@ -44,6 +44,8 @@ FORMS = {
     "mixture": MIXTURE,
     "unified": PLAIN | {"model_type": "gemma4_unified_text", "attention_k_eq_v": True},
 }
+VISION = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, "head_dim": 8}
+VISION |= {"num_attention_heads": 2, "num_key_value_heads": 2, "position_embedding_size": 4}
 EXACT = 1e-4  # scores are not scaled down, so they round more
 
 
@@ -73,9 +75,7 @@ def test_int8_weights_and_an_fp8_cache(folder):
 
 
 def test_as_published_beside_a_vision_model(tmp_path):
-    vision = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, "head_dim": 8}
-    vision |= {"num_attention_heads": 2, "num_key_value_heads": 2, "position_embedding_size": 4}
-    parts = copy.deepcopy({"text_config": SMALL, "vision_config": vision})
+    parts = copy.deepcopy({"text_config": SMALL, "vision_config": VISION})
     kind, folder = transformers.AutoModelForImageTextToText, tmp_path / "model"
     torch.manual_seed(0)
     kind.from_config(transformers.AutoConfig.for_model("gemma4", **parts)).save_pretrained(folder)

@@ -73,7 +73,8 @@ def original(source: Source, watcher: Watcher = UNWATCHED) -> Path:
 def _rewritten(path: Path, form: Form, watcher: Watcher) -> Path:
     beside, prepared = companions.of(path), graphs.prepared(path)
     if prepared.is_fused:
-        if wanted := str(form):
+        if form != AS_IT_IS:
+            wanted = str(form) or "a limit with --max-kl"
             remedy = "name the original export or checkpoint"
             raise Error(f"{path} is already rewritten; to get {wanted}, {remedy}")
         return path

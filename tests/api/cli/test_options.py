@@ -50,6 +50,7 @@ def test_quantize(command, text, tmp_path, verb):
     assert json.loads(result.out)["perplexity"] == rounded != exact
     assert "(once" not in result.err
     assert "already rewritten; to get int8" in command("generate", out, "--quantize=int8").err
+    assert "a limit with --max-kl" in command("generate", out, "--max-kl=1").err
 
 
 @pytest.mark.parametrize("verb", ["build", "rewrite"])

@@ -10,6 +10,12 @@ import transformers
 
 import kvfuse
 from fixtures import exports
+from fixtures.checkpoints import write_checkpoint
+from fixtures.exporters import RECIPES
+from tests.models.test_gemma4 import MIXTURE as GEMMA_4
+from tests.models.test_gemma4 import VISION
+from tests.support import checkpoints
+from tests.support.graphs import assert_close
 
 DENSE, MIXTURE = "qwen3_5-vl", "qwen3_5_moe-vl"
 # 16 bits and int4 would flip a near tie between experts, so `verify` judges those.
@@ -57,6 +63,24 @@ def test_the_logits_are_transformers(rewritten, exporter, family, device):
 def test_they_are_the_originals(rewritten, exporter, family):
     result = kvfuse.verify(exports.export(exporter, family), rewritten(exporter, family), "cpu")
     assert result.passed, str(result)
+
+
+def test_gemma_4(tmp_path, monkeypatch):
+    parts = {"model_type": "gemma4", "text_config": GEMMA_4, "vision_config": VISION}
+    write_checkpoint(parts, source := tmp_path / "checkpoint")
+    model = checkpoints.load(source, transformers.AutoModelForImageTextToText)
+    expected = checkpoints.expected(model)
+    # genai reads these settings where an older transformers kept them.
+    allowed = property(lambda _: True, lambda *_: None)
+    name = "allow_global_per_layer_attribute_access"
+    monkeypatch.setattr(transformers.PreTrainedConfig, name, allowed, raising=False)
+    for name in ("global_head_dim", "num_global_key_value_heads"):
+        monkeypatch.setattr(transformers.Gemma4Config, name, GEMMA_4[name], raising=False)
+    RECIPES["genai-fp32"](source, tmp_path / "export")
+    fused = tmp_path / "fused"
+    assert kvfuse.rewrite(tmp_path / "export", fused).declined == []
+    assert {node.domain for node in ir.load(fused / "model.onnx").graph} == {"ai.kvfuse"}
+    assert_close(checkpoints.decoded(fused), expected, 1e-4, "logits")
 
 
 def test_experts_are_rounded_with_the_other_weights(rewritten):
