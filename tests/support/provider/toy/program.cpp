@@ -2,11 +2,20 @@
 // tests/provider/test_program.py drives it.
 #include "runtime/plan/program.h"
 
+#include "runtime/device/inventory.h"
+#include "runtime/trust/check.h"
+
 namespace kvfuse {
 
 void raise_if(const Fault& fault) { require(fault.kind == FaultKind::kNone, "a negative amount"); }
 
 namespace gpu {
+
+// The toy's op has no known answers.
+Use check_known_answers(Device&, Builder&, Launcher&, Monokernel*, const ProgramOptions& options) {
+  return options.graphs;
+}
+
 namespace {
 
 struct Settings {
@@ -57,10 +66,14 @@ class Result : public RepeatableStage {
 // With enough multiprocessors for `auto` to try the monokernel.
 Device& device() {
   static Device* const made = [] {
-    const std::shared_ptr<Backend> backend = open_hip();
-    Properties properties = backend->devices()[0];
+    Device* const found = inventory().devices.at(0);
+    Properties properties = found->properties();
     properties.multiprocessors = 16;
-    return new Device(backend, std::make_shared<Compiler>(Vendor::kAmd), properties);
+    const auto borrowed = [](auto& part) {
+      auto* const pointer = const_cast<std::decay_t<decltype(part)>*>(&part);
+      return std::shared_ptr<std::decay_t<decltype(part)>>(pointer, [](auto*) {});
+    };
+    return new Device(borrowed(found->backend()), borrowed(found->compiler()), properties);
   }();
   return *made;
 }
