@@ -43,14 +43,18 @@ struct Cell {
 
   template <class Visit>
   static KVFUSE_DEVICE void in_part(const ProjectParams& p, int row, int column, Visit visit) {
-    int index = 0;
-    const auto try_part = [&](auto part) {
-      constexpr int kWidth = decltype(part)::kWidth;
-      if (sizeof...(Parts) == 1 || unsigned(column) < kWidth)
-        visit(part, p.sinks[index], Index(row) * kWidth + column, column);
-      column -= kWidth, ++index;
-    };
-    (try_part(Parts{}), ...);
+    from_part<0, Parts...>(p, row, column, visit);
+  }
+
+  // With an index that is not constant from the start, AMD's compiler copies `p`, and then takes
+  // its pointers for flat ones.
+  template <int kIndex, class First, class... Others, class Visit>
+  static KVFUSE_DEVICE void from_part(const ProjectParams& p, int row, int column, Visit visit) {
+    const SinkParams sink = p.sinks[kIndex];
+    if (sizeof...(Parts) == 1 || unsigned(column) < First::kWidth)
+      visit(First{}, sink, Index(row) * First::kWidth + column, column);
+    if constexpr (sizeof...(Others) > 0)
+      from_part<kIndex + 1, Others...>(p, row, column - First::kWidth, visit);
   }
 
   float bias;

@@ -50,9 +50,8 @@ KVFUSE_DEVICE void sample(const SampleParams& p) {
   const SampledRow<Logit> own(p);
   auto* const tokens = static_cast<long long*>(const_cast<void*>(resolve(p.tokens).data));
   const bool moves_position = own.has_next && p.positions.given;
-  const auto* given =
-      moves_position ? static_cast<const long long*>(p.positions.given->data) : nullptr;
-  const long long position = moves_position ? given[own.row] : 0;
+  const auto given = [&] { return static_cast<const long long*>(p.positions.given->data); };
+  const long long position = moves_position ? given()[own.row] : 0;
   await_inputs();
   const int token = Draw<Logit>(own.logits, {p.summaries, own.row}, own.settings).token();
   if (threadIdx.x) return;
@@ -62,7 +61,7 @@ KVFUSE_DEVICE void sample(const SampleParams& p) {
   if (moves_position) p.positions.next[own.row] = count_up(position, own.done);
   for (int axis = 1; moves_position && axis < p.position_axes; ++axis) {
     const Index at = Index(axis) * grid_size().x + own.row;
-    p.positions.next[at] = count_up(given[at], own.done);
+    p.positions.next[at] = count_up(given()[at], own.done);
   }
   // Every block has read `steps_done` once it gets here.
   const unsigned last = grid_size().x - 1;
