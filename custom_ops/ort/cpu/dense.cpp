@@ -13,11 +13,22 @@ cpu::MatrixSettings matrix_settings(const Node& node) {
           node.integer("block_size"), node.has_string("format") ? node.string("format") : "int"};
 }
 
-bool is_centred(const Node& node) {
-  const std::string norm = node.string("norm");
-  require(norm.empty() || norm == "rms" || norm == "layer", "norm is ", norm, ", not rms or layer");
-  return norm == "layer";
-}
+struct RowNorm {
+  explicit RowNorm(const Node& node) : epsilon(node.real("epsilon")) {
+    const std::string norm = node.string("norm");
+    require(norm.empty() || norm == "rms" || norm == "layer", "norm is ", norm,
+            ", not rms or layer");
+    is_centred = norm == "layer";
+  }
+
+  cpu::NormedRows of(const Tensor& x, int64_t width, const Tensor& weight, const Tensor& bias,
+                     const cpu::DenseLoops& loops) const {
+    return {x, width, weight, bias, is_centred, epsilon, loops};
+  }
+
+  float epsilon;
+  bool is_centred;
+};
 
 // With 16-bit scales, a GPU too multiplies in 16 bits. As in MatMulNBits, a level above 1 allows
 // it.
@@ -40,8 +51,7 @@ struct ProjectKernel : Kernel {
       : settings(matrix_settings(node)),
         accuracy_level(node.integer("accuracy_level")),
         widths(node.integers("widths")),
-        is_layer_norm(is_centred(node)),
-        epsilon(node.real("epsilon")),
+        norm(node),
         loops(cpu::select_dense_loops(level)) {
     if (widths.size() < 2) widths = {settings.out_features};
     const auto is_width = [](int64_t width) { return width >= 0 && width <= kMostFeatures; };
@@ -57,8 +67,8 @@ struct ProjectKernel : Kernel {
     const Tensor& x = in[In::kX];
     const cpu::Matrix matrix =
         settings.check(in[In::kWeight], in[In::kScales], in[In::kZeroPoints]);
-    const cpu::NormedRows rows(x, matrix.width, in[In::kNormWeight], in[In::kNormBias],
-                               is_layer_norm, epsilon, loops);
+    const cpu::NormedRows rows =
+        norm.of(x, matrix.width, in[In::kNormWeight], in[In::kNormBias], loops);
     std::vector<Tensor> outputs;
     for (int64_t width : widths)
       outputs.push_back(
@@ -72,8 +82,7 @@ struct ProjectKernel : Kernel {
   cpu::MatrixSettings settings;
   int64_t accuracy_level;
   std::vector<int64_t> widths;
-  bool is_layer_norm;
-  float epsilon;
+  RowNorm norm;
   const cpu::DenseLoops& loops;
 };
 
@@ -81,8 +90,7 @@ struct ProjectExpertsKernel : Kernel {
   ProjectExpertsKernel(const Node& node, cpu::IsaLevel level)
       : settings(matrix_settings(node)),
         accuracy_level(node.integer("accuracy_level")),
-        is_layer_norm(is_centred(node)),
-        epsilon(node.real("epsilon")),
+        norm(node),
         loops(cpu::select_dense_loops(level)) {}
 
   void compute(const Context& context) const override {
@@ -93,8 +101,8 @@ struct ProjectExpertsKernel : Kernel {
     const Shape half =
         check_project_experts(x, chosen, settings.in_features, settings.out_features);
     experts.check(chosen);
-    const cpu::NormedRows rows(x, settings.in_features, in[In::kNormWeight], in[In::kNormBias],
-                               is_layer_norm, epsilon, loops);
+    const cpu::NormedRows rows =
+        norm.of(x, settings.in_features, in[In::kNormWeight], in[In::kNormBias], loops);
     experts.project(rows, chosen.shape.last(), chosen,
                     {context.output(0, x.type, half), context.output(1, x.type, half)}, loops,
                     context.pool());
@@ -102,8 +110,7 @@ struct ProjectExpertsKernel : Kernel {
 
   cpu::MatrixSettings settings;
   int64_t accuracy_level;
-  bool is_layer_norm;
-  float epsilon;
+  RowNorm norm;
   const cpu::DenseLoops& loops;
 };
 
@@ -156,21 +163,18 @@ struct EmbedKernel : Kernel {
 
 struct NormKernel : Kernel {
   NormKernel(const Node& node, cpu::IsaLevel level)
-      : is_layer_norm(is_centred(node)),
-        epsilon(node.real("epsilon")),
-        loops(cpu::select_dense_loops(level)) {}
+      : norm(node), loops(cpu::select_dense_loops(level)) {}
 
   void compute(const Context& context) const override {
     using In = ops::Norm;
     const cpu::Inputs& in = context.inputs;
     const Tensor& x = in[In::kX];
-    const cpu::NormedRows rows(x, in[In::kWeight].shape.last(), in[In::kWeight], in[In::kBias],
-                               is_layer_norm, epsilon, loops);
+    const cpu::NormedRows rows =
+        norm.of(x, in[In::kWeight].shape.last(), in[In::kWeight], in[In::kBias], loops);
     cpu::norm(rows, context.output(0, x.type, x.shape), loops, context.pool());
   }
 
-  bool is_layer_norm;
-  float epsilon;
+  RowNorm norm;
   const cpu::DenseLoops& loops;
 };
 
