@@ -12,8 +12,7 @@ import transformers
 from .engine import companions
 from .engine.settings.configs import CONFIG, GENERATION_CONFIG
 from .format.errors import Error
-from .format.files import DEFAULT_NAME, StrPath
-from .format.paths import files_under
+from .format.paths import DEFAULT_NAME, StrPath, files_under
 from .rewriting.outputs import Companions, Output
 from .store import hub
 

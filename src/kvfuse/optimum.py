@@ -10,7 +10,7 @@ import numpy as np
 
 from . import api, store
 from .cache import KVCache
-from .format import files
+from .format import paths
 from .format.errors import Error
 from .rewriting import rewrite
 from .rewriting.building import check_family
@@ -198,7 +198,7 @@ class ORTModelForCausalLM(optimum.onnxruntime.ORTModelForCausalLM):  # type: ign
     def _find_file(cls, model_id: str | Path, file_name: str | None, hub: dict[str, Any]) -> Path:
         """The ONNX file that optimum would choose, downloaded if need be, or kvfuse's latest."""
         folder = Path(model_id, hub.get("subfolder") or "")
-        if file_name is None and folder.is_dir() and (last := files.last_written(folder)):
+        if file_name is None and folder.is_dir() and (last := paths.last_written(folder)):
             return last
         where = {name: hub[name] for name in ("subfolder", "revision", "token") if name in hub}
         found = find_files_matching_pattern(model_id, ONNX_FILE_PATTERN, "**/*.onnx", **where)

@@ -29,7 +29,7 @@ class Kind(NamedTuple):
 
     tensor: CacheTensor | StateTensor
     type: DataType
-    gpu: devices.GpuMemory | None
+    gpu: memory.GpuMemory | None
     is_copied: bool = False  # whether ORT may copy it when it is bound
 
     @property
@@ -193,9 +193,9 @@ class Buffers:
         ]
 
     @cached_property
-    def _alike_on_gpu(self) -> dict[tuple[devices.GpuMemory, int, int], list[int]]:
+    def _alike_on_gpu(self) -> dict[tuple[memory.GpuMemory, int, int], list[int]]:
         """The buffers of each shape, which one call copies: a call for each takes milliseconds."""
-        groups: dict[tuple[devices.GpuMemory, int, int], list[int]] = {}
+        groups: dict[tuple[memory.GpuMemory, int, int], list[int]] = {}
         for index, kind in enumerate(self.kinds):
             if kind.gpu:
                 groups.setdefault((kind.gpu, kind.heads, kind.slot_bytes), []).append(index)

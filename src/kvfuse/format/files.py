@@ -9,14 +9,7 @@ import onnx_ir as ir
 from . import programs, validity
 from .errors import Error
 from .ops import DOMAIN, VERSION, variants
-from .paths import DEFAULT_NAME as DEFAULT_NAME
-from .paths import HEAD_FILE as HEAD_FILE
-from .paths import StrPath as StrPath
-from .paths import as_path as as_path
-from .paths import blamed_on as blamed_on
-from .paths import check_data, check_file
-from .paths import find_model as find_model
-from .paths import last_written as last_written
+from .paths import blamed_on, check_data, check_file
 
 _SMALLEST_EXTERNAL_TENSOR = 4096  # bytes; ORT's shape inference cannot read external ones
 

@@ -12,7 +12,7 @@ from ..engine import companions
 from ..engine.settings import position_limits
 from ..engine.settings.configs import GENAI_CONFIG
 from ..engine.text.tokenizer import companions_folder
-from ..format import files
+from ..format import files, paths
 from ..format.errors import Error
 from ..format.record import Record
 from ..graph_passes import Report, rewrite_model
@@ -24,11 +24,11 @@ from .outputs import RECORDED_KEY, Companions, Content, Output, is_in
 
 
 def rewrite(
-    src: files.StrPath,
-    dst: files.StrPath,
+    src: paths.StrPath,
+    dst: paths.StrPath,
     dtype: str | None = None,
     kv_cache: str | None = None,
-    calibrate: files.StrPath | None = None,
+    calibrate: paths.StrPath | None = None,
     max_kl: float | None = None,
     quantize: str | None = None,
     progress: Progress | None = None,
@@ -47,16 +47,16 @@ def rewrite(
     `provider`, "rocm" or "cuda", readies the file for your own session on that provider of ORT's.
     """
     gathering.check_provider(provider)
-    source = files.find_model(src)
+    source = paths.find_model(src)
     companions.check(source)
     conversion = Conversion(companions_folder(source), dtype, kv_cache, calibrate, max_kl, quantize)
     model = files.load(source)
     positions = position_limits.position_limit(companions_folder(source), _vocabulary(model))
     files.open_external_data(source, model)
     inputs = files.source_files(source, model)
-    with files.blamed_on(files.as_path(dst), "cannot be written"):
+    with paths.blamed_on(paths.as_path(dst), "cannot be written"):
         output = _output(source, Path(src).is_dir(), os.fspath(dst), inputs)
-    with files.blamed_on(source, "cannot be rewritten; it is damaged, or this is a bug in kvfuse"):
+    with paths.blamed_on(source, "cannot be rewritten; it is damaged, or this is a bug in kvfuse"):
         report = rewrite_model(model, positions)
         conversion.convert(model, report, Path(dst), progress)
         if provider:
@@ -80,7 +80,7 @@ def _output(source: Path, is_from_folder: bool, dst: str, inputs: set[Path]) -> 
         raise Error(f"{path} {problem}; choose another output")
     if is_to_folder:
         path /= source.name.removesuffix(".onnx") + ".onnx"
-    if is_in(source, path.parent) or files.HEAD_FILE in (source.name, path.name):
+    if is_in(source, path.parent) or paths.HEAD_FILE in (source.name, path.name):
         return Output(path, None, inputs=inputs)
     earlier = Record.of(path.parent)
     if not (is_from_folder or is_to_folder or earlier.companions):
@@ -91,7 +91,7 @@ def _output(source: Path, is_from_folder: bool, dst: str, inputs: set[Path]) -> 
     def retires(name: str) -> bool:
         """Variants of one model may share a folder, but other programs open its model.onnx."""
         is_variant = not is_from_folder and earlier.models.get(name) == beside.digest
-        return is_to_folder and (name == files.DEFAULT_NAME or not is_variant)
+        return is_to_folder and (name == paths.DEFAULT_NAME or not is_variant)
 
     return Output(path, beside, retires, inputs)
 

@@ -11,10 +11,10 @@ from pathlib import Path
 import onnx_ir as ir
 
 from ..engine import companions
-from ..format import files, record, staging
+from ..format import files, paths, record, staging
 from ..format.errors import Error
-from ..format.files import DEFAULT_NAME, HEAD_FILE
 from ..format.layout import METADATA_KEY
+from ..format.paths import DEFAULT_NAME, HEAD_FILE
 from ..format.record import Record
 from . import genai
 
@@ -173,7 +173,7 @@ class Output:
         models = {self._path.name, DEFAULT_NAME}
         if not before.models:
             with suppress(Error):
-                models.add(files.find_model(self._folder).name)
+                models.add(paths.find_model(self._folder).name)
         found: set[str] = set()
         for name in models & present - before.files.keys():
             if self._folder / name in self._inputs:
@@ -237,7 +237,7 @@ def _with_data(model: str) -> tuple[str, str]:
 
 def _read(path: Path) -> ir.Model | None:
     """Even one whose weights are lost."""
-    with suppress(Error), files.blamed_on(path, "not a model"):
+    with suppress(Error), paths.blamed_on(path, "not a model"):
         if path.is_file():
             return ir.load(path.absolute(), format="protobuf")
     return None

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from ..format.errors import Error
 from . import hosts, libraries, runtime
-from .memory import GpuMemory as GpuMemory
+from .memory import GpuMemory
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession

@@ -9,7 +9,7 @@ from typing import Any
 import onnx_ir as ir
 
 from .. import store
-from ..format import files
+from ..format import files, paths
 from ..format.layout import METADATA_KEY
 from ..format.ops import DOMAIN
 from ..graph_passes import Refusal, rewrite_model
@@ -60,7 +60,7 @@ class Inspection:
         return "\n".join([*lines, f"With the GPU provider: {describe_cpu_nodes(counts)}."])
 
 
-def inspect(path: files.StrPath) -> Inspection:
+def inspect(path: paths.StrPath) -> Inspection:
     """Says what fuses in an original or a rewritten model; a checkpoint or an id is built first."""
     model = files.load(store.onnx_file(path))
     is_rewritten = METADATA_KEY in model.metadata_props

@@ -11,7 +11,7 @@ from .. import store
 from ..api import session
 from ..cache import KVCache, arguments
 from ..engine.text.tokenizer import Tokenizer, companions_folder
-from ..format import files
+from ..format import paths
 from ..format.errors import Error
 from ..format.graph import Array
 from ..format.layout import read_layout
@@ -39,12 +39,12 @@ class Perplexity:
 
 
 def perplexity(
-    model: files.StrPath,
-    text: files.StrPath,
+    model: paths.StrPath,
+    text: paths.StrPath,
     device: str = "auto",
     context: int | None = None,
     tokens: int | None = None,
-    tokenizer: files.StrPath | None = None,
+    tokenizer: paths.StrPath | None = None,
     options: "SessionOptions | None" = None,
 ) -> Perplexity:
     """Of any `model` that `generate` takes, on the UTF-8 file `text`, or on its first `tokens`.
@@ -55,8 +55,8 @@ def perplexity(
     if context is not None and arguments.positive("context", context) < 2:
         raise Error("context must be 2 or more: one token to read, and one to predict")
     path = store.fused(store.find(model, prefers_checkpoint=True))
-    reader = Tokenizer(companions_folder(path) if tokenizer is None else files.as_path(tokenizer))
-    ids = _token_ids(reader, files.as_path(text), tokens)
+    reader = Tokenizer(companions_folder(path) if tokenizer is None else paths.as_path(tokenizer))
+    ids = _token_ids(reader, paths.as_path(text), tokens)
     opened = session(path, device, options)
     longest = read_layout(opened.get_modelmeta().custom_metadata_map).longest
     if context and longest and context > longest:

@@ -15,7 +15,7 @@ from fixtures.sparse_weights import SparseShape, seeded_weights
 from kvfuse.engine.generation import Generation
 from kvfuse.engine.markov_head import MarkovHead
 from kvfuse.engine.text.tokenizer import Tokenizer
-from kvfuse.format.files import HEAD_FILE
+from kvfuse.format.paths import HEAD_FILE
 from tests.support.graphs import assert_close
 
 SHAPE = SparseShape()

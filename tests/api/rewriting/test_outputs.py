@@ -11,7 +11,7 @@ import pytest
 
 import kvfuse
 from fixtures.exports import export
-from kvfuse.format import files
+from kvfuse.format import files, paths
 from tests.api.session.test_hosts import genai_tokens
 from tests.support.api import stock
 
@@ -38,7 +38,7 @@ def first(tmp_path):
     folder = shutil.copytree(export("genai-fp32"), tmp_path / "first")
     shutil.copy(export("optimum") / "config.json", folder)
     (folder / "generation_config.json").write_text('{"eos_token_id": 5}')
-    (folder / files.HEAD_FILE).write_text("a head")
+    (folder / paths.HEAD_FILE).write_text("a head")
     (folder / "additional_chat_templates").mkdir()
     (folder / "additional_chat_templates" / "default.jinja").write_text("First")
     (folder / "requirements.txt").write_text("the exporter's")
@@ -161,7 +161,7 @@ def test_a_users_model_does_not_get_anothers_folder(first, second, out, refused)
     refused("model.onnx", second, out / "named.onnx")
     refused("tokenizer.json", second / MERGED, first / "named.onnx")
     kvfuse.rewrite(second / MERGED, out / "named.onnx")
-    assert files.find_model(out) == out / "model.onnx"
+    assert paths.find_model(out) == out / "model.onnx"
 
 
 def test_a_record_names_no_path(first, second, out, tmp_path):
@@ -192,7 +192,7 @@ def test_a_named_output_brings_its_tokenizer_to_kvfuses_folder(command, first, s
     assert kvfuse.verify(second, out, "cpu").passed
     flags = "Hi", "--device=cpu", "--max-tokens=8"
     assert command("generate", out, *flags)[:2] == (0, command("generate", second, *flags).out)
-    assert not (out / files.HEAD_FILE).exists()
+    assert not (out / paths.HEAD_FILE).exists()
     if name != "model.onnx":
         assert kvfuse.verify(first, out / "model.onnx", "cpu").passed
         assert "now those of named.onnx" in command("generate", out / "model.onnx", *flags).err
@@ -208,7 +208,7 @@ def test_variants_share_a_folder_that_opens_as_the_last(second, out):
     with pytest.raises(kvfuse.Error, match="record of its files is damaged"):
         logits(out)
     (out / "other.onnx").unlink()
-    assert files.find_model(out) == out / MERGED
+    assert paths.find_model(out) == out / MERGED
 
 
 def test_the_sources_own_folder_still_names_the_source(first):
@@ -216,7 +216,7 @@ def test_the_sources_own_folder_still_names_the_source(first):
     for dtype in ("fp16", None):
         kvfuse.rewrite(first, first / "fused.onnx", dtype)
     assert before.items() <= contents(first).items()
-    assert files.find_model(first) == first / "model.onnx"
+    assert paths.find_model(first) == first / "model.onnx"
     assert kvfuse.verify(first, first / "fused.onnx", "cpu").passed
 
 
@@ -262,7 +262,7 @@ def test_a_kill_at_any_rename_is_mended_by_the_next_rewrite(
         kvfuse.rewrite(second, out)
     assert len(states) > 10
     for state in states[:-1]:
-        assert {file.name for file in state.glob("*.onnx")} <= {files.HEAD_FILE}
+        assert {file.name for file in state.glob("*.onnx")} <= {paths.HEAD_FILE}
         kvfuse.rewrite(second, state)
         assert contents(state) == contents(out)
 

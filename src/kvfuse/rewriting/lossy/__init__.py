@@ -8,7 +8,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from ...format import files
+from ...format import paths
 from ...format.errors import Error
 from ...graph_passes import Report
 from ...graph_passes.convert.fp8_cache import Fit
@@ -42,7 +42,7 @@ class Conversion:
         folder: Path,
         dtype: str | None = None,
         kv_cache: str | None = None,
-        calibrate: files.StrPath | None = None,
+        calibrate: paths.StrPath | None = None,
         max_kl: float | None = None,
         quantize: str | None = None,
     ) -> None:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...engine.text.tokenizer import Tokenizer
-from ...format import files
+from ...format import paths
 from ...format.errors import Error
 from ...format.graph import Array
 from .trial import Trial
@@ -37,9 +37,9 @@ class Sample(NamedTuple):
 class SampleText:
     """The built-in texts and that of `file`, as the tokenizer in `folder` reads them."""
 
-    def __init__(self, folder: Path, file: files.StrPath | None) -> None:
+    def __init__(self, folder: Path, file: paths.StrPath | None) -> None:
         self._file = file
-        text = None if file is None else _read_start(files.as_path(file))
+        text = None if file is None else _read_start(paths.as_path(file))
         self._lead: list[int] = []  # what the tokenizer puts before every text
         self._built_in: list[int] = []
         self._mixed: list[int] = []

@@ -14,7 +14,7 @@ from ...cache.copying import padding_of
 from ...cache.signature import Signature
 from ...engine.settings import position_limits
 from ...engine.text.tokenizer import companions_folder
-from ...format import files
+from ...format import files, paths
 from ...format.errors import Error
 from ...format.graph import attribute
 from ...format.layout import METADATA_KEY, Layout, read_layout
@@ -35,8 +35,8 @@ __all__ = ["PROMPT_TOKENS", "Check", "Verification", "verify"]
 
 
 def verify(
-    original: files.StrPath,
-    rewritten: files.StrPath,
+    original: paths.StrPath,
+    rewritten: paths.StrPath,
     device: str = "auto",
     tolerance: float | None = None,
     prompt_tokens: int = PROMPT_TOKENS,
