@@ -139,6 +139,9 @@ def _head_counts(
     if any(len(shapes) != 1 or len(min(shapes)) != 2 for shapes in pasts):
         raise Declined(anchor, "the cached keys or values do not fix their heads and head size")
     (kv_heads, size), (value_heads, value_size) = map(min, pasts)
+    asked, stored = (_tokens(probes, each) for each in (core.query, keys.new))
+    if asked and stored and asked != stored:
+        raise Declined(anchor, f"a step has {asked} queries but {stored} new keys")
     heads = _count(probes, core.query, size)
     counts = value_heads, _count(probes, keys.new, size), _count(probes, values.new, value_size)
     if {*counts} != {kv_heads}:
@@ -146,6 +149,12 @@ def _head_counts(
     if heads % kv_heads or core.num_heads not in (0, heads):
         raise Declined(anchor, "the query heads do not form a group for each KV head")
     return heads, kv_heads, size, value_size
+
+
+def _tokens(probes: Probes, heads: Heads) -> int:
+    """In the first probe, or 0 if that is not known."""
+    shape, rank = (probes.shapes(heads.value) or [()])[0], 3 + heads.heads_first
+    return shape[-2] if len(shape) == rank else 0
 
 
 def _count(probes: Probes, heads: Heads, size: int) -> int:
