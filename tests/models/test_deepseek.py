@@ -137,6 +137,17 @@ def test_the_cache_holds_the_latent_once(models):
     assert kvfuse.inspect(models(V32)[0]).cache_bytes_per_token == 2 * 4 * sum(sizes)
 
 
+def test_a_step_counts_only_the_chosen_latents(models):
+    settings, path = LATENT[V32], models(V32)[0]
+    latent = settings["kv_lora_rank"] + settings["qk_rope_head_dim"]
+    cache = kvfuse.KVCache(kvfuse.session(path, "cpu"), 1, 16)
+    with kvfuse.LLM(path, "cpu", threads=1) as llm:
+        for length, chosen in [(3, 3), (100, settings["index_topk"])]:
+            wanted = 2 * 4 * (chosen * latent + length * settings["index_head_dim"])
+            assert cache.bytes_a_step(length) == wanted
+            assert llm.engine.bytes_a_step(length) == cache.layout.weight_bytes + wanted
+
+
 @pytest.mark.simulator
 def test_a_decode_step_is_one_replay(models):
     cache = kvfuse.KVCache(kvfuse.session(models(V32)[0], "gpu:0"), 1, 16)

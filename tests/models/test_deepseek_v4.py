@@ -138,6 +138,13 @@ def test_only_the_compressed_caches_grow_with_the_capacity(session_on):
     assert large - small == 4 * (800 // 4 * (32 + 16) + 800 // 10 * 32)
 
 
+def test_a_step_counts_only_the_slots_that_it_reads(session_on):
+    windows, pooled = 3 * 6 * 32, 4 * (32 + 16) + 2 * 32
+    chosen, scored, heavy = 3 * 32, 100 // 4 * 16, 100 // 10 * 32
+    cache = kvfuse.KVCache(session_on("cpu"), capacity=100)
+    assert cache.bytes_a_step(100) == 4 * (windows + pooled + chosen + scored + heavy)
+
+
 @pytest.mark.simulator
 def test_steps_are_drawn_ahead_and_replayed(session_on, logits_of):
     cache = kvfuse.KVCache(session_on("gpu:0", samples=True), capacity=40)

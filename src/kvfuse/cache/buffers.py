@@ -241,3 +241,14 @@ def empty(what: str, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
 
 def bytes_per_token(kinds: list[Kind]) -> int:
     return sum(kind.heads * kind.slot_bytes // kind.ratio for kind in kinds)
+
+
+def bytes_a_step(kinds: list[Kind], length: int) -> int:
+    """What a row of that length moves for its next token. A state is read and written."""
+
+    def slots(tensor: CacheTensor | StateTensor) -> int:
+        if isinstance(tensor, StateTensor):
+            return 2
+        return min(length // tensor.ratio, tensor.window or length, tensor.most_read or length)
+
+    return sum(kind.heads * kind.slot_bytes * slots(kind.tensor) for kind in kinds)

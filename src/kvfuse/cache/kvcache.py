@@ -90,9 +90,7 @@ class KVCache:
     def bytes_a_step(self, length: int) -> int:
         """What a row of that length moves to or from memory for its next token."""
         runner = self._runner
-        kinds = runner.kinds, runner.window_kinds, runner.state_kinds
-        whole, windowed, states = map(buffers.bytes_per_token, kinds)
-        return length * whole + min(length, runner.window) * windowed + 2 * states
+        return buffers.bytes_a_step(runner.kinds + runner.window_kinds + runner.state_kinds, length)
 
     @overload
     def step(

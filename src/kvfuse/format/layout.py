@@ -19,6 +19,7 @@ class CacheTensor:
     head_size: int
     window: int = 0  # if it need hold only that many tokens; see LocateWhole
     ratio: int = 1  # of the tokens to the slots; see LocateGroups
+    most_read: int = 0  # if a token reads only that many slots, on average
 
 
 @dataclass(frozen=True)

@@ -9,19 +9,25 @@ from .graph import attribute, is_constant, is_op, operand, producer, scalar, ups
 from .layout import CacheTensor, Layout, StateTensor
 from .names import CACHE_POSITION, MASK, POSITIONS, TOKENS, role
 from .ops import (
+    APPEND_GROUPS,
     ATTENTION,
     DOMAIN,
     EMBED,
+    LATENT_ATTENTION,
     LOCATE,
     LOCATE_WHOLE,
     MIX_EXPERTS,
     OPS,
+    PACK_SLOTS,
     PROJECT,
     PROJECT_EXPERTS,
     PROJECT_HEADS,
     ROTARY_ANGLES,
     ROTARY_LOOKUP,
     ROUTE,
+    SELECT_TOP,
+    SLOT_ATTENTION,
+    WINDOW_SLOTS,
 )
 from .ops.recurrent import GATED_DELTA, SHORT_CONV
 from .stores import caches_of, is_store, slot_shape, tokens_a_slot
@@ -37,6 +43,7 @@ def layout_of(model: ir.Model, unfused_layers: int, positions: int | None = None
             *slot_shape(present),
             windows.get(past, 0),
             tokens_a_slot(present),
+            _most_read(present),
         )
         for node in filter(is_store, nodes)
         for past, present in caches_of(node)
@@ -100,6 +107,35 @@ def _bytes_read(node: ir.Node) -> int:
         else tensor.nbytes
         for tensor in tensors
     )
+
+
+def _most_read(present: ir.Value) -> int:
+    store = present.producer()
+    if store is not None and APPEND_GROUPS.matches(store) and present is store.outputs[0]:
+        return 1  # each token is pooled once
+    counts = []
+    for reader, index in present.uses():
+        if LATENT_ATTENTION.matches(reader):
+            counts.append(_most_listed(LATENT_ATTENTION.input(reader, "selected")))
+        elif SLOT_ATTENTION.matches(reader):
+            is_window = SLOT_ATTENTION.inputs[index] == "window_cache"
+            slots = SLOT_ATTENTION.input(reader, "window_slots" if is_window else "slots")
+            counts.append(_most_listed(slots))
+        elif not PACK_SLOTS.matches(reader) and not WINDOW_SLOTS.matches(reader):
+            return 0
+    return sum(counts) if all(counts) else 0
+
+
+def _most_listed(slots: ir.Value | None) -> int:
+    """For one token, or 0 if there is no limit."""
+    node = slots.producer() if slots else None
+    if node is None:
+        return 0
+    if PACK_SLOTS.matches(node):
+        return _most_listed(PACK_SLOTS.input(node, "indices"))
+    if WINDOW_SLOTS.matches(node):
+        return int(attribute(node, "window"))
+    return int(attribute(node, "k")) if SELECT_TOP.matches(node) else 0
 
 
 def _windows(nodes: list[ir.Node]) -> Iterator[tuple[ir.Value | None, int]]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from ...cache import paged
+from ...cache import buffers, paged
 from ..limits import DEFAULT_LIMITS, Limits
 from ..sampling import BatchSampler, Draw
 from ..sequences import Sequence
@@ -47,8 +47,8 @@ class PagedStorage(Storage):
 
     def bytes_a_step(self, length: int) -> int:
         model = self._model
-        keys = length * model.token_bytes + min(length, model.window) * model.window_token_bytes
-        return self.layout.weight_bytes + keys + 2 * model.state_bytes
+        kinds = model.kinds + model.window_kinds + model.state_kinds
+        return self.layout.weight_bytes + buffers.bytes_a_step(kinds, length)
 
     def admit(self, sequence: Sequence) -> bool:
         if place := self.pages.admit(sequence.tokens, sequence.reusable, sequence.goal):
