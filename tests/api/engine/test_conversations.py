@@ -8,6 +8,7 @@ import transformers
 
 import kvfuse
 from fixtures.exports import SMOLLM2, checkpoint
+from kvfuse.engine.text.chat_template import ChatTemplate
 from kvfuse.engine.text.messages import read_messages, read_tools
 from kvfuse.engine.text.token_bytes import TokenBytes
 from kvfuse.engine.text.tokenizer import Tokenizer, TooLong
@@ -178,9 +179,48 @@ def test_what_cannot_reach_the_model_is_refused(tmp_path, name, messages, tools,
 def test_template_arguments(tmp_path):
     text = Tokenizer(write_tokenizer(tmp_path, published("qwen3")))
     assert spelled(text, encode(text, [user("a")], enable_thinking=False)).endswith("</think>\n\n")
-    for name in ("enable_thoughts", "add_generation_prompt", "eos_token"):
+    for name in ("enable_thoughts", "add_generation_prompt", "eos_token", "reasoning_content"):
         with pytest.raises(kvfuse.Error, match=f"takes no argument '{name}'"):
             encode(text, [user("a")], **{name: False})
+
+
+@pytest.mark.parametrize(
+    ("source", "arguments"),
+    [
+        ("{% if a %}{% set x = 1 %}{{ x }}{% endif %}", "a"),
+        ("{% if a %}{% set x = 1 %}{% endif %}{{ x }}", "a x"),
+        (
+            "{% if a %}{% set x = 1 %}{% elif b %}{% else %}{% set x = 2 %}{% endif %}{{ x }}",
+            "a b x",
+        ),
+        (
+            "{% if a %}{% set x = 1 %}{% else %}{% set x %}{{ b }}{% endset %}{% endif %}{{ x }}",
+            "a b",
+        ),
+        ("{% if a %}{% set x = 1 %}{% else %}{{ raise_exception(b) }}{% endif %}{{ x }}", "a b"),
+        ("{% if a %}{% set x = namespace() %}{% set x.y = 1 %}{% endif %}", "a"),
+        ("{% if x is not defined %}{% set x = 1 %}{% endif %}{{ x }}", "x"),
+        ("{% set x = x | default(1) %}{{ x }}", "x"),
+        ("{% for y in a if y %}{% set x = loop.index %}{% endfor %}{{ x }}", "a x"),
+        ("{% with x = 1, y = x %}{{ y }}{% endwith %}", "x"),
+        ("{% macro f(y, z=a) %}{{ y }}{{ x }}{% endmacro %}{{ f(1) }}{{ y }}", "a x y"),
+    ],
+)
+def test_a_variable_is_an_argument_if_it_may_be_read_before_it_is_set(source, arguments):
+    assert ChatTemplate(source, {}).arguments == set(arguments.split())
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("gptoss", "builtin_tools model_identity reasoning_effort"),
+        ("gemma4_v10", "enable_thinking preserve_thinking"),
+        ("llama3_1", "builtin_tools custom_tools date_string tools_in_user_message"),
+    ],
+)
+def test_a_published_template_s_locals_are_no_arguments(name, arguments):
+    template = ChatTemplate(published(name), {"bos_token": "<s>"})
+    assert template.arguments == set(arguments.split())
 
 
 def test_a_template_cannot_reach_python(tmp_path):

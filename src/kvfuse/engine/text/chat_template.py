@@ -11,13 +11,13 @@ from typing import Any, NoReturn
 
 import jinja2
 from jinja2.ext import Extension, loopcontrols
-from jinja2.meta import find_undeclared_variables
 from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ...format.errors import Error
 from ..settings.configs import Json, read_json, read_text
+from . import template_inputs
 
 PROBE = "kvfuse_probe"
 PROBE_ARGUMENTS = {"text": "some text", "number": 7}
@@ -97,7 +97,7 @@ class ChatTemplate:
     def arguments(self) -> set[str]:
         """The variables that it reads, and a caller may set."""
         try:
-            read = find_undeclared_variables(_ENVIRONMENT.parse(self.source))
+            read = template_inputs.inputs(_ENVIRONMENT.parse(self.source))
         except Exception as error:
             raise _failure(error) from error
         return read - {*_OURS, *self._special_tokens}
