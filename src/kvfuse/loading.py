@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from . import api, store
-from .cache import KVCache
 from .engine import companions
 from .engine.drafts import Drafter, DraftModel, Lookup
 from .engine.engine import Conventions, Engine
@@ -47,6 +46,20 @@ def open_engine(
     return Found(model, device, form, revision, tokenizer, watcher).open(threads, draft, limits)
 
 
+class _Files:
+    """A model's, on disk. A checkpoint is built by now, and an export is rewritten when asked."""
+
+    def __init__(self, model: StrPath, revision: str | None, form: Form, watcher: Watcher) -> None:
+        source = store.find(model, revision, prefers_checkpoint=True)
+        self._fuse = partial(store.fused, form=form, watcher=watcher)
+        self._is_export = isinstance(source, Path)
+        self.file = source if isinstance(source, Path) else self._fuse(source)
+        self.configs = companions_folder(self.file)
+
+    def fused(self) -> Path:
+        return self._fuse(self.file) if self._is_export else self.file
+
+
 class Found:
     """A model whose tokenizer is read. An export is not rewritten yet, so faults show early."""
 
@@ -59,15 +72,12 @@ class Found:
         tokenizer: StrPath | None,
         watcher: Watcher,
     ) -> None:
-        self._device, self._form, self._watcher = devices.choose(device), form, watcher
+        self._device, self._watcher = devices.choose(device), watcher
         runtime.onnxruntime()  # its absence shows before a long download
-        source = store.find(model, revision, prefers_checkpoint=True)
-        self._is_export = isinstance(source, Path)
-        self._file = source if isinstance(source, Path) else store.fused(source, form, watcher)
-        companions.check(self._file)
-        self._configs = companions_folder(self._file)
+        self._files = _Files(model, revision, form, watcher)
+        companions.check(self._files.file)
         self._tokenizer = None if tokenizer is None else Path(tokenizer)
-        self.text = Tokenizer(self._tokenizer or self._configs)
+        self.text = Tokenizer(self._tokenizer or self._files.configs)
 
     def open(
         self,
@@ -78,7 +88,7 @@ class Found:
         is_greedy: bool = False,
     ) -> Engine:
         """If all requests are greedy, the model's limits on a random draw are not read."""
-        configs, file = self._configs, self._file
+        configs = self._files.configs
         conventions = Conventions(
             self.text,
             end_tokens(configs) or self.text.end_tokens,
@@ -86,8 +96,7 @@ class Found:
         )
         make_drafter = None if draft is None else self._drafter(draft, threads)
         options = runtime.session_options if draft in (None, "lookup") else turn_taking_options
-        if self._is_export:
-            file = store.fused(file, self._form, self._watcher)
+        file = self._files.fused()
         with self._watcher.activity("Loading the model"):
             share = 1 if draft in (None, "lookup", "markov") else _SHARE_BESIDE_DRAFTS
             storage = self._storage(file, partial(options, threads), limits, is_paged, share)
@@ -107,20 +116,17 @@ class Found:
         is_paged: bool,
         share: float,
     ) -> Storage:
-        reason = None
+        reason, positions = None, partial(position_limit, self._files.configs)
         if is_paged:
-            from .cache.paged import PagedModel  # which `kvfuse generate` does not wait for
-            from .engine.storage.paged import PagedStorage
+            from .engine.storage.paged import PagedStorage  # `generate` does not wait for it
 
             try:
                 session = api.session(file, self._device.id, options(), "paged requests")
             except NotPageable as error:
                 reason = str(error)
             else:
-                positions = position_limit(self._configs, PagedModel(session).vocabulary)
                 return PagedStorage(session, limits, positions, share)
         session = api.session(file, self._device.id, options(), "requests")
-        positions = position_limit(self._configs, KVCache(session, capacity=1).vocabulary)
         return DenseStorage(session, limits, positions, reason)
 
     def _drafter(self, draft: StrPath, threads: int | None) -> Callable[[], Drafter]:
@@ -128,16 +134,15 @@ class Found:
             return Lookup
         device, options = self._device.id, turn_taking_options(threads)
         if draft == "markov":
-            return partial(copy.copy, MarkovHead(self._file.parent, device, options))
-        source = store.find(draft, prefers_checkpoint=True)
-        first = source if isinstance(source, Path) else store.fused(source, watcher=self._watcher)
-        folder = companions_folder(first)
+            return partial(copy.copy, MarkovHead(self._files.file.parent, device, options))
+        files = _Files(draft, None, AS_IT_IS, self._watcher)
+        folder = files.configs
         has_own = (folder / "tokenizer.json").is_file()
         if not (self.text.has_tokens_of(Tokenizer(folder)) if has_own else self._tokenizer):
             raise Error(
                 f"{folder}: a draft model needs a tokenizer.json with the model's own tokens, "
                 "or none and --tokenizer"
             )
-        file = store.fused(first, watcher=self._watcher)
+        file = files.fused()
         with self._watcher.activity("Loading the draft model"):
             return partial(DraftModel, api.session(file, device, options, samples=True))

@@ -13,6 +13,7 @@ import kvfuse
 from fixtures.exports import checkpoint
 from kvfuse.engine import grammar
 from kvfuse.engine.text.tokenizer import Tokenizer
+from kvfuse.session import free_memory
 from tests.support.api import scripted, stock
 from tests.support.api.replies import ANSWERS, OSLO, REPLY, THOUGHT
 from tests.support.api.templates import WEATHER
@@ -55,6 +56,16 @@ def idle(llm):
             return counters
         time.sleep(0.01)
     raise AssertionError(counters)
+
+
+def test_a_draft_model_leaves_the_pool_half_its_memory(rewritten, monkeypatch):
+    monkeypatch.setattr(free_memory, "on_host", lambda: 2**20)
+
+    def pool_tokens(draft):
+        with kvfuse.LLM(rewritten(), "cpu", threads=1, draft=draft) as opened:
+            return opened.engine.counters().cache_tokens
+
+    assert pool_tokens(None) == pool_tokens("lookup") == 2 * pool_tokens(rewritten())
 
 
 def test_one_prompt_and_many(llm, tokenizer):

@@ -1,6 +1,7 @@
 """Where sequences keep their caches, and how a step runs on them: in pages, or in dense rows."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from ...format.layout import Layout
@@ -13,6 +14,9 @@ if TYPE_CHECKING:
     from onnxruntime import InferenceSession
 
 _MOST_POSITIONS = 2**20  # of a model that states no limit
+
+# Gives the positions that configs allow a model with a vocabulary of that size, if they say.
+PositionLimit = Callable[[int], int | None]
 
 
 class Storage(ABC):
@@ -29,11 +33,15 @@ class Storage(ABC):
     keeps_states = False  # whether pieces get the states that a draft head reads
 
     def __init__(
-        self, session: "InferenceSession", layout: Layout, vocabulary: int, positions: int | None
+        self,
+        session: "InferenceSession",
+        layout: Layout,
+        vocabulary: int,
+        positions: PositionLimit | None,
     ) -> None:
         """`positions` may lower the model's own limit."""
         self.session, self.layout, self.vocabulary = session, layout, vocabulary
-        limits = filter(None, (layout.longest, positions))
+        limits = filter(None, (layout.longest, positions and positions(vocabulary)))
         self.model_positions = min(limits, default=_MOST_POSITIONS)
 
     @property

@@ -17,7 +17,7 @@ from ..limits import DEFAULT_LIMITS, Limits
 from ..sampling import BatchSampler, Draw, DrawStep
 from ..sequences import Sequence
 from ..steps import Piece, Run, Step
-from . import Storage, sizing
+from . import PositionLimit, Storage, sizing
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession
@@ -45,7 +45,7 @@ class DenseStorage(Storage):
         self,
         session: "InferenceSession",
         limits: Limits = DEFAULT_LIMITS,
-        positions: int | None = None,
+        positions: PositionLimit | None = None,
         reason: str | None = None,
     ) -> None:
         self._cache = cache = KVCache(session, capacity=1)

@@ -13,7 +13,7 @@ from ..limits import DEFAULT_LIMITS, Limits
 from ..sampling import BatchSampler, Draw
 from ..sequences import Sequence
 from ..steps import Piece, Run, Step
-from . import Storage, sizing
+from . import PositionLimit, Storage, sizing
 from .pages import Pages, Place
 from .sizing import PAGE
 
@@ -26,7 +26,7 @@ class PagedStorage(Storage):
         self,
         session: "InferenceSession",
         limits: Limits = DEFAULT_LIMITS,
-        positions: int | None = None,
+        positions: PositionLimit | None = None,
         share: float = 1,
     ) -> None:
         """`share` is of the memory that a pool takes by default."""
