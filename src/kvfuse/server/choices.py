@@ -156,8 +156,10 @@ class CompletionChoices(Choices):
         prompts, options = body.prompts(), body.options()
         questions = [served.questions.of_prompt(prompt, options) for prompt in prompts]
         super().__init__(served, body, questions)
-        self._vocabulary, self._prompts = served.engine.text.vocabulary, prompts
+        self._vocabulary = served.engine.text.vocabulary
         self._echoes, self._has_logprobs = body.echo, body.logprobs is not None
+        # Here, as chunks are made on the event loop.
+        self._prompts = [*map(self._spelled, prompts)] if body.echo or self._has_logprobs else []
         self._offsets: dict[int, int] = {}  # of each answer that has begun: where its text goes on
 
     def _whole_choice(self, result: Result) -> Json:
@@ -167,10 +169,10 @@ class CompletionChoices(Choices):
         entries: list[Logprobs | None] = []
         tokens, offsets = [], []
         if index not in self._offsets:
-            prompt, starts = self._prompt(index)
+            prompt, starts = self._prompts[index // self._n]
             self._offsets[index] = len(prompt)
             if self._echoes:
-                text, entries, offsets = prompt + text, [None, *result.prompt_logprobs], starts
+                text, entries, offsets = prompt + text, [None, *result.prompt_logprobs], [*starts]
                 tokens = list(self.questions[index].request.prompt)
         if self._has_logprobs:
             for token in result.token_ids:
@@ -190,9 +192,9 @@ class CompletionChoices(Choices):
         choice = self._whole_choice(piece)
         return [choice] if choice["text"] or choice["logprobs"] or piece.finish_reason else []
 
-    def _prompt(self, index: int) -> tuple[str, list[int]]:
+    def _spelled(self, prompt: str | list[int]) -> tuple[str, list[int]]:
         """Its text, and where each of its tokens starts."""
-        if isinstance(prompt := self._prompts[index // self._n], str):
+        if isinstance(prompt, str):
             # A token that the tokenizer adds after the text has no place in it.
             places = self._vocabulary.encode(prompt).offsets
             return prompt, list(accumulate((start for start, _ in places), max))
