@@ -83,11 +83,12 @@ def test_a_growing_mask_does_not_stop_the_replay():
 
 
 @pytest.mark.simulator
-def test_no_batch_length_or_capacity_causes_a_compile(gpu):
-    FP16.session(gpu)
+def test_with_all_compiled_no_batch_length_or_capacity_causes_a_compile(gpu, monkeypatch):
+    monkeypatch.setenv("KVFUSE_COMPILE", "all")
+    session = kvfuse.session(FP16.rewritten, gpu)
     with tracing() as trace:
         for batch, tokens, capacity in [(1, 1, 2), (2, 2, 300), (5, 1, 7), (1, 33, 4096)]:
-            talk = converse(FP16, gpu, batch, capacity)
+            talk = Conversation(FP16, kvfuse.KVCache(session, batch, capacity))
             talk.step(tokens)
             talk.step(1)
     assert "launch" in trace.kinds()

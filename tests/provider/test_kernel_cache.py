@@ -9,11 +9,13 @@ import sys
 import pytest
 
 import kvfuse
+from tests.simulator import faults
 from tests.simulator.building import ROOT, compile_cxx
 from tests.simulator.trace import tracing
 from tests.support.ops.attention_models import AttentionModel
 from tests.support.ops.layers import Layer
 from tests.support.ops.sequences import Sequences
+from tests.support.provider.decoders import DECODERS, Conversation
 from tests.support.provider.vendors import (
     idle_compiler,
     idle_driver,
@@ -100,6 +102,31 @@ def test_only_another_architecture_compiles_again(cache):
         with tracing() as trace:
             run_with(cache, device)
         assert trace.kinds().count("compile") == compiles
+
+
+@pytest.mark.simulator
+def test_a_tile_s_height_is_compiled_by_the_first_step_that_needs_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("KVFUSE_CACHE", str(tmp_path))
+    model = DECODERS["fp16"]
+
+    def compiled_by(session, tokens):
+        before = {name for module in compiled(tmp_path) for name in module}
+        Conversation(model, kvfuse.KVCache(session, 1, 64)).step(tokens)
+        names = [name for module in compiled(tmp_path) for name in module if name not in before]
+        return {name.rpartition("_")[0] for name in names}
+
+    first = kvfuse.session(model.rewritten, "gpu:0")
+    assert not any("staged" in name for module in compiled(tmp_path) for name in module)
+    assert compiled_by(first, 1) == compiled_by(first, 3) == set()
+    with faults.failing_compiles(), pytest.raises(kvfuse.Error, match="told to refuse"):
+        compiled_by(first, 20)
+    for source in tmp_path.glob("kernels/*.hip"):
+        if not source.with_suffix(".bin").exists():
+            source.unlink()
+    assert compiled_by(first, 20) == {"project_staged"}
+    with faults.failing_compiles():
+        compiled_by(first, 21)
+        compiled_by(kvfuse.session(model.rewritten, "gpu:0"), 20)
 
 
 def test_a_kernel_that_two_models_share_is_compiled_once(cache):

@@ -1,4 +1,4 @@
-"""A GPU earns trust before it answers: faults planted in the simulator show as a session opens."""
+"""A GPU earns trust before it answers: faults planted in the simulator show before any result."""
 
 import re
 import shutil
@@ -29,9 +29,12 @@ FP16, INT4 = DECODERS["fp16"], DECODERS["int4"]
 GPU = "gpu:0"
 _SMALL = Sizes(64, 4, 2, 16, context=160, prompt=144, vocabulary=520)
 _CHECKS = sparse_checks(_SMALL) + latent_checks(_SMALL) + compressed_checks(_SMALL)
+EXPERTS = {
+    "routed experts": Layer("fp16", "fp8", 128, 64, block=64, route={"sigmoid": 1}),
+    "given experts": Layer("fp32", "int8", hidden=48, width=80, k=1),
+}
 OTHER_OPS = {check.name: check for check in _CHECKS} | {
-    "routed experts": Layer("fp16", "fp8", 128, 64, block=64, route={"sigmoid": 1}).model,
-    "given experts": Layer("fp32", "int8", hidden=48, width=80, k=1).model,
+    **{name: layer.model for name, layer in EXPERTS.items()},
     "wider values": test_value_sizes.model_of(test_value_sizes.FORMS["wider"]),
     "windows": test_locate_whole.model,
     "recurrent": model_of([Delta("fp32", 2, 6, 16, 24), Conv("fp16", 300, 3, is_gated=True)]),
@@ -87,15 +90,23 @@ def is_checked_anew(model=FP16, device=GPU, **settings):
 
 
 @pytest.mark.parametrize("model", [*DECODERS.values(), MERGING], ids=[*DECODERS, "merging"])
-def test_every_kernel_of_a_conversation_was_launched_and_replayed_first(model, open_checked):
+def test_every_kernel_of_a_conversation_was_launched_and_replayed_first(model, open_checked, capfd):
     with tracing() as check:
         session, log = open_checked(model)
-    assert "leaves out" not in log
-    assert "replay is wrong" not in log
+    assert set(check.details("launch")) == set(check.details("replayed"))
     with tracing() as steps:
         converse(model, session)
+    log += capfd.readouterr().err
+    assert "leaves out" not in log
+    assert "replay is wrong" not in log
     assert "graph_launch" in steps.kinds()
-    assert set(steps.kernels()) <= set(check.details("launch")) == set(check.details("replayed"))
+    # A step begins with `locate`, and a check at first need comes between two steps.
+    tried, is_in_step = set(check.details("replayed")), False
+    for kind, name in steps:
+        is_in_step = name.startswith("locate") or (is_in_step and kind != "synchronise")
+        if kind == "replayed" and not is_in_step:
+            tried.add(name)
+        assert name in tried or not (is_in_step and kind in ("launch", "replayed"))
 
 
 @pytest.mark.parametrize("name", ["FEATURES", "QUANTISED", "OFFSET", "PAGED", "CONCAT"])
@@ -130,7 +141,7 @@ def test_every_op_of_the_gpu_has_an_answer():
 
 _FUNCTIONS = (
     "locate rotary embed arrange project_batch normalise gemm project_finish decode prefill "
-    "arrange_lines project_staged grow last_token summarise_logits sample"
+    "grow last_token summarise_logits sample"
 )
 
 
@@ -152,8 +163,63 @@ def test_the_kernels_that_draw_for_requests_are_checked(function, open_checked):
 
 
 @pytest.mark.parametrize(
-    "function", ["rotary", "project_rows", "project_batch", "project_staged", "decode", "gemm"]
+    ("fault", "function"),
+    [
+        (faults.lost_kernel, "arrange_lines"),
+        (faults.lost_kernel, "project_staged"),
+        (faults.skewed_kernel, "project_staged"),
+    ],
 )
+def test_a_wrong_kernel_on_demand_fails_the_steps_that_need_it(fault, function, open_checked):
+    named = rf"fails the known-answer check: the kernel [^:]*\b{function}[^:]* is wrong"
+    talk = Conversation(FP16, kvfuse.KVCache(open_checked(FP16, graphs="off")[0], 1, 100))
+    talk.step(2)
+    with fault(function), pytest.raises(kvfuse.Error, match=named):
+        talk.step(20)
+    with pytest.raises(kvfuse.Error, match=named):
+        talk.step(20)
+    talk.step(1)
+
+
+def test_a_kernel_on_demand_is_checked_once_for_all_sessions(open_checked):
+    def products():
+        talk = Conversation(FP16, kvfuse.KVCache(open_checked(FP16, graphs="off")[0], 1, 100))
+        with tracing() as trace:
+            talk.step(20)
+        return trace.functions()["project_staged"]
+
+    assert products() > products() > 0
+
+
+def test_a_replay_that_is_wrong_on_demand_ends_all_replays(open_checked, capfd):
+    talk = Conversation(FP16, kvfuse.KVCache(open_checked(FP16)[0], 1, 100))
+    for _ in range(3):
+        talk.step(1)
+    with faults.replay_that("loses its last node"):
+        talk.step(20)
+        talk.step(1)
+    assert "graph replay is wrong" in capfd.readouterr().err
+
+
+def test_the_kernels_of_experts_groups_are_checked_on_demand(open_checked, capfd, verdicts):
+    layer = EXPERTS["routed experts"]
+    open_checked(layer.model, graphs="off")
+    kept = set(verdicts.iterdir())
+
+    def run():
+        for verdict in set(verdicts.iterdir()) - kept:
+            verdict.unlink()
+        open_once(layer.model, graphs="off").run(None, layer.feed((1, 40)))
+
+    run()
+    assert "leaves out" not in capfd.readouterr().err
+    for function in ("group_choices", "arrange_groups", "project_staged_groups"):
+        with faults.lost_kernel(function), pytest.raises(Exception, match=f"{function}.* is wrong"):
+            run()
+        take_errors()
+
+
+@pytest.mark.parametrize("function", ["rotary", "project_rows", "project_batch", "decode", "gemm"])
 def test_a_kernel_whose_numbers_are_a_little_off_is_named(function, open_checked):
     named = rf"the kernel [^:]*\b{function}[^:]* is wrong: element \d+ of .* is [-\d.e]+, not "
     with faults.skewed_kernel(function), pytest.raises(kvfuse.Error, match=named):

@@ -6,8 +6,11 @@
 
 namespace kvfuse::gpu {
 
+enum class Need { kNow, kIfKept, kNone };
+
 struct Definition {
   std::string name, text;
+  Need need = Need::kNow;
 };
 
 // Each module's share of `kernels`, which are places among the `definitions`.

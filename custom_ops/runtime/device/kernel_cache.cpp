@@ -53,6 +53,7 @@ class Compilation {
   std::vector<Module> kept_modules(std::vector<size_t>& missing) const {
     std::map<std::string, std::vector<size_t>> by_module;
     for (size_t kernel = 0; kernel < sources_.definitions.size(); ++kernel) {
+      if (sources_.definitions[kernel].need == Need::kNone) continue;
       const auto name = read_entry(path_of(kernel), key_of(kernel));
       (name ? by_module[*name] : missing).push_back(kernel);
     }
@@ -64,6 +65,8 @@ class Compilation {
         missing.insert(missing.end(), kernels.begin(), kernels.end());
       }
     }
+    const auto can_wait = [&](size_t at) { return sources_.definitions[at].need != Need::kNow; };
+    missing.erase(std::remove_if(missing.begin(), missing.end(), can_wait), missing.end());
     return modules;
   }
 

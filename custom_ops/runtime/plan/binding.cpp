@@ -12,6 +12,14 @@ void check_alignment(const Operand& operand) {
           operand.name, " is not aligned to ", kVectorBytes, " bytes");
 }
 
+void infer(Builder& plan) {
+  plan.steps = 1;
+  for (const auto& stage : plan.stages) {
+    stage->infer();
+    plan.steps = std::max(plan.steps, stage->steps());
+  }
+}
+
 }  // namespace
 
 std::vector<Owned> upload_constants(Device& device, const Stream& stream, Builder& plan) {
@@ -50,10 +58,13 @@ void bind_inputs(Device& device, const Stream& stream, Builder& plan, FeedSlots&
     }
     if (operand.slot >= 0) slots.set(operand.slot, Step::slot_of(operand));
   }
-  plan.steps = 1;
-  for (const auto& stage : plan.stages) {
-    stage->infer();
-    plan.steps = std::max(plan.steps, stage->steps());
+  infer(plan);
+}
+
+void bind_again(Builder& plan, FeedSlots& slots) {
+  infer(plan);
+  for (const Operand& operand : plan.operands) {
+    if (operand.slot >= 0) slots.set(operand.slot, Step::slot_of(operand));
   }
 }
 

@@ -22,6 +22,9 @@ std::vector<Owned> upload_constants(Device& device, const Stream& stream, Builde
 void bind_inputs(Device& device, const Stream& stream, Builder& plan, FeedSlots& slots,
                  const std::vector<Tensor>& inputs);
 
+// After the operands have been lent out and put back.
+void bind_again(Builder& plan, FeedSlots& slots);
+
 // Returns the refusal of the earliest stage's output, if any was refused.
 std::optional<Refusal> bind_outputs(Builder& plan, FeedSlots& slots, const Allocate& allocate);
 

@@ -125,10 +125,12 @@ std::string Builder::macros() const {
   return text("#define KVFUSE_WAVE ", properties_.wave_size, '\n');
 }
 
-Sources Builder::sources() const {
+Sources Builder::sources(const std::function<bool(const Kernel&)>& is_needed) const {
   Sources sources{macros(), {}};
-  for (const Kernel& kernel : kernels)
-    sources.definitions.push_back(definition(kernel, call_of(kernel)));
+  for (const Kernel& kernel : kernels) {
+    Definition& added = sources.definitions.emplace_back(definition(kernel, call_of(kernel)));
+    added.need = kernel.handle ? Need::kNone : is_needed(kernel) ? Need::kNow : Need::kIfKept;
+  }
   return sources;
 }
 

@@ -65,7 +65,8 @@ class Builder {
 
   static std::string spell(DType type);
 
-  Sources sources() const;  // in the order of `kernels`
+  // In the order of `kernels`. Of those that are not loaded, the others are taken only if kept.
+  Sources sources(const std::function<bool(const Kernel&)>& is_needed) const;
   Sources monokernel_sources() const;
 
   std::vector<Operand> operands;  // by ValueId; stages keep references into it

@@ -14,6 +14,7 @@ struct Kernel {
   int threads = kThreads;
   int shared_bytes = 0;  // If there are any, the body's second argument points at them.
   bool is_in_monokernel = false;
+  bool is_on_demand = false;  // compiled and checked by the first step that launches it
   Handle handle = nullptr;
 
   BlockSize block() const { return {threads, shared_bytes}; }
@@ -26,6 +27,12 @@ struct Recorded {
   const Kernel* kernel;
   Grid grid;
   std::string argument;
+};
+
+// The kernels that a stage launches, if one of them is on demand.
+struct Demand {
+  size_t stage;
+  std::vector<const Kernel*> kernels;
 };
 
 inline Grid grid_for(int64_t threads) { return {ceil_div(threads, kThreads)}; }

@@ -16,26 +16,44 @@ constexpr int64_t kFlagBytes = aligned(sizeof(Flags));
 
 }  // namespace
 
-Launcher::Launcher(Device& device, Builder& plan, const std::vector<Module>& modules, bool use_blas,
-                   Warn warn)
+Launcher::Launcher(Device& device, Builder& plan, bool use_blas, Warn warn)
     : device_(device),
       plan_(plan),
       use_blas_(use_blas),
       warn_(std::move(warn)),
       fault_(device.allocate_mapped(sizeof(Fault))),
       slots_(device, plan.slot_count) {
-  for (const Module& module : modules) {
-    const Owned& loaded = modules_.emplace_back(device.load_module(module.binary));
-    for (const size_t number : module.kernels) {
-      Kernel& kernel = plan.kernels[number];
-      kernel.handle = device.find_kernel(loaded, kernel.name, kernel.shared_bytes);
-    }
-  }
   for (const auto& stage : plan.stages)
     zero_bytes_ = std::max(zero_bytes_, kFlagBytes + stage->zero_bytes());
   zeros_ = device.allocate(zero_bytes_);
   device.stream().clear(zeros_.get(), zero_bytes_);
   *verdict().fault = {};
+}
+
+void Launcher::load(const std::vector<Module>& modules) {
+  for (const Module& module : modules) {
+    const Owned& loaded = modules_.emplace_back(device_.load_module(module.binary));
+    for (const size_t number : module.kernels) {
+      Kernel& kernel = plan_.kernels[number];
+      kernel.handle = device_.find_kernel(loaded, kernel.name, kernel.shared_bytes);
+    }
+  }
+}
+
+// A recording has no BLAS, so it holds the kernels that would stand in for one.
+Demand Launcher::demand_of(const Stream& stream, size_t stage) {
+  std::vector<Recorded> launches;
+  Step step = step_into(launches);
+  bool wants_blas = false;
+  step.blas = [&]() -> Blas* { return wants_blas = true, nullptr; };
+  step.is_alone = true;
+  plan_.stages[stage]->launch(step);
+  Demand demand{stage, {}};
+  const auto is_on_demand = [](const Recorded& launch) { return launch.kernel->is_on_demand; };
+  if (std::none_of(launches.begin(), launches.end(), is_on_demand)) return demand;
+  if (wants_blas && blas(stream, stream)) return demand;
+  for (const Recorded& launch : launches) demand.kernels.push_back(launch.kernel);
+  return demand;
 }
 
 Verdict Launcher::verdict() const {

@@ -9,8 +9,11 @@ namespace kvfuse::gpu {
 class Launcher {
  public:
   // Its memory is ready once the device's stream has been waited for.
-  Launcher(Device& device, Builder& plan, const std::vector<Module>& modules, bool use_blas,
-           Warn warn);
+  Launcher(Device& device, Builder& plan, bool use_blas, Warn warn);
+
+  void load(const std::vector<Module>& modules);
+  // Of a stage as it is bound, in a step on `stream`. It has no kernels if none is on demand.
+  Demand demand_of(const Stream& stream, size_t stage);
 
   FeedSlots& slots() { return slots_; }
   Verdict verdict() const;

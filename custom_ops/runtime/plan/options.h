@@ -11,9 +11,9 @@ enum class Use { kAuto, kOn, kOff };
 
 struct ProgramOptions {
   // All but the logs.
-  auto choices() const { return std::tuple(use_blas, checks, graphs, monokernel); }
+  auto choices() const { return std::tuple(use_blas, checks, compiles_all, graphs, monokernel); }
 
-  bool use_blas = true, checks = true;
+  bool use_blas = true, checks = true, compiles_all = false;
   Use graphs = Use::kAuto, monokernel = Use::kOff;
   Warn warn, inform;
 };

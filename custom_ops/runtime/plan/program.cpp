@@ -1,6 +1,7 @@
 #include "runtime/plan/program.h"
 
 #include <future>
+#include <set>
 #include <utility>
 
 #include "runtime/plan/replayer.h"
@@ -46,7 +47,9 @@ struct Program::State {
       : device(gpu),
         graph(std::move(subgraph)),
         options(std::move(program_options)),
+        checked(options),
         plan(graph, device.properties()) {
+    checked.warn = deferred(options.warn), checked.inform = deferred(options.inform);
     gpu::plan(plan);
   }
 
@@ -60,18 +63,44 @@ struct Program::State {
   void load(const std::vector<Module>& modules, const std::string& monokernel) {
     const auto entered = device.enter();
     const Stream stream = device.stream();
-    launcher.emplace(device, plan, modules, options.use_blas, deferred(options.warn));
+    launcher.emplace(device, plan, options.use_blas, checked.warn);
+    launcher->load(modules);
     std::optional<Monokernel> single;
     if (!monokernel.empty()) single.emplace(device, monokernel);
-    ProgramOptions checked = options;
-    checked.warn = deferred(options.warn), checked.inform = deferred(options.inform);
-    const Use graphs =
+    checked.graphs =
         check_known_answers(device, plan, *launcher, single ? &*single : nullptr, checked);
-    replayer.emplace(device, plan, *launcher, graphs, checked.warn);
+    replayer.emplace(device, plan, *launcher, checked.graphs, checked.warn);
     const bool is_timed = options.monokernel == Use::kAuto;
     if (single)
       replayer->offer(std::move(*single), is_timed, is_timed ? checked.inform : checked.warn);
     stream.synchronise();  // steps may come on a stream that does not wait for this one
+  }
+
+  // Readies what the first stages of the bound step launch. Others may use the device while it
+  // compiles.
+  void meet_demands(const Stream& stream, size_t stage_count,
+                    std::unique_lock<std::mutex>& entered) {
+    std::vector<Demand> demands;
+    std::set<const Kernel*> wanted;
+    for (size_t stage = 0; stage < stage_count; ++stage) {
+      Demand unmet{stage, {}};
+      for (const Kernel* kernel : launcher->demand_of(stream, stage).kernels) {
+        if (!ready.count(kernel) && wanted.insert(kernel).second) unmet.kernels.push_back(kernel);
+      }
+      if (!unmet.kernels.empty()) demands.push_back(std::move(unmet));
+    }
+    if (demands.empty()) return;
+    if (std::any_of(wanted.begin(), wanted.end(), [](const Kernel* one) { return !one->handle; })) {
+      const Sources sources = plan.sources([&](const Kernel& one) { return wanted.count(&one); });
+      entered.unlock();
+      const std::vector<Module> modules = compile(device, sources, checked.warn);
+      entered = device.enter();
+      launcher->load(modules);
+    }
+    const Use graphs = check_demands(device, plan, *launcher, demands, checked);
+    if (graphs != std::exchange(checked.graphs, graphs)) replayer->stop_replaying();
+    bind_again(plan, launcher->slots());
+    ready.merge(wanted);
   }
 
   // A Python logger needs the GIL, which a thread that waits to enter the device may hold.
@@ -97,11 +126,12 @@ struct Program::State {
 
   Device& device;
   Subgraph graph;
-  ProgramOptions options;
+  ProgramOptions options, checked;  // the second with deferred logs, and the graphs that are safe
   Builder plan;
   std::vector<Owned> constants;
   std::optional<Launcher> launcher;
   std::optional<Replayer> replayer;
+  std::set<const Kernel*> ready;  // of those that demands have named
   std::vector<std::pair<const Warn*, std::string>> unlogged;
 };
 
@@ -109,8 +139,9 @@ Program::Program(Device& device, Subgraph graph, ProgramOptions options) : devic
   auto state = std::make_unique<State>(device, std::move(graph), std::move(options));
   // Neither the monokernel's compile nor the weights' upload waits for the other kernels.
   const auto when = device.compiler().is_concurrent() ? std::launch::async : std::launch::deferred;
-  auto compiling = std::async(when, compile, std::cref(device), state->plan.sources(),
-                              state->deferred(state->options.warn));
+  const Sources sources = state->plan.sources(
+      [&](const Kernel& kernel) { return state->options.compiles_all || !kernel.is_on_demand; });
+  auto compiling = std::async(when, compile, std::cref(device), sources, state->checked.warn);
   const std::string monokernel = compile_monokernel(device, state->plan, state->options);
   state->upload();
   state->load(compiling.get(), monokernel);
@@ -135,7 +166,11 @@ Program::Enqueued Program::enqueue(const Stream& stream, const std::vector<Tenso
   State& state = *state_;
   bind_inputs(device_, stream, state.plan, state.launcher->slots(), inputs);
   const auto refusal = bind_outputs(state.plan, state.launcher->slots(), allocate);
-  const auto entered = device_.enter();
+  auto entered = device_.enter();
+  if (refusal || !state.replayer->has_seen(stream)) {
+    const size_t stages = refusal ? refusal->output->first_stage : state.plan.stages.size();
+    state.meet_demands(stream, stages, entered);
+  }
   try {
     if (refusal) state.refuse(stream, *refusal);
     state.replayer->enqueue(stream);

@@ -30,13 +30,13 @@ class Program {
     std::unique_lock<std::mutex> turn_;
   };
 
-  // Compiles every kernel that any step can need, uploads the constants, and checks the kernels.
+  // Uploads the constants, and compiles and checks every kernel that is not on demand.
   Program(Device& device, Subgraph graph, ProgramOptions options);
   ~Program();
 
   // Tensors are on the device, in the subgraph's order, and must stay until the step has ended. If
   // it throws, nothing is left on the stream. It waits for the stream only to read a bare
-  // total_sequence_length, or to time the monokernel.
+  // total_sequence_length, to time the monokernel, or to check a kernel that is on demand.
   Enqueued enqueue(const Stream& stream, const std::vector<Tensor>& inputs,
                    const Allocate& allocate);
 

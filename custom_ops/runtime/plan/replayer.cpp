@@ -16,6 +16,13 @@ void Replayer::offer(Monokernel monokernel, bool is_timed, Warn log) {
   log_ = std::move(log);
 }
 
+bool Replayer::has_seen(const Stream& stream) { return find_step(stream) != remembered_.end(); }
+
+void Replayer::stop_replaying() {
+  graphs_ = Use::kOff;
+  remembered_.clear();
+}
+
 // If a state's present is another buffer, the steps after the first go on in that one.
 void Replayer::enqueue(const Stream& stream) {
   launcher_.slots().upload(stream);
@@ -36,10 +43,8 @@ void Replayer::enqueue(const Stream& stream) {
 
 // A step is captured the second time that it is seen: most prompts' shapes never come again.
 void Replayer::enqueue_steps(const Stream& stream, int64_t count) {
-  describe_step(stream);
   int64_t done = 0;
-  auto known = std::find_if(remembered_.begin(), remembered_.end(),
-                            [&](const Remembered& step) { return step.key == key_; });
+  auto known = find_step(stream);
   if (known == remembered_.end()) {
     place();
     launcher_.launch(stream, plan_.stages.size());
@@ -73,9 +78,9 @@ void Replayer::enqueue_part(const Stream& stream, size_t stage_count) {
   launcher_.launch(stream, stage_count);
 }
 
-// Everything that a captured step has baked in. The workspace's addresses follow from the shapes,
-// and the BLAS's from the stream.
-void Replayer::describe_step(const Stream& stream) {
+// By everything that a captured step has baked in. The workspace's addresses follow from the
+// shapes, and the BLAS's from the stream.
+std::list<Replayer::Remembered>::iterator Replayer::find_step(const Stream& stream) {
   using Home = Operand::Home;
   key_ = {plan_.steps > 1, reinterpret_cast<intptr_t>(stream.handle())};
   for (const Operand& operand : plan_.operands) {
@@ -86,6 +91,8 @@ void Replayer::describe_step(const Stream& stream) {
     if (operand.is_addressed && operand.home != Home::kWorkspace)
       key_.push_back(reinterpret_cast<intptr_t>(operand.data));
   }
+  return std::find_if(remembered_.begin(), remembered_.end(),
+                      [&](const Remembered& step) { return step.key == key_; });
 }
 
 void Replayer::place() {

@@ -24,6 +24,11 @@ class Replayer {
   // `log` hears why a step does not take the monokernel.
   void offer(Monokernel monokernel, bool is_timed, Warn log);
 
+  // Whether the plan has been launched as it is bound now.
+  bool has_seen(const Stream& stream);
+  // From now on, steps are launched.
+  void stop_replaying();
+
   // Enqueues all the steps of the plan as it is bound.
   void enqueue(const Stream& stream);
   // Launches only the first stages of one step.
@@ -36,7 +41,7 @@ class Replayer {
   };
 
   void enqueue_steps(const Stream& stream, int64_t count);
-  void describe_step(const Stream& stream);
+  std::list<Remembered>::iterator find_step(const Stream& stream);
   void separate_steps(const Stream& stream);
   void place();
   Work prepare(const Stream& stream);

@@ -50,6 +50,7 @@ std::vector<StagedKernel> StagedShape::declare_all(Builder& builder, const Weigh
     std::vector<std::string> arguments{form, shape.form()};
     arguments.insert(arguments.end(), more.begin(), more.end());
     Kernel* kernel = builder.bulk_kernel(function, parameter, arguments);
+    kernel->is_on_demand = true;
     kernel->threads = kThreads + shape.loaders_;
     kernel->shared_bytes = shape.slots_ * shape.slot_bytes() + kLinesAlignment;
     // Blocks that start as another kernel ends would share the first multiprocessors that come

@@ -4,6 +4,7 @@
 #include <iomanip>
 #include <set>
 
+#include "runtime/device/cache_files.h"
 #include "runtime/device/kernel_headers.h"
 #include "runtime/trust/chain.h"
 #include "runtime/trust/kept_verdict.h"
@@ -43,11 +44,11 @@ std::vector<StepShape> step_shapes(const Properties& gpu) {
           {many / 4 + 1, 128}};
 }
 
-std::string code_of(const Builder& plan) {
-  const Sources sources = plan.sources();
-  std::string code = sources.macros + all_kernel_headers();
-  for (const Definition& kernel : sources.definitions) code += kernel.text;
-  return code;
+// Smaller questions are quicker. An expert's choices are made up, so it may take more rows.
+std::set<int64_t> token_counts_around(int64_t rows) {
+  std::set<int64_t> counts{rows};
+  for (int64_t count = 2; count < 4 * rows; count += 1 + count / 16) counts.insert(count);
+  return counts;
 }
 
 // Null where the runtime cannot capture it; a step then falls back to launches by itself.
@@ -70,12 +71,40 @@ class Check {
         monokernel_(monokernel),
         options_(options),
         of_replay_(device, "replay"),
-        of_kernels_(device, text(options.use_blas, options.graphs != Use::kOff, bool(monokernel),
-                                 code_of(plan))) {}
+        sources_(plan.sources([](const Kernel&) { return true; })) {}
 
   Use run() {
+    std::string code = text(options_.use_blas, bool(monokernel_));
+    for (const Definition& kernel : sources_.definitions) code += kernel.text;
+    of_kernels_ = verdict_on(code);
     if (tries_replay() && !of_replay_.is_complete) try_chain();
     if (!of_kernels_.is_complete) try_kernels();
+    return conclusion();
+  }
+
+  // Each kernel has a verdict of its own, as any may come first.
+  Use run(const std::vector<Demand>& demands) {
+    const std::vector<Operand> bound = plan_.operands;
+    plan_.steps = 1;
+    for (const auto& [stage, kernels] : demands) {
+      const Shape& input = bound[node_of(stage).input(0)].shape;
+      for (const Kernel* kernel : kernels) {
+        of_kernels_ = verdict_on(sources_.definitions[kernel->number].text);
+        if (!of_kernels_.is_complete) try_kernel(kernel, stage, input.elements() / input.last());
+        if (!of_kernels_.mistake.empty()) return conclusion();
+      }
+    }
+    std::copy(bound.begin(), bound.end(), plan_.operands.begin());
+    return conclusion();
+  }
+
+ private:
+  KeptVerdict verdict_on(const std::string& code) const {
+    static const std::string headers = digest(all_kernel_headers());
+    return {device_, text(options_.graphs != Use::kOff, sources_.macros, headers, code)};
+  }
+
+  Use conclusion() const {
     const std::string gpu = text(device_.properties().name, " with ", device_.backend().release());
     const auto verdict_in = [](const KeptVerdict& kept) {
       return text(". To check again, delete ", kept.path().native());
@@ -94,7 +123,6 @@ class Check {
     return Use::kOff;
   }
 
- private:
   bool tries_replay() const { return options_.graphs != Use::kOff && of_replay_.mistake.empty(); }
 
   static void condemn(KeptVerdict& verdict, const std::string& mistake) {
@@ -149,6 +177,34 @@ class Check {
     report(is_late);
   }
 
+  // With the fewest tokens that reach it.
+  void try_kernel(const Kernel* kernel, size_t stage, int64_t rows) {
+    std::string reason = "no question reaches it";
+    for (const int64_t tokens : token_counts_around(rows)) {
+      if (right_.count(kernel)) break;
+      try {
+        const Question question(device_, plan_, plan_.nodes_of_stage[stage], {1, tokens});
+        Trial trial(device_, plan_, launcher_, question, {stage});
+        const auto kernels = launcher_.demand_of(device_.stream(), stage).kernels;
+        const auto is_loaded = [](const Kernel* one) { return one->handle; };
+        if (!std::count(kernels.begin(), kernels.end(), kernel) ||
+            !std::all_of(kernels.begin(), kernels.end(), is_loaded))
+          continue;
+        trial.allocate();
+        judge(trial, question.step);
+        if (of_kernels_.is_complete) return;
+      } catch (const Unfit& unfit) {
+        reason = unfit.what();
+        break;
+      }
+    }
+    // The others that no such question reaches were checked as the session opened.
+    if (kernel->is_on_demand && !right_.count(kernel))
+      options_.inform(text("the known-answer check leaves out ", kernel->name, ": ", reason));
+    of_kernels_.is_complete = right_.count(kernel) || !kernel->is_on_demand;
+    of_kernels_.keep();
+  }
+
   void report(bool is_late) const {
     options_.inform(text("the known-answer check has passed ", of_kernels_.passed, " questions in ",
                          std::fixed, std::setprecision(2), Seconds(Clock::now() - start_).count(),
@@ -188,6 +244,9 @@ class Check {
     const Question question(device_, plan_, nodes, shape);
     Trial trial(device_, plan_, launcher_, question, stages);
     asked_stages_.insert(stages.begin(), stages.end());
+    for (const size_t stage : stages) {
+      if (!launcher_.demand_of(device_.stream(), stage).kernels.empty()) return;
+    }
     bool is_new = false;
     for (const Recorded& launch : trial.record())
       is_new |= reached_.emplace(launch.kernel, question.variant, trial.wants_blas()).second;
@@ -258,6 +317,7 @@ class Check {
   Monokernel* monokernel_;
   const ProgramOptions& options_;
   KeptVerdict of_replay_, of_kernels_;
+  const Sources sources_;
   int asked_ = 0;
   // With the question's variant, and whether the BLAS would take its place.
   std::set<std::tuple<const Kernel*, int, bool>> reached_;
@@ -272,6 +332,12 @@ Use check_known_answers(Device& device, Builder& plan, Launcher& launcher, Monok
                         const ProgramOptions& options) {
   if (!options.checks) return options.graphs;
   return Check(device, plan, launcher, monokernel, options).run();
+}
+
+Use check_demands(Device& device, Builder& plan, Launcher& launcher,
+                  const std::vector<Demand>& demands, const ProgramOptions& options) {
+  if (!options.checks) return options.graphs;
+  return Check(device, plan, launcher, nullptr, options).run(demands);
 }
 
 }  // namespace kvfuse::gpu

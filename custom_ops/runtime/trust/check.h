@@ -7,9 +7,15 @@
 
 namespace kvfuse::gpu {
 
-// Tries a plan's own compiled kernels, unless their verdict is kept. Throws if one is wrong.
-// Returns the use of graphs that is safe. It needs the device entered, and comes before any step.
+// Both try a plan's own compiled kernels, unless their verdict is kept, and throw if one is wrong.
+// They return the use of graphs that is safe, and need the device entered.
+
+// Before any step. It leaves out what launches a kernel that is on demand.
 Use check_known_answers(Device& device, Builder& plan, Launcher& launcher, Monokernel* monokernel,
                         const ProgramOptions& options);
+
+// Before the bound step, whose kernels are loaded. Afterwards its operands must be bound again.
+Use check_demands(Device& device, Builder& plan, Launcher& launcher,
+                  const std::vector<Demand>& demands, const ProgramOptions& options);
 
 }  // namespace kvfuse::gpu

@@ -9,6 +9,7 @@ namespace kvfuse::gpu {
 
 class KeptVerdict {
  public:
+  KeptVerdict() = default;
   // Of `subject`, on this kind of GPU with its runtime and compiler, and this version of kvfuse.
   KeptVerdict(const Device& device, const std::string& subject);
 

@@ -1,5 +1,6 @@
 """`kvfuse serve`."""
 
+import os
 from importlib.util import find_spec
 from typing import Annotated
 
@@ -59,6 +60,8 @@ def serve(
     if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
         raise Error('kvfuse serve needs the serve extra: pip install "kvfuse[serve]"')
     from ..server import create_app, listening
+
+    os.environ.setdefault("KVFUSE_COMPILE", "all")  # or else a compile would hold up every stream
 
     with (
         listening.bind(host, port, api_key) as listener,  # a wrong one shows before a long load

@@ -93,7 +93,8 @@ def idle_compiler():
 def idle_gpu_environment(architecture):
     driver = str(idle_driver())
     paths = {"ROCM_PATH": driver, "CUDA_PATH": driver}
-    return os.environ | paths | {"IDLE_GPU": architecture, "KVFUSE_CHECK": "off"}
+    options = {"KVFUSE_CHECK": "off", "KVFUSE_COMPILE": "all"}  # it cannot run a step
+    return os.environ | paths | options | {"IDLE_GPU": architecture}
 
 
 def conda_packages(name, *specifications):

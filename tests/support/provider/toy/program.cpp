@@ -15,6 +15,10 @@ namespace gpu {
 Use check_known_answers(Device&, Builder&, Launcher&, Monokernel*, const ProgramOptions& options) {
   return options.graphs;
 }
+Use check_demands(Device&, Builder&, Launcher&, const std::vector<Demand>&,
+                  const ProgramOptions& options) {
+  return options.graphs;
+}
 
 namespace {
 
