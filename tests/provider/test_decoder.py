@@ -40,6 +40,19 @@ def test_a_plain_run_returns_the_grown_present(backend):
         assert {cache.shape[2] for cache in caches} == {end}
 
 
+def test_shapes_that_were_refused_are_refused_again(gpu):
+    session = FP16.session(gpu)
+    past = np.zeros((1, SHAPE.kv_heads, 0, SHAPE.head_size), np.float16)
+    feeds = {value.name: past for value in session.get_inputs()}
+    feeds |= {"input_ids": np.array([[3, 4]]), "attention_mask": np.ones((1, 2), np.int64)}
+    wrong = feeds | {"past_key_values.1.value": np.concatenate([past, past])}
+    for _ in range(2):
+        FP16.check(session.run(["logits"], feeds)[0][0], [3, 4])
+        for _ in range(2):
+            with pytest.raises(Exception, match=r"kvfuse: .*shape"):
+                session.run(["logits"], wrong)
+
+
 @every_type
 def test_the_whole_decoder_is_one_fused_node(gpu, decoder):
     parts = decoder.session(gpu).get_provider_graph_assignment_info()

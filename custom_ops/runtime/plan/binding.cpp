@@ -1,5 +1,7 @@
 #include "runtime/plan/binding.h"
 
+#include <utility>
+
 namespace kvfuse::gpu {
 namespace {
 
@@ -12,12 +14,9 @@ void check_alignment(const Operand& operand) {
           operand.name, " is not aligned to ", kVectorBytes, " bytes");
 }
 
-void infer(Builder& plan) {
-  plan.steps = 1;
-  for (const auto& stage : plan.stages) {
-    stage->infer();
-    plan.steps = std::max(plan.steps, stage->steps());
-  }
+bool differs_in_width_at_most(const Operand& operand, const Shape& shape) {
+  return operand.is_only_fed() &&
+         operand.shape.with(operand.shape.rank() - 1, shape.last()) == shape;
 }
 
 }  // namespace
@@ -43,10 +42,23 @@ std::vector<Owned> upload_constants(Device& device, const Stream& stream, Builde
   return constants;
 }
 
-void bind_inputs(Device& device, const Stream& stream, Builder& plan, FeedSlots& slots,
-                 const std::vector<Tensor>& inputs) {
+Binder::Binder(Builder& plan, FeedSlots& slots) : plan_(plan), slots_(slots) {
+  const auto is_fed = [&](const Node* node) {
+    return std::any_of(node->inputs.begin(), node->inputs.end(),
+                       [&](ValueId id) { return plan.operands[id].slot >= 0; });
+  };
+  for (size_t stage = 0; stage < plan.stages.size(); ++stage) {
+    const std::vector<const Node*>& nodes = plan.nodes_of_stage[stage];
+    if (std::any_of(nodes.begin(), nodes.end(), is_fed)) fed_stages_.push_back(stage);
+  }
+}
+
+void Binder::bind_inputs(Device& device, const Stream& stream, const std::vector<Tensor>& inputs) {
+  bool is_reshaped = !std::exchange(is_inferred_, false);
   for (size_t index = 0; index < inputs.size(); ++index) {
-    Operand& operand = plan.operands[plan.graph().inputs[index]];
+    Operand& operand = plan_.operands[plan_.graph().inputs[index]];
+    const Shape& shape = inputs[index].shape;
+    is_reshaped |= !(operand.shape == shape || differs_in_width_at_most(operand, shape));
     static_cast<Tensor&>(operand) = inputs[index];
     check_alignment(operand);
     // A bare total_sequence_length sizes the presents, so it is read before the step begins.
@@ -56,26 +68,56 @@ void bind_inputs(Device& device, const Stream& stream, Builder& plan, FeedSlots&
       stream.download(&value, operand.data, sizeof value);
       operand.host_value = value;
     }
-    if (operand.slot >= 0) slots.set(operand.slot, Step::slot_of(operand));
+    if (operand.slot >= 0) slots_.set(operand.slot, Step::slot_of(operand));
   }
-  infer(plan);
+  infer(is_reshaped);
 }
 
-void bind_again(Builder& plan, FeedSlots& slots) {
-  infer(plan);
-  for (const Operand& operand : plan.operands) {
-    if (operand.slot >= 0) slots.set(operand.slot, Step::slot_of(operand));
+// From one token to the next only the mask grows, which few stages see.
+void Binder::infer(bool is_reshaped) {
+  const auto keeps = [this](size_t stage) { return keeps_shapes(stage); };
+  if (is_reshaped || !std::all_of(fed_stages_.begin(), fed_stages_.end(), keeps)) {
+    ++plan_.reshapings;
+    for (const auto& stage : plan_.stages) stage->infer();
+  }
+  plan_.steps = 1;
+  for (const auto& stage : plan_.stages) plan_.steps = std::max(plan_.steps, stage->steps());
+  is_inferred_ = true;
+}
+
+// Infers the stage again.
+bool Binder::keeps_shapes(size_t stage) {
+  const auto outcome = [&] {
+    std::vector<Shape> shapes;
+    for (const Node* node : plan_.nodes_of_stage[stage]) {
+      for (const ValueId id : node->outputs) shapes.push_back(plan_.operands[id].shape);
+    }
+    return shapes;
+  };
+  const std::vector<Shape> before = outcome();
+  plan_.stages[stage]->infer();
+  return outcome() == before;
+}
+
+void Binder::lend(const std::function<void()>& work) {
+  const std::vector<Operand> bound = plan_.operands;
+  is_inferred_ = false, plan_.steps = 1;
+  work();
+  std::copy(bound.begin(), bound.end(), plan_.operands.begin());
+  infer(true);
+  for (const Operand& operand : plan_.operands) {
+    if (operand.slot >= 0) slots_.set(operand.slot, Step::slot_of(operand));
   }
 }
 
-std::optional<Refusal> bind_outputs(Builder& plan, FeedSlots& slots, const Allocate& allocate) {
+std::optional<Refusal> Binder::bind_outputs(const Allocate& allocate) {
   std::optional<Refusal> earliest;
-  for (size_t index = 0; index < plan.graph().outputs.size(); ++index) {
-    Operand& output = plan.operands[plan.graph().outputs[index]];
+  for (size_t index = 0; index < plan_.graph().outputs.size(); ++index) {
+    Operand& output = plan_.operands[plan_.graph().outputs[index]];
     try {
       output.data = allocate(index, output.shape);  // It may enter the device.
       check_alignment(output);
-      if (output.slot >= 0) slots.set(output.slot, Step::slot_of(output));
+      if (output.slot >= 0) slots_.set(output.slot, Step::slot_of(output));
     } catch (const OutputRefused& error) {
       if (!earliest || output.first_stage < earliest->output->first_stage)
         earliest = {&output, text(output.name, ": ", error.what())};

@@ -15,17 +15,29 @@ struct Refusal {
   std::string message;
 };
 
-// Returns their memory. It needs the device entered; the other two must be called outside it.
+// Returns their memory. It needs the device entered.
 std::vector<Owned> upload_constants(Device& device, const Stream& stream, Builder& plan);
 
-// Also works out every other shape.
-void bind_inputs(Device& device, const Stream& stream, Builder& plan, FeedSlots& slots,
-                 const std::vector<Tensor>& inputs);
+class Binder {
+ public:
+  Binder(Builder& plan, FeedSlots& slots);
 
-// After the operands have been lent out and put back.
-void bind_again(Builder& plan, FeedSlots& slots);
+  // Also works out every other shape. Like `bind_outputs`, it must be called outside the device.
+  void bind_inputs(Device& device, const Stream& stream, const std::vector<Tensor>& inputs);
+  // Returns the refusal of the earliest stage's output, if any was refused.
+  std::optional<Refusal> bind_outputs(const Allocate& allocate);
 
-// Returns the refusal of the earliest stage's output, if any was refused.
-std::optional<Refusal> bind_outputs(Builder& plan, FeedSlots& slots, const Allocate& allocate);
+  // Lets `work` overwrite the operands and the slots, and then binds them as they were.
+  void lend(const std::function<void()>& work);
+
+ private:
+  void infer(bool is_reshaped);
+  bool keeps_shapes(size_t stage);
+
+  Builder& plan_;
+  FeedSlots& slots_;
+  std::vector<size_t> fed_stages_;  // those that read an input which has a slot
+  bool is_inferred_ = false;        // whether the shapes follow from the inputs'
+};
 
 }  // namespace kvfuse::gpu

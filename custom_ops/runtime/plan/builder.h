@@ -75,7 +75,8 @@ class Builder {
   std::vector<std::vector<const Node*>> nodes_of_stage;  // in an order that can run
   const Kernel* chain = nullptr;                         // for the known-answer check
   int slot_count = 0;
-  int64_t steps = 1;  // the most that a stage asks for, with the shapes that are bound
+  int64_t steps = 1;       // the most that a stage asks for, with the shapes that are bound
+  int64_t reshapings = 0;  // rises when any shape may have changed, except a fed input's width
   PrefetchPlan prefetch_plan;
 
  private:

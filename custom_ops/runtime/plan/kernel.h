@@ -32,6 +32,7 @@ struct Recorded {
 // The kernels that a stage launches, if one of them is on demand.
 struct Demand {
   size_t stage;
+  int64_t rows;  // of its first input
   std::vector<const Kernel*> kernels;
 };
 

@@ -48,10 +48,12 @@ Demand Launcher::demand_of(const Stream& stream, size_t stage) {
   step.blas = [&]() -> Blas* { return wants_blas = true, nullptr; };
   step.is_alone = true;
   plan_.stages[stage]->launch(step);
-  Demand demand{stage, {}};
+  Demand demand{stage, 0, {}};
   const auto is_on_demand = [](const Recorded& launch) { return launch.kernel->is_on_demand; };
   if (std::none_of(launches.begin(), launches.end(), is_on_demand)) return demand;
   if (wants_blas && blas(stream, stream)) return demand;
+  const Shape& input = plan_.operands[plan_.nodes_of_stage[stage][0]->input(0)].shape;
+  demand.rows = input.elements() / input.last();
   for (const Recorded& launch : launches) demand.kernels.push_back(launch.kernel);
   return demand;
 }

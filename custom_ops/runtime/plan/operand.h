@@ -35,6 +35,9 @@ struct OrderOffer {
 
 // A tensor of the current step, and what the plan knows about it.
 struct Operand : Tensor {
+  // Then kernels find the size of its last axis on the device.
+  bool is_only_fed() const { return slot >= 0 && !is_addressed && shape.rank(); }
+
   enum class Home { kWorkspace, kInput, kOutput, kConstant } home = Home::kWorkspace;
   std::string name;
   bool is_addressed = false;  // a kernel's argument holds its address

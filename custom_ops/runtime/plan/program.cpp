@@ -65,6 +65,7 @@ struct Program::State {
     const Stream stream = device.stream();
     launcher.emplace(device, plan, options.use_blas, checked.warn);
     launcher->load(modules);
+    binder.emplace(plan, launcher->slots());
     std::optional<Monokernel> single;
     if (!monokernel.empty()) single.emplace(device, monokernel);
     checked.graphs =
@@ -83,8 +84,8 @@ struct Program::State {
     std::vector<Demand> demands;
     std::set<const Kernel*> wanted;
     for (size_t stage = 0; stage < stage_count; ++stage) {
-      Demand unmet{stage, {}};
-      for (const Kernel* kernel : launcher->demand_of(stream, stage).kernels) {
+      Demand unmet = launcher->demand_of(stream, stage);
+      for (const Kernel* kernel : std::exchange(unmet.kernels, {})) {
         if (!ready.count(kernel) && wanted.insert(kernel).second) unmet.kernels.push_back(kernel);
       }
       if (!unmet.kernels.empty()) demands.push_back(std::move(unmet));
@@ -97,9 +98,10 @@ struct Program::State {
       entered = device.enter();
       launcher->load(modules);
     }
-    const Use graphs = check_demands(device, plan, *launcher, demands, checked);
-    if (graphs != std::exchange(checked.graphs, graphs)) replayer->stop_replaying();
-    bind_again(plan, launcher->slots());
+    binder->lend([&] {
+      const Use graphs = check_demands(device, plan, *launcher, demands, checked);
+      if (graphs != std::exchange(checked.graphs, graphs)) replayer->stop_replaying();
+    });
     ready.merge(wanted);
   }
 
@@ -130,6 +132,7 @@ struct Program::State {
   Builder plan;
   std::vector<Owned> constants;
   std::optional<Launcher> launcher;
+  std::optional<Binder> binder;
   std::optional<Replayer> replayer;
   std::set<const Kernel*> ready;  // of those that demands have named
   std::vector<std::pair<const Warn*, std::string>> unlogged;
@@ -164,8 +167,8 @@ Program::Enqueued Program::enqueue(const Stream& stream, const std::vector<Tenso
   require(enqueuer_ != std::this_thread::get_id(), "the step before has not been finished");
   std::unique_lock turn(one_at_a_time_);
   State& state = *state_;
-  bind_inputs(device_, stream, state.plan, state.launcher->slots(), inputs);
-  const auto refusal = bind_outputs(state.plan, state.launcher->slots(), allocate);
+  state.binder->bind_inputs(device_, stream, inputs);
+  const auto refusal = state.binder->bind_outputs(allocate);
   auto entered = device_.enter();
   if (refusal || !state.replayer->has_seen(stream)) {
     const size_t stages = refusal ? refusal->output->first_stage : state.plan.stages.size();

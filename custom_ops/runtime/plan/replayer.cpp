@@ -1,6 +1,7 @@
 #include "runtime/plan/replayer.h"
 
 #include <chrono>
+#include <utility>
 
 namespace kvfuse::gpu {
 namespace {
@@ -81,15 +82,22 @@ void Replayer::enqueue_part(const Stream& stream, size_t stage_count) {
 // By everything that a captured step has baked in. The workspace's addresses follow from the
 // shapes, and the BLAS's from the stream.
 std::list<Replayer::Remembered>::iterator Replayer::find_step(const Stream& stream) {
-  using Home = Operand::Home;
-  key_ = {plan_.steps > 1, reinterpret_cast<intptr_t>(stream.handle())};
-  for (const Operand& operand : plan_.operands) {
-    if (operand.home == Home::kConstant) continue;
-    const bool is_only_fed = operand.slot >= 0 && !operand.is_addressed && operand.shape.rank();
-    key_.push_back(operand.shape.rank());
-    key_.insert(key_.end(), operand.shape.begin(), operand.shape.end() - is_only_fed);
-    if (operand.is_addressed && operand.home != Home::kWorkspace)
-      key_.push_back(reinterpret_cast<intptr_t>(operand.data));
+  if (std::exchange(reshapings_, plan_.reshapings) != plan_.reshapings) {
+    key_.clear();
+    for (const Operand& operand : plan_.operands) {
+      if (operand.home == Operand::Home::kConstant) continue;
+      key_.push_back(operand.shape.rank());
+      key_.insert(key_.end(), operand.shape.begin(), operand.shape.end() - operand.is_only_fed());
+    }
+    shapes_in_key_ = key_.size();
+  }
+  key_.resize(shapes_in_key_);
+  key_.insert(key_.end(), {plan_.steps > 1, reinterpret_cast<intptr_t>(stream.handle())});
+  for (const auto* ids : {&plan_.graph().inputs, &plan_.graph().outputs}) {
+    for (const ValueId id : *ids) {
+      const Operand& operand = plan_.operands[id];
+      if (operand.is_addressed) key_.push_back(reinterpret_cast<intptr_t>(operand.data));
+    }
   }
   return std::find_if(remembered_.begin(), remembered_.end(),
                       [&](const Remembered& step) { return step.key == key_; });

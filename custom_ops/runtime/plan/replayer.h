@@ -56,7 +56,9 @@ class Replayer {
   std::optional<Monokernel> monokernel_;
   bool is_timed_ = false;
   Warn log_;
-  std::vector<int64_t> key_;
+  std::vector<int64_t> key_;  // the shapes, as of `reshapings_`, and then the addresses
+  size_t shapes_in_key_ = 0;
+  int64_t reshapings_ = 0;
   std::list<Remembered> remembered_;  // the latest first
 };
 

@@ -84,17 +84,13 @@ class Check {
 
   // Each kernel has a verdict of its own, as any may come first.
   Use run(const std::vector<Demand>& demands) {
-    const std::vector<Operand> bound = plan_.operands;
-    plan_.steps = 1;
-    for (const auto& [stage, kernels] : demands) {
-      const Shape& input = bound[node_of(stage).input(0)].shape;
+    for (const auto& [stage, rows, kernels] : demands) {
       for (const Kernel* kernel : kernels) {
         of_kernels_ = verdict_on(sources_.definitions[kernel->number].text);
-        if (!of_kernels_.is_complete) try_kernel(kernel, stage, input.elements() / input.last());
+        if (!of_kernels_.is_complete) try_kernel(kernel, stage, rows);
         if (!of_kernels_.mistake.empty()) return conclusion();
       }
     }
-    std::copy(bound.begin(), bound.end(), plan_.operands.begin());
     return conclusion();
   }
 

@@ -14,7 +14,7 @@ namespace kvfuse::gpu {
 Use check_known_answers(Device& device, Builder& plan, Launcher& launcher, Monokernel* monokernel,
                         const ProgramOptions& options);
 
-// Before the bound step, whose kernels are loaded. Afterwards its operands must be bound again.
+// Before a step, whose kernels are loaded. It overwrites the operands.
 Use check_demands(Device& device, Builder& plan, Launcher& launcher,
                   const std::vector<Demand>& demands, const ProgramOptions& options);
 

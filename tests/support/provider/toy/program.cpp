@@ -102,6 +102,7 @@ const char* error_of(Body body) {
 void plan(Builder& builder) {
   builder.stages.push_back(std::make_unique<Count>(builder));
   builder.stages.push_back(std::make_unique<Result>(builder));
+  builder.nodes_of_stage = {{&builder.graph().nodes[0]}, {}};
 }
 
 #pragma GCC visibility push(default)
@@ -119,6 +120,7 @@ const char* toy_open(int is_repeatable, int monokernel, int threads, int shared_
     for (const char* name : {"amount", "result"})
       graph.values.push_back({name, {DType::kInt64, {}}});
     graph.inputs = {kAmount}, graph.outputs = {kResult};
+    graph.nodes.emplace_back().inputs = {kAmount};
     const Warn log = [](const std::string& message) { logged += message + '\n'; };
     ProgramOptions options;
     options.monokernel = Use(monokernel), options.warn = options.inform = log;
