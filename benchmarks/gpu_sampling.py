@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 import kvfuse
 from fixtures.op_graphs import requests_graph
+from kvfuse.cache.binding import Binding
 from kvfuse.engine.sampling import BatchSampler, Draw, RequestSampler, SamplingSettings
 from kvfuse.format.types import DataType
 from kvfuse.session import devices, memory
@@ -49,7 +50,7 @@ def runner(
     def run() -> object:
         step = batch.step([Draw(request, TEXT) for request in requests])
         buffer.bind_input(io, "logits")
-        step.bind(io)
+        step.bind(Binding(io))
         session.run_with_iobinding(io)
         return step
 

@@ -16,6 +16,8 @@ from .slots import Flags, Integers
 
 
 def positive(name: str, value: object) -> int:
+    if type(value) is int and value > 0:  # the check of other types is slow
+        return value
     if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < 1:
         raise Error(f"{name} must be a positive integer, not {reprlib.repr(value)}")
     return int(value)
@@ -49,7 +51,7 @@ def sampler(value: object) -> Sampler:
         raise Error(
             f"sampler must be a kvfuse.Sampler, not {reprlib.repr(value)}; Sampler() is greedy"
         )
-    return value.seeded()
+    return value if value.is_greedy else value.seeded()
 
 
 def token_ids(

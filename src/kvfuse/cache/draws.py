@@ -1,7 +1,7 @@
 """What one run of a session that samples for requests is given, and what it has drawn."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,7 @@ from ..format.draws import LOGPROB_COLUMNS, MOST_LOGPROBS, DrawSettings
 from ..format.errors import Error
 from ..format.types import DataType
 from ..session import devices, memory
+from .binding import Binding
 from .sampler import Sampler
 from .slots import Flags, Integers
 
@@ -63,14 +64,14 @@ class DrawStep:
         settings[:, : len(sampler.settings)] = sampler.settings
         return cls(texts, seeds, settings, Lists())
 
-    def bind(self, io: Any) -> None:
-        """`io` is ORT's binding. Keep this step until it has run."""
+    def bind(self, binding: Binding) -> None:
+        """Keep this step until it has run."""
+        io = binding.io
         io.bind_cpu_input(names.SEEDS, self.seeds)
         io.bind_cpu_input(names.SETTINGS, self.settings)
         for name, array in zip((names.TOLD, names.EDITS, names.MASKS), self.lists, strict=True):
-            io.bind_cpu_input(name, array)
-        self.texts.bind_input(io, names.TEXTS)
-        self.texts.bind_output(io, names.NEW_TEXTS)
+            binding.give(name, array)
+        binding.share(names.TEXTS, names.NEW_TEXTS, self.texts)
         for name, output in ((names.TOKENS, self.tokens), (names.LOGPROBS, self.table)):
             io.bind_output(name, "cpu", 0, output.dtype.type, output.shape, output.ctypes.data)
         if self.on_bound:

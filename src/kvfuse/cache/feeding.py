@@ -50,8 +50,9 @@ def with_draws(
 ) -> Result:
     """Each drawn token but the last is fed in its turn."""
     left, drawn = request.steps, []
-    if left > 1:
-        rows.check_room(int(rows.slots.lengths.max()) + tokens.shape[1] + left - 1)
+    if left == 1:
+        return at_once(rows, request, tokens, real)
+    rows.check_room(int(rows.slots.lengths.max()) + tokens.shape[1] + left - 1)
     while left:
         steps = rows.steps_together(left) if runs_ahead and tokens.shape[1] == 1 else 1
         result = at_once(rows, Request(False, request.sampler, steps), tokens, real)

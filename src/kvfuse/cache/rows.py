@@ -17,10 +17,11 @@ from numpy.typing import NDArray
 from ..format.errors import Error
 from ..format.sizes import PICKED_MARK
 from .ancestry import Ancestry
+from .binding import Binding
 from .buffers import Bindable, Places
 from .carried import Carried, Run
 from .compressed import WholeBuffers
-from .runner import Binding, Inputs, Request, Result, Runner
+from .runner import Inputs, Request, Result, Runner
 from .slots import Flags, Integers, PackedSlots, SharedSlots, Step, empty_slots
 from .states import States
 from .texts import LONG, SHORT, TORN, Texts

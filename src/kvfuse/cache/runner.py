@@ -11,8 +11,9 @@ from ..format.errors import Error
 from ..format.findings import Findings
 from ..format.layout import STATES, read_layout
 from ..format.types import DataType
-from ..session import hosts, memory, opening, runtime
+from ..session import hosts, opening, runtime
 from . import buffers, logits
+from .binding import Binding
 from .buffers import Bindable, empty
 from .draws import FED, DrawStep, RowDraws, RunDraws, allocate_texts
 from .sampler import GREEDY, Sampler
@@ -53,11 +54,6 @@ class Result(NamedTuple):
         for target, source in zip(self, other, strict=True):
             if target is not None and source is not None:
                 target[rows] = source[origins]
-
-
-class Binding(NamedTuple):
-    io: Any  # ORT's
-    copied: list[tuple[str, memory.Buffer]]  # inputs that ORT copies, but only when they are bound
 
 
 class Runner:
@@ -130,22 +126,23 @@ class Runner:
         self, step: Step, binding: Binding, request: Request, real: Flags | None, result: Result
     ) -> None:
         """Fills `result`. `real` is the mask that `step` was planned from."""
-        (values, states), (io, copied), signature = result, binding, self.signature
+        (values, states), io, signature = result, binding.io, self.signature
         batch, tokens = step.input_ids.shape[:2]
         count = tokens if request.each else 1
         try:
             inputs = signature.feed(step, count)  # kept: on the CPU, a binding borrows the arrays
             draws = self._draws(step, request, real)
-            output = None if draws else self._output(step, request, inputs)
             with self._turn:
-                for name, past in copied:
+                for name, past in binding.copied:
                     past.bind_input(io, name)
                 for name, value in inputs.items():
                     self._bind(io, name, value)
                 if draws:
-                    draws.step.bind(io)
-                elif output:
-                    io.bind_output(output[0], "cpu", 0, *output[1:], values.ctypes.data)
+                    draws.step.bind(binding)
+                elif isinstance(request.sampler, Sampler):
+                    drawn = _bind_sampler(binding, request.sampler, step, request)
+                else:
+                    self._bind_logits(binding, batch, count, values)
                 if self._states and states is not None:
                     shape, kind = (batch, tokens, states.shape[2]), int(self._states.type)
                     io.bind_output(STATES, "cpu", 0, kind, shape, states.ctypes.data)
@@ -154,6 +151,8 @@ class Runner:
             raise Error(runtime.cause(error)) from error
         if draws:
             draws.deliver(values)
+        elif request.sampler:
+            values.reshape(-1)[: drawn.size] = drawn.reshape(-1)
         if not request.is_read:
             return
         if self._widens and not request.sampler:
@@ -191,23 +190,16 @@ class Runner:
         seeds = _seeds(sampler, step, request)
         return RunDraws(DrawStep.of_sampler(self._no_texts, sampler, seeds))
 
-    def _output(
-        self, step: Step, request: Request, inputs: dict[str, NDArray[Any]]
-    ) -> tuple[str, int, tuple[int, ...]]:
-        """Its name, type and shape. Adds the inputs that choose it."""
-        (batch, tokens), signature = step.input_ids.shape[:2], self.signature
-        count = tokens if request.each else 1
-        if isinstance(sampler := request.sampler, Sampler):
-            seeds = _seeds(sampler, step, request)
-            inputs[SEEDS], inputs[SETTINGS] = seeds, sampler.settings
-            return TOKENS, int(DataType.INT64), seeds.shape
+    def _bind_logits(self, binding: Binding, batch: int, count: int, values: NDArray[Any]) -> None:
+        signature = self.signature
         shape: tuple[int, ...] = batch, count, self.vocabulary
         if signature.narrows:
-            inputs[SEEDS] = np.zeros((batch * count, 1), np.int64)
+            binding.give(SEEDS, np.zeros((batch * count, 1), np.int64))
             shape = batch * count, 1, self.vocabulary
         elif len(signature.logits.shape) == 2:
             shape = batch, self.vocabulary
-        return signature.logits.name, self._logit_type, shape
+        name, address = signature.logits.name, values.ctypes.data
+        binding.io.bind_output(name, "cpu", 0, self._logit_type, shape, address)
 
     def _check_model(self) -> None:
         layout, signature = self.layout, self.signature
@@ -249,7 +241,18 @@ class Runner:
         return others
 
 
+def _bind_sampler(binding: Binding, sampler: Sampler, step: Step, request: Request) -> Integers:
+    """Returns where the run puts its tokens."""
+    seeds = _seeds(sampler, step, request)
+    binding.give(SEEDS, seeds)
+    binding.give(SETTINGS, sampler.settings)
+    return binding.room(TOKENS, seeds)
+
+
 def _seeds(sampler: Sampler, step: Step, request: Request) -> Integers:
+    if sampler.is_greedy:
+        rows = step.position_ids.size if request.each else len(step.position_ids)
+        return np.zeros((rows, request.steps), np.int64)
     if request.each:
         return sampler.seeds(step.position_ids + 1).reshape(-1, 1)
     return sampler.seeds(step.after.lengths + np.arange(request.steps))

@@ -4,6 +4,7 @@ import copy
 import math
 import secrets
 from numbers import Integral, Real
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,7 @@ from ..format.sizes import LARGEST_VOCABULARY
 from .slots import Integers
 
 _LOWEST_TEMPERATURE, _HIGHEST_TEMPERATURE = 1e-30, 1e30  # both, and their inverses, are float32s
+_WORD = 2**64 - 1
 
 
 class Sampler:
@@ -42,6 +44,10 @@ class Sampler:
         )
         self._rows: Integers | None = None
 
+    @property
+    def is_greedy(self) -> bool:
+        return not self.settings.item(0)
+
     def seeded(self) -> "Sampler":
         """Itself if it has a seed; or else a copy with a new one, for draws that share noise."""
         if self.key is not None:
@@ -60,16 +66,22 @@ class Sampler:
     def seeds(self, positions: Integers) -> Integers:
         """One for each of `positions` [batch, steps]."""
         rows = np.arange(len(positions)) if self._rows is None else self._rows
-        key = _key_of(secrets.randbits(64)) if self.key is None else self.key
+        key = secrets.randbits(64) if self.key is None else self.key
+        if positions.size == 1:  # Python's integers are quicker for one
+            return np.array([[_mixed(key, positions.item() + (rows.item() << 32))]])
         return seeds_of(np.array([key], np.uint64), positions + (rows[:, None] << 32))
 
 
 def seeds_of(keys: NDArray[np.uint64], counters: Integers) -> Integers:
     """31 bits for each counter, by the SplitMix64 hash."""
-    x = keys + counters.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        x = (x ^ x >> np.uint64(shift)) * np.uint64(factor)
-    return np.asarray(x >> np.uint64(33), np.int64)
+    return np.asarray(_mixed(keys, counters.view(np.uint64)), np.int64)
+
+
+def _mixed(key: Any, counter: Any) -> Any:
+    """Of Python's integers, or of uint64 arrays."""
+    x = (key + counter * 0x9E3779B97F4A7C15) & _WORD
+    x = ((x ^ x >> 30) * 0xBF58476D1CE4E5B9) & _WORD
+    return (((x ^ x >> 27) * 0x94D049BB133111EB) & _WORD) >> 33
 
 
 def _key_of(seed: int) -> int:

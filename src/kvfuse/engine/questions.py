@@ -59,6 +59,8 @@ class Questions:
             tokens = self._text.encode(prompt, chat=False, most=most)
         elif is_list and len(prompt) > most:
             raise TooLong(f"the prompt has {len(prompt)} tokens; the model's maximum is {most}")
+        elif is_list and {*map(type, prompt)} == {int}:  # as below, in a fifth of the time
+            tokens = list(prompt)
         elif is_list and all(map(is_token, prompt)):
             tokens = list(map(int, prompt))
         else:

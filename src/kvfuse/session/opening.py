@@ -51,6 +51,7 @@ def session(
         options.register_custom_ops_library(library_path())
         if chosen.ep_device is not None:
             options.add_session_config_entry(_RECORDS_NODES, "1")
+            options.enable_mem_pattern = False  # ORT would keep one for each width of the mask
             options.add_provider_for_devices([chosen.ep_device], {})
         providers = [CPU_PROVIDER] if chosen is devices.CPU else None
         return ort.InferenceSession(source or model, options, providers, enable_fallback=False)

@@ -37,6 +37,19 @@ def test_draws_depend_on_neither_the_device_nor_the_runs(opened, gpu):
     assert on_cpu[0].tolist() != on_cpu[1].tolist()
 
 
+def test_calls_of_one_step_share_nothing_but_the_cache(opened, device):
+    """What a call has bound is kept, and must not count for the next."""
+    session = opened(device=device, samples=True)
+    samplers = [kvfuse.Sampler(), kvfuse.Sampler(3, seed=1), kvfuse.Sampler(3, 2, seed=1)] * 2
+    cache, drawn = kvfuse.KVCache(session, 1, 16), []
+    for sampler in samplers:
+        cache.reset()
+        drawn.append(cache.sample([PROMPTS[0]], 1, sampler))
+    fresh = [kvfuse.KVCache(session, 1, 16).sample([PROMPTS[0]], 1, each) for each in samplers]
+    np.testing.assert_array_equal(drawn, fresh)
+    assert len(np.unique(drawn)) > 1
+
+
 def test_a_row_that_steps_alone_draws_as_in_the_batch(opened):
     sampler = kvfuse.Sampler(temperature=1.5, seed=3)
     together, apart = (kvfuse.KVCache(opened(samples=True), 2, 16) for _ in range(2))

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from fixtures.op_graphs import requests_graph
+from kvfuse.cache.binding import Binding
 from kvfuse.engine.sampling import BatchSampler, Draw, RequestSampler, SamplingSettings
 from kvfuse.engine.settings.generation_settings import NO_SETTINGS
 from tests.support.graphs import open_session
@@ -60,7 +61,7 @@ class Batch:
         io, logits = self.session.io_binding(), np.array(logits, self.dtype)[:, None]
         step.tokens[:], step.table[:] = -7, np.nan
         io.bind_cpu_input("logits", logits)
-        step.bind(io)
+        step.bind(Binding(io))
         self.session.run_with_iobinding(io)
         return step
 

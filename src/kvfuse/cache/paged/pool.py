@@ -11,6 +11,7 @@ from ...format.errors import Error
 from ...format.layout import STATES, StateTensor
 from ...session import devices, hosts, memory, runtime
 from .. import arguments
+from ..binding import Binding
 from ..buffers import Kind, empty
 from .inputs import Inputs
 from .model import PagedModel
@@ -23,7 +24,7 @@ _MOST_SLOTS = 2**31 - 1
 class Draws(Protocol):
     """The sampler's side of a step."""
 
-    def bind(self, io: Any) -> None: ...
+    def bind(self, binding: Binding) -> None: ...
 
 
 class Result(NamedTuple):
@@ -112,7 +113,7 @@ class Pool:
             for shelf in self._shelves:
                 shelf.bind(self._io)
         columns = -(-min(model.longest or _USUAL_LONGEST, _USUAL_LONGEST) // page_size)
-        self._inputs = Inputs(model.session, self._io, columns)
+        self._inputs, self._binding = Inputs(model.session, self._io, columns), Binding(self._io)
 
     def prepare(self, step: Step, steps: int = 1) -> Packed:
         """It touches no buffer, so another thread may be running the step before.
@@ -141,7 +142,7 @@ class Pool:
                     shelf.bind(self._io, only_copied=True)
                 self._inputs.bind(ready.inputs)
                 if draws is not None:
-                    draws.bind(self._io)
+                    draws.bind(self._binding)
                 for name, array in ((paged.LOGITS, logits), (STATES, states)):
                     if array is not None:
                         kind = int(model.outputs[name].type)
