@@ -160,6 +160,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--prompt", type=int, default=128)
     parser.add_argument("--tokens", type=int, default=512)
     parser.add_argument("--prefix", type=int, default=4096)
+    parser.add_argument("--cache-tokens", type=int, help="a smaller pool than the server's default")
     parser.add_argument("--repeats", type=int, default=5)
     return parser.parse_args()
 
@@ -174,8 +175,8 @@ def measure(model: Path, args: argparse.Namespace) -> None:
     session, length = kvfuse.session(model, args.device, samples=True), args.prompt + args.tokens
     caches = [kvfuse.KVCache(session, streams, length) for streams in args.streams]
     vocabulary, rows = caches[0].vocabulary, max(args.streams)
-    pool = 2 * max(rows * length, args.prefix)
-    options = f"--device={args.device}", f"--rows={rows}", f"--cache-tokens={pool}"
+    options = [f"--device={args.device}", f"--rows={rows}"]
+    options += [f"--cache-tokens={args.cache_tokens}"] * bool(args.cache_tokens)
     with serving(model, vocabulary, *options) as port:
         warm_up = argparse.Namespace(**vars(args) | {"repeats": 1, "tokens": min(args.tokens, 64)})
         for cache in caches:

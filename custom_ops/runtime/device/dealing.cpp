@@ -11,12 +11,12 @@ constexpr struct {
   const char* start;
   double seconds;
 } kEfforts[] = {{"sample_requests", 2},
-                {"prefill_pipelined", 1},
-                {"project_staged", 0.6},
+                {"prefill_pipelined", 1.5},
+                {"project_staged", 0.7},
                 {"project_finish", 0.05},
                 {"project", 0.3},
                 {"sample", 0.7},
-                {"summarise", 0.5},
+                {"summarise", 0.9},
                 {"decode", 0.6},
                 {"prefill", 0.5},
                 {"latent", 0.6},
