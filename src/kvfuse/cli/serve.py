@@ -61,11 +61,9 @@ def serve(
         raise Error('kvfuse serve needs the serve extra: pip install "kvfuse[serve]"')
     from ..server import create_app, listening
 
-    os.environ.setdefault("KVFUSE_COMPILE", "all")  # or else a compile would hold up every stream
-
-    with (
-        listening.bind(host, port, api_key) as listener,  # a wrong one shows before a long load
-        open_engine(
+    with listening.bind(host, port, api_key) as listener:  # a wrong one shows before a long load
+        os.environ.setdefault("KVFUSE_COMPILE", "all")  # or a compile would hold up every stream
+        with open_engine(
             model,
             device=device,
             threads=threads,
@@ -75,10 +73,9 @@ def serve(
             draft=draft,
             limits=Limits(rows=rows, cache_tokens=cache_tokens),
             watcher=SHOWN,
-        ) as engine,
-    ):
-        server = listening.server_of(create_app(engine, name or model, api_key, queue))
-        listening.stop_on_signals(server)
-        note(f"Device: {engine.device.id}. A request may have {engine.positions} tokens.")
-        note(f"Serving {name or model} at {listening.listen(listener)}/v1")
-        server.run([listener])
+        ) as engine:
+            server = listening.server_of(create_app(engine, name or model, api_key, queue))
+            listening.stop_on_signals(server)
+            note(f"Device: {engine.device.id}. A request may have {engine.positions} tokens.")
+            note(f"Serving {name or model} at {listening.listen(listener)}/v1")
+            server.run([listener])
