@@ -13,8 +13,8 @@ import kvfuse
 class Continue:
     """Each actor opens the model once, and decodes a batch of prompts together."""
 
-    def __init__(self, model: Path, device: str, tokens: int, rows: int) -> None:
-        self.llm, self.tokens = kvfuse.LLM(model, device, rows=rows), tokens
+    def __init__(self, model: Path, device: str, threads: int, tokens: int, rows: int) -> None:
+        self.llm, self.tokens = kvfuse.LLM(model, device, threads, rows=rows), tokens
 
     def __call__(self, batch: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         results = self.llm.generate(batch["prompt"].tolist(), max_tokens=self.tokens)
@@ -27,6 +27,7 @@ parser.add_argument("prompts", type=Path, help="a text file")
 parser.add_argument("--tokens", type=int, default=20)
 parser.add_argument("--batch", type=int, default=16)
 parser.add_argument("--actors", type=int, default=2)
+parser.add_argument("--cpus", type=int, default=1, help="the threads of each actor")
 parser.add_argument("--gpus", action="store_true", help="give each actor a GPU")
 args = parser.parse_args()
 
@@ -35,10 +36,10 @@ lines = filter(str.strip, args.prompts.read_text("utf-8-sig").splitlines())
 device = "gpu" if args.gpus else "cpu"
 results = ray.data.from_items([{"prompt": line} for line in lines]).map_batches(
     Continue,
-    fn_constructor_args=(args.model.resolve(), device, args.tokens, args.batch),
+    fn_constructor_args=(args.model.resolve(), device, args.cpus, args.tokens, args.batch),
     batch_size=args.batch,
     compute=ray.data.ActorPoolStrategy(size=args.actors),
-    num_cpus=0 if args.gpus else 1,
+    num_cpus=0 if args.gpus else args.cpus,
     num_gpus=int(args.gpus),
 )
 for row in results.iter_rows():

@@ -13,6 +13,7 @@ from ..version import __version__
 from .self_test import GpuReport, check_gpu
 
 _EXTRAS = {
+    "kvfuse serve": ("fastapi", "prometheus-client", "uvicorn"),
     "Exporting": ("torch", "transformers"),
     "kvfuse.optimum": ("optimum-onnx",),
     "Plots": ("matplotlib",),

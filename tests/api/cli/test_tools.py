@@ -82,6 +82,7 @@ def test_doctor_lists_what_it_finds(command):
     assert found["ONNX Runtime"]["detail"].startswith(ort.__version__)
     assert found["CPU kernels"]["detail"] == kvfuse.library_path()
     assert "gfx1100" in found["gpu:0"]["detail"]
+    assert found["kvfuse serve"]["detail"].startswith("fastapi ")
     for kind in ("runtime", "compiler", "BLAS"):
         assert found[f"AMD {kind}"]["detail"].endswith(".so")
 

@@ -124,3 +124,4 @@ def test_ray_serve(rewritten, private_ray, tmp_path):
                 process.communicate(timeout=120)
             finally:
                 process.terminate()
+    assert process.returncode == 0
