@@ -107,7 +107,7 @@ struct CustomOp : OrtCustomOp {
 };
 
 // A file names an op's variants Append, Append_2 and so on, and the library cannot see how many.
-// Each that is registered adds 2 ms to opening a session, so a session that knows may say.
+// Each that is registered adds 5 ms to opening a session, so a session that knows may say.
 constexpr int kUsualVariants = 64;
 
 int variants_of(OrtSessionOptions* options) {
