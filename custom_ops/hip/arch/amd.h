@@ -26,6 +26,8 @@ KVFUSE_DEVICE unsigned pick_bytes(unsigned low, unsigned high) {
   return __builtin_amdgcn_perm(high, low, k0 | k1 << 8 | k2 << 16 | k3 << 24);
 }
 
+KVFUSE_DEVICE unsigned in_both_halves(unsigned short bits) { return bits * 0x10001u; }
+
 KVFUSE_DEVICE unsigned mask_and_set(unsigned x, unsigned mask, unsigned set) {
   return (x & mask) | set;
 }

@@ -26,19 +26,16 @@ KVFUSE_DEVICE unsigned long long describe_tiles(const void* first, int to_next_e
   "+f"(s.at[0][0]), "+f"(s.at[0][1]), "+f"(s.at[1][0]), "+f"(s.at[1][1]), "+f"(s.at[0][2]), \
       "+f"(s.at[0][3]), "+f"(s.at[1][2]), "+f"(s.at[1][3])
 #define KVFUSE_SUMS_2(s) KVFUSE_SUMS((s)[0]), KVFUSE_SUMS((s)[1])
+#define KVFUSE_SUMS_3(s) KVFUSE_SUMS_2(s), KVFUSE_SUMS((s)[2])
 #define KVFUSE_SUMS_4(s) KVFUSE_SUMS_2(s), KVFUSE_SUMS_2(s + 2)
 #define KVFUSE_NAMES_1 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define KVFUSE_NAMES_2 KVFUSE_NAMES_1 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define KVFUSE_NAMES_3 KVFUSE_NAMES_2 ", %16, %17, %18, %19, %20, %21, %22, %23"
 #define KVFUSE_NAMES_4 KVFUSE_NAMES_3 ", %24, %25, %26, %27, %28, %29, %30, %31"
-#define KVFUSE_NAMES_6                                                            \
-  KVFUSE_NAMES_4                                                                  \
-  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, " \
-  "%47"
-#define KVFUSE_NAMES_8                                                            \
-  KVFUSE_NAMES_6                                                                  \
-  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, " \
-  "%63"
+#define KVFUSE_NAMES_5 KVFUSE_NAMES_4 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define KVFUSE_NAMES_6 KVFUSE_NAMES_5 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define KVFUSE_NAMES_7 KVFUSE_NAMES_6 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define KVFUSE_NAMES_8 KVFUSE_NAMES_7 ", %56, %57, %58, %59, %60, %61, %62, %63"
 #define KVFUSE_TYPED_TILES(type, columns, names, operands, ...)                                 \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type " {" names \
                "}, " operands ";"                                                               \
@@ -53,9 +50,10 @@ KVFUSE_DEVICE unsigned long long describe_tiles(const void* first, int to_next_e
   "r"(own.rows[0].words[0]), "r"(own.rows[1].words[0]), "r"(own.rows[0].words[1]), \
       "r"(own.rows[1].words[1]), "l"(tiles), "n"(int(kTransposed))
 
-// sums[i] += own * tiles[i], for 1 to 4, 6 or 8 tiles. Only inside `start_together`.
+// sums[i] += own * tiles[i], for up to 8 tiles. Only inside `start_together`.
 template <int kCount, bool kTransposed = false, class T>
 KVFUSE_DEVICE void start_products(Sums<>* sums, const Operand<T>& own, unsigned long long tiles) {
+  static_assert(kCount <= 8, "there is no instruction for that many tiles");
   // clang-format off
   if constexpr (kCount == 1) {
     KVFUSE_TILES(16, KVFUSE_NAMES_1, "{%8, %9, %10, %11}, %12, 1, 1, 1, %13",
@@ -65,15 +63,20 @@ KVFUSE_DEVICE void start_products(Sums<>* sums, const Operand<T>& own, unsigned 
                  KVFUSE_SUMS_2(sums) : KVFUSE_HELD)
   } else if constexpr (kCount == 3) {
     KVFUSE_TILES(48, KVFUSE_NAMES_3, "{%24, %25, %26, %27}, %28, 1, 1, 1, %29",
-                 KVFUSE_SUMS_2(sums), KVFUSE_SUMS(sums[2]) : KVFUSE_HELD)
-  } else if constexpr (kCount == 6) {
-    KVFUSE_TILES(96, KVFUSE_NAMES_6, "{%48, %49, %50, %51}, %52, 1, 1, 1, %53",
-                 KVFUSE_SUMS_4(sums), KVFUSE_SUMS_2(sums + 4) : KVFUSE_HELD)
+                 KVFUSE_SUMS_3(sums) : KVFUSE_HELD)
   } else if constexpr (kCount == 4) {
     KVFUSE_TILES(64, KVFUSE_NAMES_4, "{%32, %33, %34, %35}, %36, 1, 1, 1, %37",
                  KVFUSE_SUMS_4(sums) : KVFUSE_HELD)
-  } else {
-    static_assert(kCount == 8, "there is no instruction for that many tiles");
+  } else if constexpr (kCount == 5) {
+    KVFUSE_TILES(80, KVFUSE_NAMES_5, "{%40, %41, %42, %43}, %44, 1, 1, 1, %45",
+                 KVFUSE_SUMS_4(sums), KVFUSE_SUMS(sums[4]) : KVFUSE_HELD)
+  } else if constexpr (kCount == 6) {
+    KVFUSE_TILES(96, KVFUSE_NAMES_6, "{%48, %49, %50, %51}, %52, 1, 1, 1, %53",
+                 KVFUSE_SUMS_4(sums), KVFUSE_SUMS_2(sums + 4) : KVFUSE_HELD)
+  } else if constexpr (kCount == 7) {
+    KVFUSE_TILES(112, KVFUSE_NAMES_7, "{%56, %57, %58, %59}, %60, 1, 1, 1, %61",
+                 KVFUSE_SUMS_4(sums), KVFUSE_SUMS_3(sums + 4) : KVFUSE_HELD)
+  } else if constexpr (kCount == 8) {
     KVFUSE_TILES(128, KVFUSE_NAMES_8, "{%64, %65, %66, %67}, %68, 1, 1, 1, %69",
                  KVFUSE_SUMS_4(sums), KVFUSE_SUMS_4(sums + 4) : KVFUSE_HELD)
   }

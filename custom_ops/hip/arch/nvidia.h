@@ -48,6 +48,13 @@ KVFUSE_DEVICE unsigned pick_bytes(unsigned low, unsigned high) {
   return __byte_perm(low, high, k0 | k1 << 4 | k2 << 8 | k3 << 12);
 }
 
+// It takes no instruction: the one that uses the pair reads the low half twice.
+KVFUSE_DEVICE unsigned in_both_halves(unsigned short bits) {
+  unsigned pair;
+  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(bits));
+  return pair;
+}
+
 // x & mask | set, in one instruction.
 KVFUSE_DEVICE unsigned mask_and_set(unsigned x, unsigned mask, unsigned set) {
   asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(x) : "r"(mask), "r"(set));

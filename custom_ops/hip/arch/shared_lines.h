@@ -8,14 +8,17 @@ namespace kvfuse {
 
 constexpr int kLineSteps = kLineChunks * kChunk / kSide;
 
-// Which of the 8 words of an operand's row a lane's `word` is.
-constexpr int place_in_operand(int group, int word) {
+// Which of the 8 words of an operand's row a lane's `word` is, and the other way.
 #ifdef KVFUSE_NVIDIA
-  return word * kGroups + group;
+constexpr int kToNextGroup = 1, kToNextWord = kGroups;
 #else
-  return group * (kDepth / 2) + word;
+constexpr int kToNextGroup = kDepth / 2, kToNextWord = 1;
 #endif
+constexpr int place_in_operand(int group, int word) {
+  return group * kToNextGroup + word * kToNextWord;
 }
+constexpr int group_at(unsigned place) { return place / kToNextGroup % kGroups; }
+constexpr int word_at(unsigned place) { return place / kToNextWord % (kDepth / 2); }
 
 // A row's chunks change places, so that 8 rows' lie in different banks. Hopper reads that order.
 template <class T, int kRows>
@@ -44,7 +47,11 @@ struct alignas(kLinesAlignment) SharedLines {
 // What holds SharedLines, in a block's memory that has kLinesAlignment bytes to spare.
 template <class Holder>
 KVFUSE_DEVICE Holder& aligned_in(char* shared) {
+#ifdef KVFUSE_NVIDIA  // whose general addresses take instructions to make
+  const unsigned misfit = __cvta_generic_to_shared(shared) % kLinesAlignment;
+#else
   const unsigned misfit = reinterpret_cast<unsigned long long>(shared) % kLinesAlignment;
+#endif
   return *reinterpret_cast<Holder*>(shared + (kLinesAlignment - misfit) % kLinesAlignment);
 }
 
@@ -64,11 +71,10 @@ KVFUSE_DEVICE void settle([[maybe_unused]] Sums<> (&sums)[kTiles][kCount]) {
 }
 
 // sums[t][i] += own[t][n] * the i-th 16 rows of step `first + n` through the lines. All waves call
-// this together, after `publish_tiles` and a barrier.
-template <class T, int kTiles, int kSteps, int kCount, class Work>
+// this together, after `publish_tiles` and a barrier. On Hopper it only starts the products.
+template <class T, int kTiles, int kSteps, int kCount>
 KVFUSE_DEVICE void multiply_lines(Sums<> (&sums)[kTiles][kCount], Operand<T> (&own)[kTiles][kSteps],
-                                  SharedLines<T, kCount * kSide>* lines, int first,
-                                  Work meanwhile) {
+                                  SharedLines<T, kCount * kSide>* lines, int first) {
 #ifdef KVFUSE_ASYNCHRONOUS
   const unsigned long long tiles = describe_tiles(lines, 16, kLinesAlignment, true);
   const auto start = [&] {
@@ -80,10 +86,8 @@ KVFUSE_DEVICE void multiply_lines(Sums<> (&sums)[kTiles][kCount], Operand<T> (&o
     }
   };
   pin(own);
-  multiply_while(sums, start, meanwhile);
-  pin(own);  // or the next operands take their registers, and the products go one by one
+  start_together(sums, start);
 #else
-  meanwhile();
 #pragma unroll
   for (int n = 0; n < kSteps * kCount; ++n) {
     const int i = n % kCount, step = first + n / kCount;
@@ -92,6 +96,15 @@ KVFUSE_DEVICE void multiply_lines(Sums<> (&sums)[kTiles][kCount], Operand<T> (&o
     for (int t = 0; t < kTiles; ++t) multiply(sums[t][i], own[t][step - first], other);
     if (i + 1 == kCount) settle(sums);
   }
+#endif
+}
+
+// Until they are made. `spent` are their operands.
+template <class AllSums, class Operands>
+KVFUSE_DEVICE void await_lines([[maybe_unused]] AllSums& sums, [[maybe_unused]] Operands& spent) {
+#ifdef KVFUSE_ASYNCHRONOUS
+  await_products<0>(sums);
+  pin(spent);  // or the next operands take their registers, and the products go one by one
 #endif
 }
 

@@ -60,7 +60,7 @@ class Tuning {
 
   // project_staged: its tallest tile, and the least height of each, in percent of the next.
   int most_tile_rows               = of(   128,     64,   64,   64);
-  int tile_rows_percent            = of(   130,    200,  400,  400);
+  int tile_rows_percent            = of(   100,    200,  400,  400);
   // Tall tiles are bound by arithmetic. They are wide too, so that L2 keeps up with their inputs.
   int tall_tile_rows               = of(    96,     64,   64,   64);
   int tall_wave_tiles              = of(     2,      2,    2,    2);
@@ -72,7 +72,7 @@ class Tuning {
   int unpacked_chunks              = of(     2,      1,    1,    1);
   // The steps in shared memory: the fewest, and the weights in the most. More would hold up the
   // small kernels before it, whose loads queue behind these.
-  int fewest_staged_slots          = of(     3,      2,    2,    2);
+  int fewest_staged_slots          = of(     4,      2,    2,    2);
   int staged_weight_bytes          = of(   100,    100,    0,    0) * kKiB;
   // The bytes that a multiprocessor could read while it unpacks 100 weights.
   int unpacking_percent            = of(    40,     40,   40,   40);

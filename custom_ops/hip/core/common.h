@@ -127,6 +127,11 @@ struct Chunk {
   }
 };
 
+template <>
+struct Chunk<None> {
+  KVFUSE_DEVICE float operator[](int) const { return 0; }
+};
+
 // Leaves `to` as it is if there is no such input.
 template <class T>
 KVFUSE_DEVICE void load_chunk(float (&to)[kChunk], const void* array, Index index) {
@@ -164,22 +169,36 @@ KVFUSE_DEVICE Packed<kCount * sizeof(T) / 4> pack(const float (&x)[kCount]) {
 // `first` is a multiple of kCount.
 template <class T, int kCount>
 KVFUSE_DEVICE void store_run(void* array, Index first, const float (&x)[kCount]) {
-  *reinterpret_cast<Packed<kCount * sizeof(T) / 4>*>(static_cast<T*>(array) + first) = pack<T>(x);
+  if constexpr (kCount * sizeof(T) < 4) {
+    struct alignas(kCount * sizeof(T)) Stored {
+      T at[kCount];
+    } stored;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) narrow(x[i], stored.at[i]);
+    *reinterpret_cast<Stored*>(static_cast<T*>(array) + first) = stored;
+  } else {
+    *reinterpret_cast<Packed<kCount * sizeof(T) / 4>*>(static_cast<T*>(array) + first) = pack<T>(x);
+  }
 }
 
-// The same, the other way.
+// The same, the other way. An omitted input gives zeros.
 template <class T, int kCount>
 KVFUSE_DEVICE void load_run(const void* array, Index first, float (&x)[kCount]) {
-  constexpr int kAtOnce = least<int>(kCount, sizeof(Words) / sizeof(T));
-  struct alignas(kAtOnce * sizeof(T)) Stored {
-    T at[kAtOnce];
-  };
-  const auto* from = reinterpret_cast<const Stored*>(static_cast<const T*>(array) + first);
+  if constexpr (kCount == 1 || !kPresent<T>) {
 #pragma unroll
-  for (int n = 0; n < kCount / kAtOnce; ++n) {
-    const Stored stored = load_global(from + n);
+    for (float& each : x) each = load<T>(array, first);
+  } else {
+    constexpr int kAtOnce = least<int>(kCount, sizeof(Words) / sizeof(T));
+    struct alignas(kAtOnce * sizeof(T)) Stored {
+      T at[kAtOnce];
+    };
+    const auto* from = reinterpret_cast<const Stored*>(static_cast<const T*>(array) + first);
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) x[n * kAtOnce + i] = widen(stored.at[i]);
+    for (int n = 0; n < kCount / kAtOnce; ++n) {
+      const Stored stored = load_global(from + n);
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) x[n * kAtOnce + i] = widen(stored.at[i]);
+    }
   }
 }
 

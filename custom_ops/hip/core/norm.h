@@ -41,44 +41,74 @@ struct Norm {
     if constexpr (kExists) prefetch(static_cast<const Weight*>(p.weight) + channel);
     if constexpr (kPresent<Bias>) prefetch(static_cast<const Bias*>(p.bias) + channel);
   }
+};
 
-  // The block reads a row once, and calls `use(index, chunk)` with each normalised chunk.
-  template <class Input, int kChunks, int kThreads = kvfuse::kThreads, class Use>
-  static KVFUSE_DEVICE void each_chunk(const NormInputs& p, Index row, Use use) {
-    constexpr int kOwn = parts_of(kChunks, kThreads);
-    float x[kOwn][kChunk], gain[kOwn][kChunk], shift[kOwn][kChunk] = {};
-    const auto each = [](auto work) {
+// A row that a block reads once. It can be made before `await_inputs`, and loads the constants.
+template <class Norm, int kChunks, int kBlockThreads = kThreads>
+class NormedRow {
+ public:
+  static constexpr int kOwn = parts_of(kChunks, kBlockThreads);
+
+  // A thread's chunks, as they are stored. Nothing waits for them until they are used.
+  template <class T>
+  struct Loaded {
+    KVFUSE_DEVICE Loaded(const void* array, Index row) {
+      if constexpr (kPresent<T>)
+        each([&](int n, int chunk) { chunks[n] = Chunk<T>::at(array, row * kChunks + chunk); });
+    }
+    KVFUSE_DEVICE const Chunk<T>& operator[](int n) const { return chunks[n]; }
+
+    Chunk<T> chunks[kOwn];
+  };
+
+  KVFUSE_DEVICE explicit NormedRow(const NormInputs& p)
+      : gains_(p.weight, 0), shifts_(p.bias, 0), epsilon_(p.epsilon) {}
+
+  template <class Input>
+  static KVFUSE_DEVICE Loaded<Input> load(const void* rows, Index row) {
+    return {rows, row};
+  }
+
+  // Calls `work(n, index)` for the thread's n-th chunk.
+  template <class Work>
+  static KVFUSE_DEVICE void each(Work work) {
 #pragma unroll
-      for (int n = 0; n < kOwn; ++n) {
-        const int chunk = n * kThreads + threadIdx.x;
-        if (kChunks % kThreads == 0 || chunk < kChunks) work(n, chunk);
-      }
-    };
+    for (int n = 0; n < kOwn; ++n) {
+      const int chunk = n * kBlockThreads + threadIdx.x;
+      if (kChunks % kBlockThreads == 0 || chunk < kChunks) work(n, chunk);
+    }
+  }
+
+  // Calls `use(index, chunk)` with each normalised chunk of `given`.
+  template <class Given, class Use>
+  KVFUSE_DEVICE void each_chunk(const Given& given, Use use) const {
+    float x[kOwn][kChunk];
     const auto each_element = [&](auto work) {
       each([&](int n, int) {
 #pragma unroll
-        for (int i = 0; i < kChunk; ++i) work(x[n][i], gain[n][i], shift[n][i]);
+        for (int i = 0; i < kChunk; ++i) work(x[n][i], n, i);
       });
     };
-    each([&](int n, int chunk) {
-      load_chunk<Input>(x[n], p.x, row * kChunks + chunk);
-      load_chunk<Weight>(gain[n], p.weight, chunk);
-      load_chunk<Bias>(shift[n], p.bias, chunk);
-    });
-    if constexpr (kExists) {
+    each_element([&](float& a, int n, int i) { a = given[n][i]; });
+    if constexpr (Norm::kExists) {
       float total = 0, squares = 0;
-      if constexpr (kCentred) {
-        each_element([&](float a, float&, float&) { total += a; });
-        const float mean = sum_block<kThreads>(total) / (kChunks * kChunk);
-        each_element([&](float& a, float&, float&) { a -= mean; });
+      if constexpr (Norm::kCentred) {
+        each_element([&](float a, int, int) { total += a; });
+        const float mean = sum_block<kBlockThreads>(total) / (kChunks * kChunk);
+        each_element([&](float& a, int, int) { a -= mean; });
       }
-      each_element([&](float a, float&, float&) { squares += a * a; });
+      each_element([&](float a, int, int) { squares += a * a; });
       const float factor =
-          rsqrtf(sum_block<kThreads>(squares) * (1.0f / (kChunks * kChunk)) + p.epsilon);
-      each_element([&](float& a, float by, float plus) { a = a * factor * by + plus; });
+          rsqrtf(sum_block<kBlockThreads>(squares) * (1.0f / (kChunks * kChunk)) + epsilon_);
+      each_element([&](float& a, int n, int i) { a = a * factor * gains_[n][i] + shifts_[n][i]; });
     }
     each([&](int n, int chunk) { use(chunk, x[n]); });
   }
+
+ private:
+  Loaded<typename Norm::Weight> gains_;
+  Loaded<typename Norm::Bias> shifts_;
+  float epsilon_;
 };
 
 // One block a row. With no norm it only converts the rows of a large product.

@@ -62,19 +62,24 @@ struct Formula {
 // Where an operand comes from: memory, or one of the two results that the kernel has `made`.
 template <class T, bool kPerChannel>
 struct Loaded {
-  static KVFUSE_DEVICE float fetch(const void* array, Index element, int channel) {
-    return load<T>(array, kPerChannel ? channel : element);
+  template <int kCount>
+  static KVFUSE_DEVICE void fetch(float (&to)[kCount], const void* array, Index element,
+                                  int channel) {
+    load_run<T>(array, kPerChannel ? channel : element, to);
   }
   static KVFUSE_DEVICE float pick(float fetched, const float (&)[2]) { return fetched; }
 };
 template <int kSide>
 struct Made {
-  static KVFUSE_DEVICE float fetch(const void*, Index, int) { return 0; }
+  template <int kCount>
+  static KVFUSE_DEVICE void fetch(float (&)[kCount], const void*, Index, int) {}
   static KVFUSE_DEVICE float pick(float, const float (&made)[2]) { return made[kSide]; }
 };
 
+// For kCount adjacent elements, the first of which is a multiple of that.
+template <int kCount = 1>
 struct Fetched {
-  float operands[kMostOperands];
+  float operands[kMostOperands][kCount];
 };
 
 // `fetch` is apart from `result`, so that its loads can overlap the kernel's work.
@@ -82,23 +87,27 @@ template <class OutputType, class Formula, class... Sources>
 struct Sink {
   using Output = OutputType;
 
-  static KVFUSE_DEVICE void fetch(Fetched& to, const SinkParams& p, Index element, int channel) {
+  template <int kCount>
+  static KVFUSE_DEVICE void fetch(Fetched<kCount>& to, const SinkParams& p, Index element,
+                                  int channel) {
     int i = 0;
-    ((to.operands[i] = Sources::fetch(p.operands[i], element, channel), ++i), ...);
+    ((Sources::fetch(to.operands[i], p.operands[i], element, channel), ++i), ...);
   }
 
-  static KVFUSE_DEVICE float result(const Fetched& fetched, float first, float second = 0) {
+  template <int kCount>
+  static KVFUSE_DEVICE float result(const Fetched<kCount>& fetched, int n, float first,
+                                    float second = 0) {
     float terms[Formula::kTerms];
     const float made[2] = {first, second};
     int i = 0;
-    ((terms[i] = Sources::pick(fetched.operands[i], made), ++i), ...);
+    ((terms[i] = Sources::pick(fetched.operands[i][n], made), ++i), ...);
     return Formula::in(terms);
   }
 
   static KVFUSE_DEVICE float result(const SinkParams& p, Index element, int channel, float made) {
-    Fetched fetched;
+    Fetched<> fetched{};
     fetch(fetched, p, element, channel);
-    return result(fetched, made);
+    return result(fetched, 0, made);
   }
 };
 

@@ -64,15 +64,16 @@ constexpr bool kOnMatrixUnits = sizeof(typename Weights::Element) == 2;
 template <class Weights, class Input, class Norm>
 KVFUSE_DEVICE void arrange_groups(const ExpertParams& p) {
   start_next_kernel();
+  const NormedRow<Norm, Weights::kChunks> row(p.in);
   await_inputs();
-  const int place = own_block().x, source = p.grouping.sorted[place] / p.choices_of_row;
+  const int place = own_block().x;
+  const auto given = row.template load<Input>(p.in.x, p.grouping.sorted[place] / p.choices_of_row);
   if constexpr (kOnMatrixUnits<Weights>) {
-    Lines<Weights>::template write_row<Input, Norm>(p.arranged, place, p.in, source);
+    Lines<Weights>::write_row(p.arranged, place, row, given);
   } else {
-    Norm::template each_chunk<Input, Weights::kChunks>(
-        p.in, source, [&](int chunk, const float (&x)[kChunk]) {
-          store_run<float>(p.arranged, Index(place) * Weights::kIn + chunk * kChunk, x);
-        });
+    row.each_chunk(given, [&](int chunk, const float (&x)[kChunk]) {
+      store_run<float>(p.arranged, Index(place) * Weights::kIn + chunk * kChunk, x);
+    });
   }
 }
 

@@ -77,8 +77,10 @@ KVFUSE_DEVICE void mix_choices(const MixParams& p, char* memory = nullptr) {
   const int actual = kOverlaps ? int{*id} : p.choices.experts[own_choice];
   if (!in_all_lanes(has_started && actual == guess))
     reader.expert = checked_expert(p.choices, own_choice, actual), stream.start();
-  Reader::template arrange<typename Form::Input, typename Form::Norm, kChoices, Shape::kThreads>(
-      shared.inputs, {p.x, nullptr, nullptr, 0}, token);
+  const NormedRow<typename Form::Norm, kChoices * Form::Weights::kChunks, Shape::kThreads> row(
+      NormInputs{});
+  Reader::template arrange<kChoices>(shared.inputs, row,
+                                     row.template load<typename Form::Input>(p.x, token));
   stream.prepare_first_tile(prepare);
 
   const typename Reader::Feed feed(shared.inputs, Reader::kPieces);

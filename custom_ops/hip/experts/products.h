@@ -17,12 +17,17 @@ struct ExpertProjection : ProjectParams {
 // Stores each row's results as those of its choice.
 template <class Epilogue, bool kGrouped>
 struct ByChoice : Epilogue {
+  template <int kCount>
+  using Adjacent = ByChoice<typename Epilogue::template Adjacent<kCount>, kGrouped>;
+
   KVFUSE_DEVICE void prepare(const ProjectParams& p, int row, int pair) {
     choice = kGrouped ? static_cast<const ExpertProjection&>(p).choices[row] : own_block().y;
     Epilogue::prepare(p, choice, pair);
   }
-  KVFUSE_DEVICE void finish(const ProjectParams& p, int, int pair, float a, float b) const {
-    Epilogue::finish(p, choice, pair, a, b);
+  template <int kCount>
+  KVFUSE_DEVICE void finish(const ProjectParams& p, int, int pair,
+                            const PairSums<kCount>& sums) const {
+    Epilogue::finish(p, choice, pair, sums);
   }
 
   int choice;

@@ -19,14 +19,24 @@ struct Lines {
            place_in_operand(chunk / kRun % kGroups, i % kStepWords);
   }
 
-  static KVFUSE_DEVICE Place place(int, int row, unsigned column) {
-    const unsigned in_chunk = Weights::place_in_order(column % kChunk);
-    return {row, int(2 * word_of(column / kChunk, in_chunk / 2) + in_chunk % 2)};
+  // For Arranging: the other way, for the row's `number`-th element.
+  static KVFUSE_DEVICE int declared(unsigned number) {
+    constexpr int kRun = Weights::kRunChunks, kStepWords = kDepth / 2;
+    const unsigned word = number / 2, place = word % (kSide / 2), first = word / 4;
+    const unsigned chunk =
+        first / (kRun * kGroups) * kRun * kGroups + group_at(place) * kRun + first / kGroups % kRun;
+    const unsigned i = word % (4 * kGroups) / (kSide / 2) * kStepWords + word_at(place);
+    return chunk * kChunk + Weights::order(2 * i + number % 2);
+  }
+  static KVFUSE_DEVICE Index element(int, int width, int row, int number) {
+    return Index(row) * width + number;
   }
 
   // By all threads of a block.
-  template <class Input, class Norm>
-  static KVFUSE_DEVICE void write_row(void* rows, int row, const NormInputs& in, int source) {
+  template <class Norm, class Given>
+  static KVFUSE_DEVICE void write_row(void* rows, int row,
+                                      const NormedRow<Norm, Weights::kChunks>& normed,
+                                      const Given& given) {
     constexpr int kChunks = staged_row_chunks(Weights::kIn);
     Packed<4>* to = static_cast<Packed<4>*>(rows) + Index(row) * kChunks;
     const auto write = [&](unsigned chunk, const float (&x)[kChunk]) {
@@ -39,7 +49,7 @@ struct Lines {
           reinterpret_cast<unsigned*>(to)[word_of(chunk, i)] = ordered.words[i];
       }
     };
-    Norm::template each_chunk<Input, Weights::kChunks>(in, source, write);
+    normed.each_chunk(given, write);
     if (Weights::kChunks + threadIdx.x < kChunks) write(Weights::kChunks + threadIdx.x, {});
   }
 };
@@ -48,9 +58,10 @@ struct Lines {
 template <class Weights, class Input, class Norm>
 KVFUSE_DEVICE void arrange_lines(const ProjectParams& p) {
   start_next_kernel();
-  Norm::template prefetch_constants<Weights::kIn>(p.in);
+  const NormedRow<Norm, Weights::kChunks> row(p.in);
   await_inputs();
-  Lines<Weights>::template write_row<Input, Norm>(p.arranged, own_block().x, p.in, own_block().x);
+  Lines<Weights>::write_row(p.arranged, own_block().x, row,
+                            row.template load<Input>(p.in.x, own_block().x));
 }
 
 }  // namespace kvfuse

@@ -5,9 +5,10 @@
 
 namespace kvfuse {
 
-constexpr int kTileSide = 64;     // of the output of one block of project_tiles
-constexpr int kMostParts = 3;     // the outputs of a Project
-constexpr int kFinishedRows = 4;  // by one thread of project_finish
+constexpr int kTileSide = 64;      // of the output of one block of project_tiles
+constexpr int kMostParts = 3;      // the outputs of a Project
+constexpr int kFinishedPairs = 2;  // by one thread of finish_stripes
+constexpr int kFinishedRows = 4;   // by one thread of project_finish
 
 // The chunks of quantised weights that a lane loads at once: up to 16 bytes, within one block.
 constexpr int run_chunks(int in_features, int bits, int block) {
@@ -29,7 +30,16 @@ constexpr int staged_row_chunks(int in_features) {
   return parts_of(in_features, kMostStepChunks * kChunk) * kMostStepChunks;
 }
 
-// How a column's scales or zero points for one step are copied: as `pieces` aligned pieces.
+// The steps whose scales and zero points are copied together, as a short copy costs what a full one
+// does.
+constexpr int side_steps(int block, int step_chunks, int scale_bits) {
+  int steps = 1;
+  while (steps < 8 && scale_bits && 2 * steps * step_chunks * kChunk * scale_bits <= 128LL * block)
+    steps *= 2;
+  return steps;
+}
+
+// How a column's scales or zero points for those steps are copied: as `pieces` aligned pieces.
 struct SideStrip {
   int piece_bytes, pieces;
   bool starts_aligned;
@@ -38,9 +48,10 @@ struct SideStrip {
 };
 
 // `bits` are those of a block's entry, and zero if there is no such array.
-constexpr SideStrip side_strip(int in_features, int block, int step_chunks, int bits) {
+constexpr SideStrip side_strip(int in_features, int block, int step_chunks, int scale_bits,
+                               int bits) {
   if (!bits) return {4, 0, true};
-  const int step = step_chunks * kChunk,
+  const int step = side_steps(block, step_chunks, scale_bits) * step_chunks * kChunk,
             row_bytes = parts_of(parts_of(in_features, block) * bits, 8);
   const int entries = parts_of(step, block) + (step % block && block % step);
   for (int piece = 16; piece >= 4 && step % block == 0; piece /= 2) {
@@ -53,7 +64,7 @@ constexpr SideStrip side_strip(int in_features, int block, int step_chunks, int 
 // Who multiplies what. Blocks take the whole tiles in turn. The steps of the other tiles make one
 // line, of which each block takes a stripe.
 struct Stripes {
-  int row_tiles, tile_rows, wave_tiles, steps;
+  int row_tiles, tile_rows, tile_columns, steps;
   int whole_tiles, whole_rounds;
   int cut_tiles, stripe_steps;
 };

@@ -22,20 +22,13 @@ struct Arranged {
     return index(chunk / kSegmentChunks, chunk % kRunChunks, rows, row,
                  chunk / kRunChunks % kGroups);
   }
-  static KVFUSE_DEVICE Place place(int rows, int row, unsigned column) {
-    return {0, int(index(rows, row, column / kChunk) * kChunk +
-                   Weights::place_in_order(column % kChunk))};
-  }
 
-  // The input's row `source` becomes `row` of `rows`. By all threads of a block.
-  template <class Input, class Norm>
-  static KVFUSE_DEVICE void write_row(Packed<4>* to, const NormInputs& in, int source, int rows,
-                                      int row) {
-    const auto write = [&](int chunk, const float (&x)[kChunk]) {
-      to[index(rows, row, chunk)] = in_order<Weights>(x);
-    };
-    Norm::template each_chunk<Input, Weights::kChunks>(in, source, write);
-    if (Weights::kChunks + threadIdx.x < kChunks) write(Weights::kChunks + threadIdx.x, {});
+  // For Arranging. Only a chunk's elements change their numbers.
+  static KVFUSE_DEVICE int declared(unsigned number) {
+    return number / kChunk * kChunk + Weights::order(number % kChunk);
+  }
+  static KVFUSE_DEVICE Index element(int rows, int, int row, unsigned number) {
+    return index(rows, row, number / kChunk) * kChunk + number % kChunk;
   }
 };
 
@@ -43,10 +36,15 @@ struct Arranged {
 template <class Weights, class Input, class Norm>
 KVFUSE_DEVICE void arrange(const ProjectParams& p) {
   start_next_kernel();
-  Norm::template prefetch_constants<Weights::kIn>(p.in);
+  using Order = Arranged<Weights>;
+  const NormedRow<Norm, Weights::kChunks> row(p.in);
+  const auto write = [&](int chunk, const float (&x)[kChunk]) {
+    static_cast<Packed<4>*>(p.arranged)[Order::index(p.rows, own_block().x, chunk)] =
+        in_order<Weights>(x);
+  };
   await_inputs();
-  Arranged<Weights>::template write_row<Input, Norm>(static_cast<Packed<4>*>(p.arranged), p.in,
-                                                     own_block().x, p.rows, own_block().x);
+  row.each_chunk(row.template load<Input>(p.in.x, own_block().x), write);
+  if (Weights::kChunks + threadIdx.x < Order::kChunks) write(Weights::kChunks + threadIdx.x, {});
 }
 
 // A piece is a segment.
@@ -99,7 +97,7 @@ KVFUSE_DEVICE void project_batch(const ProjectParams& p) {
   __shared__ typename WeightStream<Reader, Shape>::Shares shares;
   const Reader reader{p};
   WeightStream<Reader, Shape> stream(reader);
-  TileEnd<typename Form::Epilogue, kRowLanes> end;
+  TileEnd<typename Form::Epilogue, 1, kRowLanes> end;
   const auto prepare = [&](int tile) { end.prepare(p, tile, 0, p.rows); };
 
   start_next_kernel();
@@ -112,7 +110,7 @@ KVFUSE_DEVICE void project_batch(const ProjectParams& p) {
       [&](auto& totals, const auto& held, int segment) { reader.add(totals, held, segment); },
       [&] { prefetch_while_working<Shape>(p.prefetches); });
   stream.each_tile(shares, prepare, [&](int tile, const auto& totals) {
-    end.finish(p, tile, 0, p.rows, Reader::as_sums(totals));
+    end.finish(p, tile, 0, p.rows, [&](int) { return Reader::as_sums(totals); });
   });
 }
 

@@ -72,7 +72,7 @@ KVFUSE_DEVICE void project_finish(const ProjectParams& p) {
   for (int r = 0; r < kFinishedRows; ++r) {
     if (first_row + r >= p.rows) continue;
     epilogues[r].aim(p, int(first_row) + r, pair);
-    epilogues[r].finish(p, int(first_row) + r, pair, sums[r][0], sums[r][1]);
+    epilogues[r].finish(p, int(first_row) + r, pair, {{sums[r][0], sums[r][1]}});
   }
 }
 

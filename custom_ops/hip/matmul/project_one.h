@@ -18,9 +18,9 @@ struct OneRow {
   static constexpr int kRowPieces = parts_of(Weights::kChunks, kPieceChunks);
   using Held = HeldRuns<Weights>;
   using Totals = kvfuse::Totals<kHeldRows>;
-  using Inputs = Packed<4>[kRunChunks][kOneRowRuns];  // of a piece
+  using Inputs = Packed<4>[kPieceChunks];  // of a piece
 
-  static KVFUSE_DEVICE int own_run() { return lane_group() + row_lane() % kSpread * kGroups; }
+  static KVFUSE_DEVICE int own_run() { return lane_group() * kSpread + row_lane() % kSpread; }
   static KVFUSE_DEVICE int own_pair(int tile) {
     return tile * kPairs + row_lane() / kSpread % kPairs;
   }
@@ -38,34 +38,34 @@ struct OneRow {
                                           [&](int j) { return first_row + column(tile, j); });
   }
 
-  // `inputs` get kRows rows of the input, from `source` on, and then a piece of zeros.
-  template <class Input, class Norm, int kRows, int kBlockThreads>
-  static KVFUSE_DEVICE void arrange(Inputs* inputs, const NormInputs& in, Index source) {
+  // `inputs` get kRows rows of the input, and then a piece of zeros.
+  template <int kRows, class Norm, int kBlockThreads, class Given>
+  static KVFUSE_DEVICE void arrange(
+      Inputs* inputs, const NormedRow<Norm, kRows * Weights::kChunks, kBlockThreads>& normed,
+      const Given& given) {
     constexpr int kChunks = Weights::kChunks, kPadding = kRowPieces * kPieceChunks - kChunks;
     const auto at = [&](unsigned row, unsigned chunk) -> Packed<4>& {
-      return inputs[row * kRowPieces + chunk / kPieceChunks][chunk % kRunChunks]
-                   [chunk / kRunChunks % kOneRowRuns];
+      return (&inputs[row * kRowPieces][0])[chunk];
     };
     if (threadIdx.x < kPieceChunks) at(kRows, threadIdx.x) = {};
     if constexpr (kPadding > 0) {
       for (unsigned n = threadIdx.x; n < kRows * kPadding; n += kBlockThreads)
         at(n / kPadding, kChunks + n % kPadding) = {};
     }
-    Norm::template each_chunk<Input, kRows * kChunks, kBlockThreads>(
-        in, source, [&](unsigned chunk, const float (&x)[kChunk]) {
-          at(kRows > 1 ? chunk / kChunks : 0, kRows > 1 ? chunk % kChunks : chunk) =
-              in_order<Weights>(x);
-        });
+    normed.each_chunk(given, [&](unsigned chunk, const float (&x)[kChunk]) {
+      at(kRows > 1 ? chunk / kChunks : 0, kRows > 1 ? chunk % kChunks : chunk) =
+          in_order<Weights>(x);
+    });
     __syncthreads();
   }
 
-  // Where a lane finds what it gives the other operand: a run's inputs, or the zeros.
+  // Where a lane finds what it gives the other operand: a run's inputs, or zeros in other banks.
   struct Feed {
-    KVFUSE_DEVICE Feed(const Inputs* inputs, int pieces) : first(inputs[pieces][0]) {
+    KVFUSE_DEVICE Feed(const Inputs* inputs, int pieces) : first(inputs[pieces] + 1) {
 #pragma unroll
       for (int i = 0; i < kSpread; ++i) {
         if (row_lane() == column_of(lane_group(), i))
-          first = inputs[0][0] + lane_group() + i * kGroups, stride = kPieceChunks;
+          first = inputs[0] + (lane_group() * kSpread + i) * kRunChunks, stride = kPieceChunks;
       }
     }
 
@@ -80,7 +80,7 @@ struct OneRow {
     Sums<> sums = {};
 #pragma unroll
     for (int in_run = 0; in_run < kRunChunks; ++in_run) {
-      Packed<4> numbers[kHeldRows], x[1] = {inputs[in_run * kOneRowRuns]};
+      Packed<4> numbers[kHeldRows], x[1] = {inputs[in_run]};
 #pragma unroll
       for (int j = 0; j < kHeldRows; ++j) numbers[j] = Weights::unscaled(held.of[j], in_run);
 #pragma unroll
@@ -109,7 +109,7 @@ struct OneRow {
     if (kHeldRows == 1) second = exchange(second, lane_of(kSide / 2, 0));
     if (!finishes(tile)) return;
     epilogue.aim(p, row, own_pair(tile));
-    epilogue.finish(p, row, own_pair(tile), totals.at[0], second);
+    epilogue.finish(p, row, own_pair(tile), {{totals.at[0], second}});
   }
 };
 
@@ -150,14 +150,19 @@ KVFUSE_DEVICE void project_one(const ProjectParams& p, char* memory = nullptr) {
     if (Reader::finishes(tile)) epilogue.prepare(p, 0, Reader::own_pair(tile));
   };
 
+  // Loads come back in order, and mostly a block starts just as its input is ready. So only some go
+  // ahead of the input's, except in a short stage that can start during attention.
+  constexpr bool kMayWait = !Form::Norm::kExists && Shape::kShare <= 2 * Shape::kInFlight;
+  constexpr int kEarly = kMayWait ? Shape::kInFlight : parts_of(Shape::kInFlight, 2);
   start_next_kernel();
-  stream.start();
-  Form::Norm::template prefetch_constants<Form::Weights::kIn>(p.in);
+  const NormedRow<typename Form::Norm, Form::Weights::kChunks, Shape::kThreads> row(p.in);
+  stream.template start<0, kEarly>();
   prefetch_weights(p.prefetches.waiting);
   await_inputs();
+  const auto x = row.template load<typename Form::Input>(p.in.x, 0);
   stream.prepare_first_tile(prepare);
-  Reader::template arrange<typename Form::Input, typename Form::Norm, 1, Shape::kThreads>(
-      shared.inputs, p.in, 0);
+  stream.template start<kEarly>(), keep_order();
+  Reader::template arrange<1>(shared.inputs, row, x);
 
   const typename Reader::Feed feed(shared.inputs, Reader::kPieces);
   stream.run(

@@ -56,14 +56,15 @@ class Loader {
   KVFUSE_DEVICE void start_weights() {
     if (!has_step()) return;
     const WeightParams& weights = work_.weights();
-    const unsigned* run = static_cast<const unsigned*>(weights.data) +
-                          Slots::run_in_row(step_, Codes::piece()) * Weights::kRunWords;
+    const unsigned* run = settled(static_cast<const unsigned*>(weights.data) +
+                                  Slots::run_in_row(step_, Codes::piece()) * Weights::kRunWords);
 #pragma unroll
     for (int n = 0; n < Codes::kCount; ++n) {
       if (Codes::has(n))
-        codes_[n].start(codes(slot_, n), run + Index(code_rows_[n]) * Weights::kRowWords);
+        codes_[n].start(codes(turn_.slot, n), run + Index(code_rows_[n]) * Weights::kRowWords);
     }
-    each_side(slot_, [&](auto& copy, auto& to, auto side, int n, int i) {
+    if (!has_new_sides_) return;
+    each_side(turn_.sides, [&](auto& copy, auto& to, auto side, int n, int i) {
       copy.start(to, side.source(weights, side_rows_[n], step_, i));
     });
   }
@@ -75,23 +76,27 @@ class Loader {
     for (int n = 0; n < kInputCopies; ++n) {
       const int row = n / Slots::kLines * Inputs::kStride, line = n % Slots::kLines;
       if (row < rows_from_own_)
-        inputs_[n].start(input(slot_, n), from + row * kRowChunks + line * kLineChunks);
+        inputs_[n].start(input(turn_.slot, n), from + row * kRowChunks + line * kLineChunks);
     }
   }
 
   KVFUSE_DEVICE void advance() {
-    slot_ = slot_ + 1 == Shape::kSlots ? 0 : slot_ + 1;
-    if (has_step() && ++step_ == end_step_) ++taken_, begin_stretch();
+    landing_ = turn_, lands_sides_ = has_new_sides_;
+    const bool ends_stretch = has_step() && ++step_ == end_step_;
+    if (ends_stretch) ++taken_, begin_stretch();
+    turn_ = turn_.next(step_, ends_stretch);
+    has_new_sides_ = Slots::Turn::has_new_sides(step_, ends_stretch);
   }
 
   // Of the copies before the last `advance`.
   KVFUSE_DEVICE void land() {
-    const int slot = slot_ ? slot_ - 1 : Shape::kSlots - 1;
+    const int slot = landing_.slot;
 #pragma unroll
     for (int n = 0; n < Codes::kCount; ++n) {
       if (Codes::has(n)) codes_[n].land(codes(slot, n));
     }
-    each_side(slot, [](auto& copy, auto& to, auto, int, int) { copy.land(to); });
+    if (lands_sides_)
+      each_side(landing_.sides, [](auto& copy, auto& to, auto, int, int) { copy.land(to); });
 #pragma unroll
     for (int n = 0; n < kInputCopies; ++n) {
       if (Inputs::has(n / Slots::kLines)) inputs_[n].land(input(slot, n));
@@ -133,7 +138,9 @@ class Loader {
   Slots& slots_;
   unsigned code_rows_[Codes::kCount], side_rows_[Sides::kCount];
   const Packed<4>* own_inputs_;
-  int step_, end_step_, rows_from_own_, taken_ = 0, slot_ = 0;
+  int step_, end_step_, rows_from_own_, taken_ = 0;
+  typename Slots::Turn turn_, landing_;
+  bool has_new_sides_ = true, lands_sides_ = false;
   Copy<Weights::kRunWords, true> codes_[Codes::kCount] = {};
   SideCopies<0> scales_ = {};
   SideCopies<1> zero_points_ = {};
@@ -146,7 +153,7 @@ template <class Form, class Shape, class Work, int kLead>
 class Pipeline {
   static_assert(kCopiesAlone ? kLead >= 2 : kLead == 2, "registers hold one step's copies");
   using Slots = StagedSlots<typename Form::Weights, Shape>;
-  static constexpr bool kStartsEarly = kCopiesAlone && Work::kIsKnownEarly;
+  static constexpr int kEarly = kCopiesAlone && Work::kIsKnownEarly ? least(kLead, 9 /*lead*/) : 0;
 
  public:
   // It awaits the inputs, and the first step.
@@ -154,7 +161,7 @@ class Pipeline {
 #pragma unroll 1
     for (int n = 0; n < kLead; ++n) {
       if (n) loader_.land();
-      fill(!kStartsEarly);
+      fill(n >= kEarly);
     }
     await_copies<kLead - 1>(), publish_tiles(), meet_others();
   }
@@ -175,10 +182,10 @@ class Pipeline {
 
  private:
   static KVFUSE_DEVICE const Work& awaited(const Work& work, Slots& slots) {
-    if constexpr (kStartsEarly) {
+    if constexpr (kEarly > 0) {
       Loader<Form, Shape, Work> early(work, slots);
 #pragma unroll 1
-      for (int n = 0; n < kLead; ++n) {
+      for (int n = 0; n < kEarly; ++n) {
         early.start_weights(), early.advance();
       }
     }

@@ -16,21 +16,29 @@ KVFUSE_DEVICE unsigned own_tile(int n) {
   return threadIdx.x / kWave * Shape::kWaveTiles + n;
 }
 
-// The loop is not unrolled, as an epilogue can be long. So the sums move up in their registers.
+// The loop is not unrolled, as an epilogue can be long. So each round picks its sums out of the
+// registers, while its operands come.
 template <class Epilogue, class Shape>
 KVFUSE_DEVICE void finish_stretch(const ProjectParams& p, const Stretch& stretch,
                                   WaveSums<Shape>& sums) {
+  constexpr int kTiles = Shape::kWaveTiles;
+  const int wave = stretch.column_tile * kWaves + threadIdx.x / kWave;
 #pragma unroll 1
   for (int row = stretch.first_row; row < stretch.end_row; row += kSide) {
+    TileEnd<Epilogue, kTiles> end;
+    end.prepare(p, wave, row, stretch.end_row);
 #pragma unroll
-    for (int n = 0; n < Shape::kWaveTiles; ++n) {
-      const int tile = stretch.column_tile * Shape::kTiles + own_tile<Shape>(n);
-      TileEnd<Epilogue> end;
-      end.prepare(p, tile, row, stretch.end_row);
-      end.finish(p, tile, row, stretch.end_row, sums[n][0]);
+    for (int i = 1; i < Shape::kRows / kSide; ++i) {
+      if (row != stretch.first_row + i * kSide) continue;
 #pragma unroll
-      for (int i = 1; i < Shape::kRows / kSide; ++i) sums[n][i - 1] = sums[n][i];
+      for (int n = 0; n < kTiles * kHeldRows * kDepth; ++n) {
+        const int tile = n / (kHeldRows * kDepth), j = n / kDepth % kHeldRows;
+        float sum = sums[tile][i].at[j][n % kDepth];
+        compute_here(sum);  // or `i` becomes an index, and puts them all in memory
+        sums[tile][0].at[j][n % kDepth] = sum;
+      }
     }
+    end.finish(p, wave, row, stretch.end_row, [&](int t) { return sums[t][0]; });
   }
 }
 
@@ -52,7 +60,7 @@ class Unpacker {
       rows_[n] = weight_row<Form, Shape>(stretch, column(0) + n * kRowLanes);
   }
 
-  KVFUSE_DEVICE void unpack(Operands& to, int slot, int step, int turn) {
+  KVFUSE_DEVICE void unpack(Operands& to, typename Slots::Turn slot, int step, int turn) {
 #pragma unroll
     for (int n = 0; n < Shape::kUnpackedChunks * kTiles; ++n) {
       const int tile = n % kTiles, chunk = turn * Shape::kUnpackedChunks + n / kTiles;
@@ -93,15 +101,18 @@ class Unpacker {
     }
   }
 
-  KVFUSE_DEVICE void read(int n, int slot, int step, int segment) {
+  KVFUSE_DEVICE void read(int n, typename Slots::Turn slot, int step, int segment) {
     constexpr int kBlockRuns = Weights::kBlockSize / (Weights::kRunChunks * kChunk);
     const unsigned run = segment * kGroups + lane_group(), in_row = Slots::run_in_row(step, run);
     const unsigned first = Slots::template Side<0>::first_block(step);
-    const unsigned blocks = Slots::kRuns % kBlockRuns ? in_row / kBlockRuns - first
-                                                      : (in_row - step * Slots::kRuns) / kBlockRuns;
-    held_[n] = Weights::run_from(codes(n, slot, segment), first + blocks, [&](int side) {
-      return side ? slots_.template side<1>(slot).entry(column(n), rows_[n], step, blocks)
-                  : slots_.template side<0>(slot).entry(column(n), rows_[n], step, blocks);
+    constexpr int kSteps = Slots::template Side<0>::kSteps;
+    const unsigned blocks =
+        kSteps * Slots::kRuns % kBlockRuns
+            ? in_row / kBlockRuns - first
+            : (in_row - step * Slots::kRuns + unsigned(step) % kSteps * Slots::kRuns) / kBlockRuns;
+    held_[n] = Weights::run_from(codes(n, slot.slot, segment), first + blocks, [&](int side) {
+      return side ? slots_.template side<1>(slot.sides).entry(column(n), rows_[n], step, blocks)
+                  : slots_.template side<0>(slot.sides).entry(column(n), rows_[n], step, blocks);
     });
   }
 
@@ -121,8 +132,9 @@ KVFUSE_DEVICE void multiply_slots(const Work& work, Slots& slots, Meet meet) {
   constexpr bool kAhead = kUnpacksAhead<Form>;
   constexpr int kTurns = Unpacking::kTurns;
   static_assert(!kAhead || kTurns % 2 == 0, "two sets of operands take turns");
+  typename Slots::Turn slot;
 #pragma unroll 1
-  for (int taken = 0, slot = 0;; ++taken) {
+  for (int taken = 0;; ++taken) {
     const Stretch stretch = work.stretch(taken);
     if (stretch.step == stretch.end_step) return;
     Unpacking unpacker(slots, stretch);
@@ -131,19 +143,19 @@ KVFUSE_DEVICE void multiply_slots(const Work& work, Slots& slots, Meet meet) {
     if (kAhead) unpacker.unpack(own[0], slot, stretch.step, 0);
 #pragma unroll 1
     for (int step = stretch.step; step < stretch.end_step; ++step) {
-      const int next_slot = slot + 1 == Shape::kSlots ? 0 : slot + 1;
+      const auto next_slot = slot.next(step + 1, step + 1 == stretch.end_step);
 #pragma unroll
       for (int turn = 0; turn < kTurns; ++turn) {
         if (!kAhead) unpacker.unpack(own[turn % 2], slot, step, turn);
-        multiply_lines(sums, own[turn % 2], slots.inputs[slot], turn * Unpacking::kTurnSteps, [&] {
-          if (!kAhead) return;
-          const bool is_last = turn + 1 == kTurns;
-          // After a stretch's last step, the result is not used.
-          unpacker.unpack(own[1 - turn % 2], is_last ? next_slot : slot,
-                          is_last ? least(step + 1, stretch.end_step - 1) : step,
-                          (turn + 1) % kTurns);
-          if (turn == 0) meet();
-        });
+        multiply_lines(sums, own[turn % 2], slots.inputs[slot.slot], turn * Unpacking::kTurnSteps);
+        if (!kAhead) continue;
+        const bool is_last = turn + 1 == kTurns;
+        // After a stretch's last step, the result is not used.
+        unpacker.unpack(own[1 - turn % 2], is_last ? next_slot : slot,
+                        is_last ? least(step + 1, stretch.end_step - 1) : step,
+                        (turn + 1) % kTurns);
+        if (turn == 0) meet();
+        await_lines(sums, own[turn % 2]);
       }
       if (!kAhead) meet();
       slot = next_slot;

@@ -33,21 +33,24 @@ template <class Form, class Shape>
 KVFUSE_DEVICE unsigned weight_row(const Stretch& stretch, unsigned column) {
   const unsigned tile = stretch.column_tile * Shape::kTiles + column / kSide;
   return stretch.expert * Form::Weights::kOut +
-         column_in<typename Form::Epilogue>(tile, column % kSide);
+         column_in<typename Form::Epilogue, Shape::kWaveTiles>(tile, column % kSide);
 }
 
-// A step's part of one of the arrays beside the codes, for each column of a block.
+// Some steps' part of one of the arrays beside the codes, for each column of a block.
 template <class Weights, class Shape, int kWhich>
 struct StagedSide {
   static constexpr SideStrip kStrip =
-      side_strip(Weights::kIn, Weights::kBlockSize, Shape::kStepChunks, Weights::side_bits(kWhich));
+      side_strip(Weights::kIn, Weights::kBlockSize, Shape::kStepChunks, Weights::side_bits(0),
+                 Weights::side_bits(kWhich));
+  static constexpr int kSteps =
+      side_steps(Weights::kBlockSize, Shape::kStepChunks, Weights::side_bits(0));
   static constexpr int kPieces = kStrip.pieces, kPieceBytes = kStrip.piece_bytes;
   static constexpr bool kStartsAligned = kStrip.starts_aligned;
   static constexpr int kBytes = Shape::kColumns * kStrip.bytes();
   using Piece = Packed<kPieceBytes / 4>;
 
   static KVFUSE_DEVICE unsigned first_block(unsigned step) {
-    return step * (Shape::kStepChunks * kChunk) / Weights::kBlockSize;
+    return step / kSteps * (kSteps * Shape::kStepChunks * kChunk) / Weights::kBlockSize;
   }
 
   // Never past the piece in which the row ends.
@@ -64,7 +67,7 @@ struct StagedSide {
     return reinterpret_cast<Piece*>(memory)[column * kPieces + n];
   }
 
-  // Of the block that lies `blocks` after the step's first.
+  // Of the block that lies `blocks` after the strip's first.
   KVFUSE_DEVICE const char* entry(unsigned column, unsigned row, int step, unsigned blocks) const {
     const char* strip = reinterpret_cast<const char*>(&piece(column, 0));
     if (kStartsAligned) return strip + side_offset<Weights>(kWhich, 0u, blocks);
@@ -76,8 +79,25 @@ struct StagedSide {
   char* memory;
 };
 
+// Where a step's operands lie. The sides go round the slots by themselves, and more slowly.
+template <class Weights, class Shape>
+struct SlotTurn {
+  static KVFUSE_DEVICE bool has_new_sides(unsigned step, bool begins_stretch) {
+    return step % StagedSide<Weights, Shape, 0>::kSteps == 0 || begins_stretch;
+  }
+
+  KVFUSE_DEVICE SlotTurn next(int next_step, bool begins_stretch) const {
+    const auto after = [](int slot) { return slot + 1 == Shape::kSlots ? 0 : slot + 1; };
+    if (StagedSide<Weights, Shape, 0>::kSteps == 1) return {after(slot), after(slot)};
+    return {after(slot), has_new_sides(next_step, begins_stretch) ? after(sides) : sides};
+  }
+
+  int slot = 0, sides = 0;
+};
+
 template <class Weights, class Shape>
 struct StagedSlots {
+  using Turn = SlotTurn<Weights, Shape>;
   static constexpr int kLines = Shape::kStepChunks / kLineChunks;
   static constexpr int kRuns = Shape::kStepChunks / Weights::kRunChunks;  // of a column
   using Codes = Packed<Weights::kRunWords>;

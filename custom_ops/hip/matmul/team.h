@@ -90,7 +90,7 @@ struct Team {
     }
     const float factor =
         Form::kDividesLast ? rsqrtf(square * (1.0f / Weights::kIn) + p.in.epsilon) : 1;
-    epilogue.finish(p, own.row, own.pair, a * factor, b * factor);
+    epilogue.finish(p, own.row, own.pair, {{a * factor, b * factor}});
   }
 
  private:

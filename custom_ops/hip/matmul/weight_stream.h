@@ -49,9 +49,10 @@ class WeightStream {
     return own_block().x * Shape::kTiles + in_block;
   }
 
+  template <int kBegin = 0, int kEnd = kInFlight>
   KVFUSE_DEVICE void start() {
 #pragma unroll
-    for (int n = 0; n < kInFlight; ++n) fetch(wave_ * kShare, n);
+    for (int n = kBegin; n < kEnd; ++n) fetch(wave_ * kShare, n);
   }
 
   // `multiply(totals, held, piece)` adds a piece's products. `after_loads` runs once all have

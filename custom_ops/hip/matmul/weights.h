@@ -136,9 +136,6 @@ struct Quantised {
 
   static constexpr bool kIsDense = false;
   static constexpr int order(int i) { return order_of_codes(kBits, i); }
-  static constexpr unsigned place_in_order(unsigned i) {
-    return kBits == 4 ? i % 4 * 2 + i / 4 : i;
-  }
 
   static KVFUSE_DEVICE Packed<4> unpack(const Run& run, int chunk) {
     Packed<4> result;
@@ -188,7 +185,7 @@ struct Quantised {
 
   static KVFUSE_DEVICE unsigned as_pair(Scale scale) {
     if constexpr (kSame<Scale, T>) {
-      return twice(scale.bits);
+      return in_both_halves(scale.bits);
     } else {
       return to_pair(T{}, widen(scale), widen(scale));
     }

@@ -10,6 +10,7 @@
 namespace kvfuse::gpu {
 
 class Builder;
+struct Kernel;
 
 // Attention's, to the one node that reads it: to leave the splits of a single token unmerged.
 struct UnmergedOffer {
@@ -33,6 +34,20 @@ struct OrderOffer {
   std::function<InputOrder()> made, wanted;
 };
 
+// A projection's, to a later one that normalises its output: to arrange that one's input as it adds
+// its stripes up.
+struct LinesOffer {
+  std::string cell;  // the kernels' Cell
+  // From the taker.
+  const Kernel* kernel = nullptr;
+  size_t stage = 0;
+  int64_t row_bytes = 0;
+  int fewest_rows = 0, most_rows = 0;  // of a step in which it reads lines
+  std::function<NormInputs()> norm = nullptr;
+  // From the last launch; null unless they were made.
+  void* lines = nullptr;
+};
+
 // A tensor of the current step, and what the plan knows about it.
 struct Operand : Tensor {
   // Then kernels find the size of its last axis on the device.
@@ -52,6 +67,7 @@ struct Operand : Tensor {
   const Operand* next = nullptr;  // of a state: its present, where a run's later steps find it
   UnmergedOffer* offer = nullptr;
   OrderOffer* order_offer = nullptr;
+  LinesOffer* lines_offer = nullptr;
 };
 
 inline std::vector<Tensor> tensors(const std::vector<const Operand*>& operands) {

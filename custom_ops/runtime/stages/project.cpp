@@ -42,6 +42,10 @@ class Project : public RepeatableStage {
       take_order();
       add_batch_kernel(builder, arranging(epilogue, "Arranged"));
       staged_.emplace(builder, weights_, input_, arranging(epilogue, "Lines"));
+      staged_->take_lines(builder, weights_, few_rows_.back().most + 1, most_staged_rows());
+      if (const auto id = store_ ? std::nullopt : outputs_.only_result(builder, DType::kFloat);
+          id && !fusion.is_gate())
+        builder.operands[*id].lines_offer = staged_->offer_lines(outputs_.cell());
     }
     if (most_staged_rows() == INT32_MAX) return;
     const DType declared = builder.value(fusion.producer->outputs[0]).tensor.type;
@@ -65,8 +69,13 @@ class Project : public RepeatableStage {
                     rows() > most_staged_rows() ? large_->scratch_bytes() : 0);
   }
 
+  size_t last_scratch_reader() const override {
+    return staged_ ? staged_->last_scratch_reader() : 0;
+  }
+
   void launch(const Step& step) const override {
     ProjectParams params = prepare(step);
+    if (staged_) staged_->withdraw_lines();
     if (rows() == 0) return;
     const bool is_arranged = step.is_whole && input_.x.order_offer && input_.x.order_offer->holds();
     if (const FewRows* few = few_rows()) {
@@ -117,7 +126,8 @@ class Project : public RepeatableStage {
   void offer_order(Builder& builder) {
     const int width = weights_.out_features / 2;
     if (!weights_.is_quantised() || staged_row_chunks(width) * kChunk != width) return;
-    if (const auto id = outputs_.private_result(builder, weights_.type())) {
+    if (const auto id = outputs_.only_result(builder, weights_.type());
+        id && builder.is_read_once(*id)) {
       order_offer_ = {weights_.bits, weights_.run_chunks, [this] { return input_order(); }, {}};
       builder.operands[*id].order_offer = &order_offer_;
     }

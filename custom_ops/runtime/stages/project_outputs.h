@@ -37,11 +37,10 @@ class ProjectOutputs {
     return widths_.size() == 1 && !sinks_[0].has_formula() && sinks_[0].output().type == type;
   }
 
-  // The only output, if it has that type and just one node reads it, once.
-  std::optional<ValueId> private_result(const Builder& builder, DType type) const {
-    const auto id = static_cast<ValueId>(&sinks_[0].output() - builder.operands.data());
-    const bool is_private = sinks_.size() == 1 && builder.is_read_once(id);
-    return is_private && sinks_[0].output().type == type ? std::optional(id) : std::nullopt;
+  // The only output, if it has that type.
+  std::optional<ValueId> only_result(const Builder& builder, DType type) const {
+    if (sinks_.size() > 1 || sinks_[0].output().type != type) return {};
+    return static_cast<ValueId>(&sinks_[0].output() - builder.operands.data());
   }
 
   // Each has its own width for the last axis of `rows`.

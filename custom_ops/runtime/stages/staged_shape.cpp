@@ -79,7 +79,9 @@ int64_t StagedShape::input_row_bytes() const {
 int StagedShape::weight_bytes() const {
   int column_bytes = step_chunks_ * weights_->bits;
   for (int bits : {weights_->scale_bits(), weights_->zero_point_bits()})
-    column_bytes += side_strip(weights_->in_features, weights_->block, step_chunks_, bits).bytes();
+    column_bytes += side_strip(weights_->in_features, weights_->block, step_chunks_,
+                               weights_->scale_bits(), bits)
+                        .bytes();
   return columns() * column_bytes;
 }
 
@@ -102,7 +104,7 @@ StagedShape::Division StagedShape::divide(int64_t rows) const {
   Division whole{};
   whole.stripes = {.row_tiles = static_cast<int>(row_tiles),
                    .tile_rows = rows_,
-                   .wave_tiles = columns() / kSide,
+                   .tile_columns = columns(),
                    .steps = steps(),
                    .whole_tiles = static_cast<int>(tiles),
                    .whole_rounds = static_cast<int>(all_rounds),
@@ -122,7 +124,8 @@ StagedShape::Division StagedShape::divide(int64_t rows) const {
   cut.stripes.stripe_steps = static_cast<int>(stripe_steps);
   cut.blocks = rounds ? most_blocks() : stripes;
   cut.partial_bytes = (stripes + rest) * sums_bytes;
-  cut.finishing = {ceil_div(rows_ / kSide * columns() / kSide * wave_size_, kThreads), rest};
+  cut.finishing = {
+      ceil_div(std::min<int64_t>(rows, rows_) * columns(), 2 * kFinishedPairs * kThreads), rest};
   cut.cost = rounds * tile_cost() + stripe_steps * step_cost() + tuning_.stripes_cost_bytes +
              cut.partial_bytes / multiprocessors_;
   return rest && cut.cost < whole.cost ? cut : whole;
