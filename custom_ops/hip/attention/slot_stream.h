@@ -13,26 +13,30 @@ namespace kvfuse {
 template <class Job>
 class Assignment {
  public:
-  KVFUSE_DEVICE explicit Assignment(const AttentionParams& p) : p_(p) {
-    const BlockPlace block = own_block();
+  KVFUSE_DEVICE Assignment(const AttentionParams& p, BlockPlace block) : p_(p), index_(block.x) {
     if (is_listed()) {
       item_ = load_settled(p.items + block.x / Job::kJobsOfRun);
       const int job = block.x % Job::kJobsOfRun;
       place = {item_.split, item_.splits, item_.first_item * Job::kJobsOfRun + job * item_.splits};
       return;
     }
-    guessed_row_ = Job::likely_row(p, block.x);
+    place = {int(block.y), int(grid_size().y), int(block.x * grid_size().y)};
+    if (p.last_splits > 1 && block.x >= p.whole_jobs) {
+      const unsigned late = block.x - p.whole_jobs, job = late / p.last_splits;
+      place = {int(late - job * p.last_splits), int(p.last_splits), int(job * p.last_splits)};
+      index_ = p.whole_jobs + job;
+    }
+    guessed_row_ = Job::likely_row(p, index_);
     item_.span = __builtin_bit_cast(
         Span,
         load_guess(reinterpret_cast<const unsigned long long*>(p.slots.spans + guessed_row_)));
-    item_.run = Job::Where::template run<Job::kTokens>(p.slots, block.x / Job::kJobsOfRun);
-    place = {int(block.y), int(grid_size().y), int(block.x * grid_size().y)};
+    item_.run = Job::Where::template run<Job::kTokens>(p.slots, index_ / Job::kJobsOfRun);
   }
 
-  KVFUSE_DEVICE Job job() const { return {p_, own_block().x, item_.run}; }
+  KVFUSE_DEVICE Job job() const { return {p_, index_, item_.run}; }
 
   // Such a block need not wait, as long as one of the launch does.
-  KVFUSE_DEVICE bool is_spare() const { return is_listed() && !item_.run.count && own_block().x; }
+  KVFUSE_DEVICE bool is_spare() const { return is_listed() && !item_.run.count && index_; }
 
   KVFUSE_DEVICE Span guess() const { return item_.span; }
 
@@ -48,6 +52,7 @@ class Assignment {
   KVFUSE_DEVICE bool is_listed() const { return Job::Where::kPaged && p_.items; }
 
   const AttentionParams& p_;
+  unsigned index_;  // as a Job takes it
   WorkItem item_;
   int guessed_row_ = 0;
 };

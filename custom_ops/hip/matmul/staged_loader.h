@@ -153,7 +153,7 @@ template <class Form, class Shape, class Work, int kLead>
 class Pipeline {
   static_assert(kCopiesAlone ? kLead >= 2 : kLead == 2, "registers hold one step's copies");
   using Slots = StagedSlots<typename Form::Weights, Shape>;
-  static constexpr int kEarly = kCopiesAlone && Work::kIsKnownEarly ? least(kLead, 9 /*lead*/) : 0;
+  static constexpr bool kStartsEarly = kCopiesAlone && Work::kIsKnownEarly;
 
  public:
   // It awaits the inputs, and the first step.
@@ -161,7 +161,7 @@ class Pipeline {
 #pragma unroll 1
     for (int n = 0; n < kLead; ++n) {
       if (n) loader_.land();
-      fill(n >= kEarly);
+      fill(!kStartsEarly);
     }
     await_copies<kLead - 1>(), publish_tiles(), meet_others();
   }
@@ -182,10 +182,10 @@ class Pipeline {
 
  private:
   static KVFUSE_DEVICE const Work& awaited(const Work& work, Slots& slots) {
-    if constexpr (kEarly > 0) {
+    if constexpr (kStartsEarly) {
       Loader<Form, Shape, Work> early(work, slots);
 #pragma unroll 1
-      for (int n = 0; n < kEarly; ++n) {
+      for (int n = 0; n < kLead; ++n) {
         early.start_weights(), early.advance();
       }
     }

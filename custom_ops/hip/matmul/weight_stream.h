@@ -71,14 +71,13 @@ class WeightStream {
 #pragma unroll 1
     for (int round = 1; round < kShare / kInFlight; ++round, first += kInFlight) {
 #pragma unroll
-      for (int n = 0; n < kInFlight; ++n)
-        take(first, n, false), fetch(first, n + kInFlight), keep_order();
+      for (int n = 0; n < kInFlight; ++n) take(first, n, false), replace(first, n, kInFlight);
     }
 #pragma unroll
     for (int n = 0; n < kInFlight + kRest; ++n) {
       if (n == kRest) after_loads();
       take(first, n, n + 1 == kInFlight + kRest);
-      if (n < kRest) fetch(first, n + kInFlight), keep_order();
+      if (n < kRest) replace(first, n, kRest);
     }
   }
 
@@ -122,6 +121,18 @@ class WeightStream {
   static KVFUSE_DEVICE Position position(unsigned first, int n) {
     const unsigned group = first / kTogether + n / kTogether, groups = kPieces / kTogether;
     return {group / groups, {group % groups * kTogether, n % kTogether}};
+  }
+
+  // Memory is faster with a row's adjacent lines asked for together. So the first `count` pieces
+  // are replaced in bursts, each after its last one has been taken.
+  KVFUSE_DEVICE void replace(unsigned first, int taken, int count) {
+    constexpr int kBurst = kTuning.burst_pieces;
+    if ((taken + 1) % kBurst && taken + 1 < count) return;
+#pragma unroll
+    for (int n = 0; n < kBurst; ++n) {
+      if (n <= taken % kBurst) fetch(first, taken / kBurst * kBurst + n + kInFlight);
+    }
+    keep_order();
   }
 
   // A share that runs past the block's tiles reads the last again, for sums that nobody adds.

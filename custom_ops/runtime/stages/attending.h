@@ -69,6 +69,14 @@ class Attending : public RepeatableStage {
     return {jobs, std::max<int64_t>(splits, 1)};
   }
 
+  // A last round of few jobs would take as long as a full one, so those are split.
+  Grid split_last_round(int64_t jobs, const Slots& slots, AttentionParams& launched) const {
+    const Grid last = split(jobs % multiprocessors_, slots);
+    launched.whole_jobs = static_cast<unsigned>(jobs - last.x);
+    launched.last_splits = static_cast<unsigned>(last.y);
+    return {launched.whole_jobs + last.x * last.y};
+  }
+
   AttentionParams params(const Step& step, const std::vector<Tensor>& in, const Slots& slots,
                          Feed bias) const {
     const Shape& shape = in[In::kBias].shape;
@@ -90,6 +98,7 @@ class Attending : public RepeatableStage {
     params.softcap = settings_.softcap;
     params.window = settings_.window;
     params.causal = settings_.causal;
+    params.multiprocessors = multiprocessors_;
     params.starts = reinterpret_cast<unsigned*>(step.zeros);
     params.boxes = reinterpret_cast<unsigned long long*>(step.zeros + starts_bytes());
     params.output = output_.data;

@@ -80,6 +80,8 @@ class Attention : public Attending {
       auto* end = reinterpret_cast<unsigned long long*>(output_.as<char>() + output_.least_bytes);
       output_.offer->launched = launched.unmerged = {end - 1, static_cast<int>(grid.y)};
       kernel = unmerged_;
+    } else if (grid.x > multiprocessors_) {
+      grid = split_last_round(grid.x, slots, launched);
     }
     step.launch(kernel, grid, launched);
   }

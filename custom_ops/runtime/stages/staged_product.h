@@ -26,11 +26,10 @@ class StagedProduct {
 
   void take_lines(Builder& builder, const Weights& weights, int fewest_rows, int most_rows) {
     LinesOffer* offer = input_.x.lines_offer;
-    if (!arrange_ || !offer || offer->kernel || weights.in_features > kWidestFinishedRow) return;
+    if (!arrange_ || !offer || offer->kernel) return;
+    if (weights.in_features > tuning_of(builder.properties()).widest_finished_row) return;
     Kernel* kernel = builder.bulk_kernel("finish_into_lines", "ProjectParams", offer->cell,
                                          weights.format(), input_.form());
-    if (2 * weights.in_features <= kWidestFinishedRow)
-      kernel->resident = 2;  // or one and a product's
     *offer = {
         offer->cell, kernel, builder.stages.size(), row_bytes_, fewest_rows, most_rows, [this] {
           return input_.params();
@@ -73,8 +72,6 @@ class StagedProduct {
   }
 
  private:
-  static constexpr int kWidestFinishedRow = 4 * kThreads * kChunk;  // that registers hold
-
   struct Choice {
     const Kernel* kernel;
     StagedShape::Division division;
