@@ -89,8 +89,34 @@ Operand& Builder::deliver(ValueId id) {
 }
 
 Operand& Builder::write_activation(ValueId id) {
-  if (!is_output(id) && needs_float_[id]) operands[id].type = DType::kFloat;
+  if (is_read_once(id) && rounds_input(*only_reader(id), id)) {
+    operands[id].type = product_type(*only_reader(id));
+  } else if (!is_output(id) && needs_float_[id]) {
+    operands[id].type = DType::kFloat;
+  }
   return write(id);
+}
+
+// One row of a Project's 16-bit weights is multiplied in float.
+bool Builder::rounds_input(const Node& node, ValueId id) const {
+  using In = ops::Project;
+  const bool is_bare =
+      node.op == "Project" && node.input(In::kScales) && !node.input(In::kNormWeight);
+  return (is_bare || node.op == "MixExperts" || node.op == "ProjectHeads") &&
+         node.input(In::kX) == id && value(id).tensor.type == DType::kFloat;
+}
+
+// That of the scales, if it has 16 bits; else that of the input, as the model declares it, or the
+// one that accuracy_level allows, numbered as MatMulNBits' is.
+DType Builder::product_type(const Node& node) const {
+  using In = ops::Project;  // the other ops' weights lie in the same places
+  const auto type_of = [&](int input) { return value(node.input(input)).tensor.type; };
+  if (!node.input(In::kScales)) return type_of(In::kWeight);
+  for (const DType type : {type_of(In::kScales), type_of(In::kX)})
+    if (type == DType::kHalf || type == DType::kBFloat) return type;
+  const int64_t level =
+      node.attributes.count("accuracy_level") ? node.integer("accuracy_level") : 0;
+  return level == 2 ? DType::kHalf : level == 3 ? DType::kBFloat : DType::kFloat;
 }
 
 std::string Builder::spell(DType type) {

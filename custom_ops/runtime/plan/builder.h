@@ -36,7 +36,10 @@ class Builder {
   // For a small output, as `feed` is for an input.
   Operand& deliver(ValueId id);
   // Like `write`, but held in float unless it leaves the provider or its readers would round it.
+  // One that is declared float is held as its only reader would round it.
   Operand& write_activation(ValueId id);
+  // In which a product of weights multiplies.
+  DType product_type(const Node& node) const;
   // For a value that another may stand for.
   void keep_to_end(ValueId id) { operands[id].last_stage = SIZE_MAX; }
 
@@ -86,6 +89,7 @@ class Builder {
   static std::string spell(const std::vector<std::string>& several);
   Kernel* declare(const char* function, const char* parameter, const std::string& body);
 
+  bool rounds_input(const Node& node, ValueId id) const;
   std::string macros() const;
 
   const Subgraph& graph_;

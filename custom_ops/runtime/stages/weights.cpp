@@ -13,18 +13,6 @@ int features(const Node& node, const char* name) {
   return static_cast<int>(count);
 }
 
-bool is_narrow(DType type) { return type == DType::kHalf || type == DType::kBFloat; }
-
-// That of the scales, if it has 16 bits; else that of the input, as the model declares it, or the
-// one that accuracy_level allows, numbered as MatMulNBits' is.
-DType product_type(const Builder& builder, const Node& node, DType scales) {
-  const DType input = builder.value(node.input(In::kX)).tensor.type;
-  if (is_narrow(scales) || is_narrow(input)) return is_narrow(scales) ? scales : input;
-  const int64_t level =
-      node.attributes.count("accuracy_level") ? node.integer("accuracy_level") : 0;
-  return level == 2 ? DType::kHalf : level == 3 ? DType::kBFloat : DType::kFloat;
-}
-
 // The kernels' IntegerCodes, Fp8Codes or Fp4Codes.
 std::string coding(const std::string& format, int bits, const Operand& zero_points) {
   if (format == "int") {
@@ -54,7 +42,7 @@ Weights::Weights(Builder& builder, const Node& node, Kind kind)
       data_(builder.shape_of(node.input(In::kWeight))),
       scales_(builder.shape_of(node.input(In::kScales))),
       zero_points_(builder.shape_of(node.input(In::kZeroPoints))),
-      type_(scales_ ? product_type(builder, node, scales_.type) : data_.type) {
+      type_(builder.product_type(node)) {
   require(in_features % kChunk == 0, "in_features is ", in_features, ", not a multiple of ",
           kChunk);
   if (kind == kOfExperts) experts = expert_count(data_);

@@ -56,9 +56,10 @@ Rounding rounding_of(const Builder& plan, const std::vector<const Node*>& nodes)
   for (const Node* node : nodes) {
     for (const auto* ids : {&node->inputs, &node->outputs}) {
       for (const ValueId id : *ids) {
-        const DType type = plan.value(id).tensor.type;
-        if (type == DType::kBFloat) worst.precision = 0x1p-8;
-        if (type == DType::kHalf) worst.largest = kLargestHalf;
+        for (const DType type : {plan.value(id).tensor.type, plan.operands[id].type}) {
+          if (type == DType::kBFloat) worst.precision = 0x1p-8;
+          if (type == DType::kHalf) worst.largest = kLargestHalf;
+        }
       }
     }
   }

@@ -51,3 +51,21 @@ def test_each_head_has_its_own_matrix(backend, kind, width, height, tolerance):
         )
         results = model.run(backend, {"x": x.reshape(1, tokens, -1)}, {"y": np.float32(expected)})
         assert_close(results["y"], expected, tolerance, "y")
+
+
+def test_a_float_input_that_is_held_in_16_bits_gives_the_same_numbers(gpu):
+    """It is, unless it is an output too."""
+    weight, results = weight_of("int", HEADS * 40, 400), []
+    x = np.random.default_rng(0).standard_normal((1, 2, HEADS * 400), np.float32)
+    for name, others in [("_scaled", {}), ("scaled", {"scaled": x})]:
+        graph = OpGraph(x=np.float32)
+        for part, tensor in (parts := weight.tensors(HEADS)).items():
+            graph.constant(part, tensor.numpy())
+        graph.add(ops.POINTWISE, ["x"], {name: np.float32}, formula="Mul x0 1.1")
+        settings = weight.settings | {"out_features": 40, "num_heads": HEADS}
+        graph.add(ops.PROJECT_HEADS, [name, *parts], {"y": np.float32}, **settings)
+        like = {"y": x[..., : HEADS * 40], **others}
+        results.append(OpModel(lambda graph=graph: graph).run(gpu, {"x": x}, like))
+    np.testing.assert_array_equal(results[1]["scaled"], x * np.float32(1.1))
+    np.testing.assert_array_equal(results[0]["y"], results[1]["y"])
+    assert np.isfinite(results[0]["y"]).all()
