@@ -95,7 +95,9 @@ class Tuning {
 
   // Experts: tokens are grouped by expert once a layer has fewer experts than this for each choice.
   int experts_for_each_choice      = of(     2,      2,    2,    2);
-  // The tokens for which the blocks of more than one token's choices are sized.
+  // The shared experts' weights that come into L2 during latent attention.
+  int shared_expert_prefetch_bytes = of(    16,      0,    0,    0) * kMiB;
+  // The most tokens whose choices' blocks are sized to fill the GPU together.
   int choosing_tokens              = of(     4,      4,    4,    4);
 
   // decode: the tokens a row that it takes even when it has more jobs than multiprocessors.

@@ -301,6 +301,10 @@ KVFUSE_DEVICE void each_bit(unsigned bits, Visit visit) {
   for (; bits; bits &= bits - 1) visit(int(__ffs(bits)) - 1);
 }
 
+// A kernel that starts while several others run piles up on the few multiprocessors with room. This
+// lets the next one start only when the one before has left.
+KVFUSE_DEVICE void await_inputs_then_start_next() { await_inputs(), start_next_kernel(); }
+
 // Ends a kernel that has not called `start_next_kernel`, so that no later one has started. Those
 // may then read its results with `load_settled` before their `await_inputs`. The monokernel cannot
 // take such a kernel.

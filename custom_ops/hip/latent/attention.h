@@ -102,11 +102,13 @@ class LatentRows {
       if (!job_.has(row(j))) continue;
       const float factor = total == 0 ? 0 : reciprocal(total * kLift);
       if (p.splits.count == 1) {
-        write<typename Form::Output>(p.output, job_.head(row(j)), j, factor);
+        Tile::each_run(mixed_, j, part_,
+                       writer<typename Form::Output>(p.output, job_.head(row(j)), factor));
         continue;
       }
       const Index share = job_.share(row(j));
-      if (has_slots) write<Element>(p.splits.means, share, j, factor);
+      if (has_slots)
+        Tile::each_mean(mixed_, j, part_, writer<Element>(p.splits.means, share, factor));
       if (part_ == 0 && lane_group() == 0)
         p.splits.summaries[share] = {maximum_[j], has_slots ? total : LatentSplits::kUnused};
     }
@@ -209,13 +211,13 @@ class LatentRows {
   }
 
   template <class T>
-  KVFUSE_DEVICE void write(void* array, Index row, int j, float factor) const {
-    Tile::each_run(mixed_, j, part_, [&](int channel, auto& run) {
+  KVFUSE_DEVICE auto writer(void* array, Index row, float factor) const {
+    return [this, array, row, factor](int channel, auto& run) {
 #pragma unroll
       for (float& sum : run) sum *= factor;
       apply_scale(run, channel);
       store_run<T>(array, row * Form::kLatent + channel, run);
-    });
+    };
   }
 
   const Job& job_;
@@ -230,14 +232,13 @@ class LatentRows {
 // One block for each job and split.
 template <class Form>
 KVFUSE_DEVICE void latent_attention(const LatentParams& p, char* memory) {
-  start_next_kernel();
   if constexpr (Form::block().is_lined) memory = &aligned_in<char>(memory);
   LatentJob<Form> job(p);
   KeyStream<Form> stream(job, memory);
   LatentRows<Form> rows(job, memory + Form::block().stages * Form::block().tile_bytes());
   stream.guess();
 
-  await_inputs();
+  await_inputs_then_start_next();
   if (job.run.count == 0) return;
   const int tiles = stream.start([&] { rows.load_queries(); });
   report(p.verdict, job.check());

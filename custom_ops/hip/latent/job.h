@@ -101,18 +101,31 @@ struct LatentJob {
     return split < splits ? parts_of(turns, splits) * (kTurn / Form::kSlots) : 0;
   }
 
-  // A wrong page has been reported.
-  KVFUSE_DEVICE int place(int entry) const {
-    if (entry >= entries) return kNowhere;
-    int slot = entry;
+  // What memory says of an entry. Nothing waits for it until `place`.
+  struct Found {
+    int slot = kNowhere, page = 0;
+    unsigned char is_held = 1;
+  };
+
+  KVFUSE_DEVICE Found look_up(int entry) const {
+    if (entry >= entries) return {};
+    Found found{entry};
     if constexpr (Form::kSelective) {
       const Index given = p.selected[token(0) * p.selected_count + entry];
-      if (given < 0 || given >= seen_by(0)) return kNowhere;
-      slot = int(given);
+      if (given < 0 || given >= seen_by(0)) return {};
+      found.slot = int(given);
     }
-    const bool is_held = !Form::kMasked || p.occupied[run.row * p.slots.sizes.page_size + slot];
-    const int found = Where::place(p.slots, run.row, slot);
-    return is_held ? found : kNowhere;
+    if constexpr (Form::kMasked)
+      found.is_held = reinterpret_cast<const unsigned char*>(
+          p.occupied)[run.row * p.slots.sizes.page_size + found.slot];
+    found.page = Where::page(p.slots, run.row, found.slot);
+    return found;
+  }
+
+  // A wrong page has been reported.
+  KVFUSE_DEVICE int place(const Found& found) const {
+    if (found.slot == kNowhere || !found.is_held) return kNowhere;
+    return Where::place_in(p.slots, found.page, found.slot);
   }
 
   KVFUSE_DEVICE const char* key(int place) const {

@@ -76,6 +76,12 @@ struct PaddedKeys {
       if (kSlice * kParts == kLatent || channel < kLatent) visit(channel, run);
     }
   }
+  // The same for LatentSplits::means.
+  template <class Visit>
+  static KVFUSE_DEVICE void each_mean(const Sums<> (&mixed)[kValueTiles], int j, int part,
+                                      Visit visit) {
+    each_run(mixed, j, part, visit);
+  }
 
  private:
   static constexpr int kSlice = kValueTiles * kSide;
@@ -193,6 +199,18 @@ struct LinedKeys {
       const float* sums = mixed[n / kDepth].at[j];
       float run[] = {sums[n % kDepth], sums[n % kDepth + 1]};
       visit((part * kValueTiles + n / kDepth) * kSide + in_step(n % kDepth), run);
+    }
+  }
+
+  template <class Visit>
+  static KVFUSE_DEVICE void each_mean(const Sums<> (&mixed)[kValueTiles], int j, int part,
+                                      Visit visit) {
+#pragma unroll
+    for (int tile = 0; tile < kValueTiles; tile += 2) {
+      float run[kChunk];
+#pragma unroll
+      for (int i = 0; i < kChunk; ++i) run[i] = mixed[tile + i / kDepth].at[j][i % kDepth];
+      visit((part * kValueTiles + tile) * kSide + lane_group() * kChunk, run);
     }
   }
 

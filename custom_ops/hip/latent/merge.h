@@ -54,8 +54,12 @@ struct MergingTeams {
     const int team = threadIdx.x / kTeam, channel = threadIdx.x % kTeam * kChunk;
     const Softmax<kChunk> own = merged_splits<Mean, kLatent, kTeams, kInFlight>(
         splits, row, least(first_channel + channel, kLatent - kChunk), team);
+    const int first = splits.is_transposed ? channel / 32 * 32 + channel % 32 / 4 : channel;
 #pragma unroll
-    for (int i = 0; i < kChunk; ++i) sums[team][channel + i] = own.sums[i];
+    for (int pair = 0; pair < kChunk / 2; ++pair) {
+      const float both[] = {own.sums[2 * pair], own.sums[2 * pair + 1]};
+      store_run<float>(sums[team], first + pair * (splits.is_transposed ? kChunk : 2), both);
+    }
     if (channel == 0) summaries[team] = {own.maximum, own.total};
     __syncthreads();
   }
@@ -104,24 +108,27 @@ template <class Mean, class Weights, class Output, int kHeads>
 KVFUSE_DEVICE void merge_and_project_heads(const MergedHeadsParams& p) {
   using Teams = MergingTeams<Mean, Weights::kIn, 2 * kThreads, 10>;
   static_assert(Weights::kIn <= 2 * kThreads, "a team has all of a latent");
+  using Element = typename Weights::Element;
   __shared__ Teams teams;
-  start_next_kernel();
+  __shared__ Chunk<Element> merged[2 * kThreads / kChunk];
   HeadProduct<Weights, Output, kHeads> product(p.heads, own_block().x);
-  await_inputs();
-  const int token = own_block().y;
+  const int token = own_block().y, channel = 2 * threadIdx.x;
+  unsigned asker = 0;  // A wave that asks for several waits.
+#pragma unroll
+  for (const Prefetch& range : p.ahead) {
+    if (kKernelsOverlap && threadIdx.x == asker && token == 0 && range.bytes)
+      prefetch_range(range.first + Index(own_block().x) * range.stride, range.bytes);
+    asker += kWave;
+  }
+  await_inputs_then_start_next();
   teams.gather(p.splits, token * kHeads + product.head, 0);
   float weights[Teams::kTeams];
   teams.weigh(weights);
-  struct Merged {
-    float numbers[kChunk];
-    KVFUSE_DEVICE float operator[](int i) const { return numbers[i]; }
-  };
-  product.multiply_tokens(token, token + 1, [&](int, int chunk) {
-    Merged merged;
-#pragma unroll
-    for (int i = 0; i < kChunk; ++i) merged.numbers[i] = teams.result(weights, chunk * kChunk + i);
-    return merged;
-  });
+  const float pair[] = {teams.result(weights, channel), teams.result(weights, channel + 1)};
+  store_run<Element>(merged, channel, pair);
+  __syncthreads();
+  product.multiply_tokens(token, token + 1,
+                          [&](int, int chunk) { return Chunk<Element>::at(merged, chunk); });
 }
 
 }  // namespace kvfuse

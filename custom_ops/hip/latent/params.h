@@ -50,6 +50,9 @@ struct LatentSplits {
   Summary* summaries;  // [rows][count], the unused ones last
   int count;
   int usual;  // as many as fill the GPU if all rows are equally long
+  // Each 32 channels of a mean are 4 by 4 pairs. A lane of LinedKeys has a column of them, and
+  // stores it at once, as a row.
+  bool is_transposed;
 };
 
 // Of packed rows, those with a single token can have a launch and splits of their own.
@@ -59,6 +62,7 @@ struct LatentParams {
   const void *query, *rotary_query, *keys;
   const float *cos, *sin;
   Slots slots;
+  bool holds_past;  // whether the slots before the spans were there before the step
   const bool* occupied;
   const long long* selected;
   int selected_count;
@@ -99,6 +103,8 @@ struct HeadsAndAppendParams {
 struct MergedHeadsParams {
   HeadsParams heads;
   LatentSplits splits;
+  // Weights of later kernels. Each block of the first token has one piece of each.
+  Prefetch ahead[6];
 };
 
 }  // namespace kvfuse

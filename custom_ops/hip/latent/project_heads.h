@@ -26,11 +26,24 @@ struct HeadSegment {
 #pragma unroll
     for (int at = 0; at < kHeldRows * kSteps; ++at) {
       const int j = at / kSteps, step = at % kSteps, n = step / kStepsEach;
+      steps[step].rows[j] = run_in(chunks[j][n], step % kStepsEach * kDepth);
+      if (chunk_of(n) >= kChunks) steps[step].rows[j] = {};
+    }
+  }
+
+ private:
+  template <class Loaded>
+  static KVFUSE_DEVICE auto run_in(const Loaded& chunk, int first) {
+    if constexpr (kSame<Loaded, Chunk<Element>> && sizeof(Element) == 2) {
+      Packed<kDepth / 2> run;
+#pragma unroll
+      for (int i = 0; i < kDepth / 2; ++i) run.words[i] = chunk.words[0].at[first / 2 + i];
+      return run;
+    } else {
       float run[kDepth];
 #pragma unroll
-      for (int i = 0; i < kDepth; ++i) run[i] = chunks[j][n][step % kStepsEach * kDepth + i];
-      steps[step].rows[j] = pack<Element>(run);
-      if (chunk_of(n) >= kChunks) steps[step].rows[j] = {};
+      for (int i = 0; i < kDepth; ++i) run[i] = chunk[first + i];
+      return pack<Element>(run);
     }
   }
 };
@@ -73,13 +86,16 @@ class HeadProduct {
     }
     add_up_parts(sums);
     if (wave_ % kParts) return;
+    constexpr int kRun = column_of(0, 1) == 1 && Weights::kOut % 2 == 0 ? 2 : 1;
 #pragma unroll
-    for (int at = 0; at < kHeldRows * kDepth; ++at) {
+    for (int at = 0; at < kHeldRows * kDepth; at += kRun) {
       const Index token = first + at / kDepth * kRowLanes + row_lane();
       const int column = first_column_ + column_of(lane_group(), at % kDepth);
+      float run[kRun];
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) run[i] = sums.at[at / kDepth][at % kDepth + i];
       if (token < end && column < Weights::kOut)
-        store<Output>(p.output, (token * kHeads + head) * Weights::kOut + column,
-                      sums.at[at / kDepth][at % kDepth]);
+        store_run<Output>(p.output, (token * kHeads + head) * Weights::kOut + column, run);
     }
   }
 

@@ -3,6 +3,7 @@
 
 #include "runtime/stages/cache_store.h"
 #include "runtime/stages/project_heads.h"
+#include "runtime/stages/shared_experts.h"
 #include "runtime/stages/sparse.h"
 #include "shared/latent_contracts.h"
 
@@ -34,7 +35,8 @@ class LatentAttention : public RepeatableStage {
              In::kSin, In::kKeyScale, In::kPages, In::kOffsets, In::kSelected},
             {}),
         gpu_(builder.properties()),
-        tuning_(tuning_of(gpu_)) {
+        tuning_(tuning_of(gpu_)),
+        shared_experts_(builder, node) {
     builder.prefetch_plan.add_attention();
     if (heads) {
       heads_.emplace(builder, *heads);
@@ -85,9 +87,10 @@ class LatentAttention : public RepeatableStage {
       if (heads_ && pass.set == LatentRowSet::kAll) {
         // Each block repeats the merge and the loads of weights, so this is for few.
         const Grid grid{heads_->grid().x, heads_->tokens()};
+        MergedHeadsParams merged{heads_->params(nullptr), params.splits, {}};
+        shared_experts_.describe(merged.ahead, grid.x);
         if (grid.x * grid.y <= gpu_.multiprocessors)
-          return step.launch(merge_and_project_, grid,
-                             MergedHeadsParams{heads_->params(nullptr), params.splits});
+          return step.launch(merge_and_project_, grid, merged);
       }
       step.launch(merge_, {pass.rows, ceil_div(settings_.latent_size, kMergedChannels)}, params);
     }
@@ -158,10 +161,12 @@ class LatentAttention : public RepeatableStage {
     params.cos = in_[In::kCos].as<float>();
     params.sin = in_[In::kSin].as<float>();
     params.slots = slots();
+    params.holds_past = in_[In::kKeyCache].written_spans == &in_[In::kSpans];
     params.occupied = in_[In::kOccupied].as<bool>();
     params.selected = selected.as<long long>();
     params.selected_count = int(selected.shape.last());
     params.key_scale = in_[In::kKeyScale].as<float>();
+    params.splits.is_transposed = variants_.front().block.is_lined;
     params.scale = settings_.attention.scale;
     params.output = heads_ ? step.scratch : output_->data;
     params.verdict = step.verdict;
@@ -205,6 +210,7 @@ class LatentAttention : public RepeatableStage {
   Inputs in_;
   Properties gpu_;
   Tuning tuning_;
+  SharedExperts shared_experts_;
   std::optional<HeadProjection> heads_;
   Operand* output_ = nullptr;  // unless those take it
   DType type_;                 // of the attention's results

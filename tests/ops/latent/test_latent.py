@@ -9,6 +9,7 @@ import pytest
 from fixtures.op_graphs import OpGraph
 from kvfuse.format import ops
 from tests.simulator.trace import launching
+from tests.support.buffers import Buffers
 from tests.support.graphs import assert_close
 from tests.support.ops.sparse_models import BF16, FP8, OpModel
 
@@ -188,6 +189,38 @@ def test_the_store(backend, form, norm):
     precision = 2**-4 if form.cache == FP8 else TOLERANCES[form.cache] / 4
     actual = present["present"].astype(np.float64)
     np.testing.assert_allclose(actual, step.stored(expected), precision, precision / 4)
+
+
+@pytest.mark.parametrize("form", [REAL, PAGED], ids=str)
+def test_attention_sees_what_its_own_step_stores_in_place(gpu, form):
+    """Where kernels overlap, it fetches the earlier slots before the store has run."""
+    graph, occupied, places = graph_of(form, "x", "query", "rotary", "cos", "sin")
+    graph.constant("gain", np.ones(form.latent, np.float32))
+    graph.add(
+        ops.APPEND_LATENT,
+        ["x", "keys", "spans", occupied, "cos", "sin", "gain", "", *places],
+        {"present": form.cache},
+        **{"head_size": form.size, "norm_size": form.latent, "epsilon": EPSILON},
+        **{"rotary_start": form.latent, "rotary_size": form.rotary},
+    )
+    inputs = ["query", "rotary", "present", "spans", occupied, "cos", "sin", *places]
+    sizes = {"num_heads": form.heads, "latent_size": form.latent, "rotary_size": form.rotary}
+    graph.add(ops.LATENT_ATTENTION, inputs, {"y": np.float32}, **sizes, scale=SCALE)
+    model = OpModel(lambda: graph)
+    buffers = Buffers(model.session(gpu))
+    for pasts, counts in [*[([64, 95], [1, 1])] * 3, ([30, 0], [5, 5])]:
+        feed, y = attending(form, pasts, counts)
+        step = Step(form, pasts, counts)
+        step.codes[tuple(np.transpose(step.places))] = np.nan
+        step.given("x", form.size)
+        for name, array in (feed | step.feed | {"keys": step.stored(step.codes)}).items():
+            buffers.feed(name, array)
+        buffers.share("present", "keys")
+        buffers.expect("y", y.shape, np.float32)
+        buffers.run()
+        apart = attention(form).run(gpu, feed | {"keys": buffers["present"]}, {"y": np.float32(y)})
+        assert np.isfinite(apart["y"]).all()
+        np.testing.assert_array_equal(buffers["y"], apart["y"])
 
 
 @pytest.mark.parametrize("form", [Form(np.float16, 5, 16, 8), PAGED], ids=str)
