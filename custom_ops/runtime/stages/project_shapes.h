@@ -107,16 +107,17 @@ class StreamShape {
     const int most_in_flight = runs * tuning.row_lanes / kSide;
     const int64_t tiles = ceil_div(weights.out_features, tile_columns);
     is_light_ = tuning.is_light(weights.bytes(), gpu.multiprocessors);
-    // One block is left for the routing of experts.
     const auto tiles_of_block = [&](int blocks_each) {
-      return ceil_div(tiles,
-                      std::max((blocks_each * gpu.multiprocessors - (together > 1)) / together, 1));
+      return ceil_div(tiles, std::max(blocks_each * gpu.multiprocessors / together, 1));
     };
-    // A lone block divides few tiles more evenly.
+    // A lone block divides few tiles more evenly, and light ones pile up less on a multiprocessor.
     const int each = tuning.stream_blocks_each;
-    const bool is_lone = tuning.lone_block_threads > kThreads &&
-                         tiles_of_block(each) * each * 100 > tiles_of_block(1) * kUnevenPercent &&
-                         tiles_of_block(1) * pieces_ * gpu.wave_size > kThreads * most_in_flight;
+    const int64_t lone_runs = tiles_of_block(1) * pieces_ * gpu.wave_size;
+    const bool is_uneven = tiles_of_block(each) * each * 100 > tiles_of_block(1) * kUnevenPercent;
+    const bool is_lone =
+        tuning.lone_block_threads > kThreads &&
+        ((is_uneven && lone_runs > kThreads * most_in_flight) ||
+         (is_light_ && tiles_of_block(1) > 1 && lone_runs >= tuning.lone_block_threads));
     resident_ = is_lone ? 1 : each;
     threads = is_lone ? tuning.lone_block_threads : kThreads;
     const int most_tiles = tuning.stream_shares_bytes / share_bytes_ - threads / gpu.wave_size;
