@@ -201,6 +201,14 @@ def test_a_replay_that_is_wrong_on_demand_ends_all_replays(open_checked, capfd):
     assert "graph replay is wrong" in capfd.readouterr().err
 
 
+def test_experts_are_mixed_in_the_check_as_often_as_their_router_chooses():
+    with (
+        faults.lost_kernel("mix_choices"),
+        pytest.raises(Exception, match=r"mix_choices.* is wrong"),
+    ):
+        open_once(EXPERTS["routed experts"].model)
+
+
 def test_the_kernels_of_experts_groups_are_checked_on_demand(open_checked, capfd, verdicts):
     layer = EXPERTS["routed experts"]
     open_checked(layer.model, graphs="off")

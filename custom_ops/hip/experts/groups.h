@@ -21,20 +21,29 @@ KVFUSE_DEVICE int checked_expert(const Choices& choices, int choice, int id) {
 // One block. The order of an expert's choices varies, but no row's product depends on its place.
 template <int kExperts>
 KVFUSE_DEVICE void group_choices(const ExpertParams& p) {
-  __shared__ int counts[kExperts], firsts[kExperts];
+  __shared__ int counts[kExperts];  // and then each one's next place
   const Grouping& to = p.grouping;
   const auto each_choice = [&](auto visit) {
-#pragma unroll 4
-    for (int choice = threadIdx.x; choice < p.choices.count; choice += kThreads) {
-      const int expert = checked_expert(p.choices, choice, p.choices.id(choice));
-      visit(choice, expert, atomicAdd(counts + expert, 1));
+    constexpr int kInFlight = 8;
+#pragma unroll 1
+    for (int first = threadIdx.x; first < p.choices.count; first += kInFlight * kThreads) {
+      int ids[kInFlight];
+#pragma unroll
+      for (int n = 0; n < kInFlight; ++n)
+        ids[n] = p.choices.id(least(first + n * kThreads, p.choices.count - 1));
+#pragma unroll
+      for (int n = 0; n < kInFlight; ++n) {
+        if (first + n * kThreads >= p.choices.count) break;
+        visit(first + n * kThreads, ids[n]);
+      }
     }
   };
   start_next_kernel();
   for (int expert = threadIdx.x; expert < kExperts; expert += kThreads) counts[expert] = 0;
   await_inputs();
   __syncthreads();
-  each_choice([](int, int, int) {});
+  each_choice(
+      [&](int choice, int id) { atomicAdd(counts + checked_expert(p.choices, choice, id), 1); });
   __syncthreads();
 
   int placed = 0, groups = 0;
@@ -45,7 +54,7 @@ KVFUSE_DEVICE void group_choices(const ExpertParams& p) {
     const int first = placed + rows.before, first_group = groups + own.before;
     placed += rows.total, groups += own.total;
     if (expert >= kExperts) continue;
-    counts[expert] = 0, firsts[expert] = first;
+    counts[expert] = first;
     for (int row = 0, group = first_group; row < count; row += to.most_rows)
       to.groups[group++] = {expert, first + row, least(count - row, to.most_rows)};
   }
@@ -53,8 +62,9 @@ KVFUSE_DEVICE void group_choices(const ExpertParams& p) {
     to.groups[spare] = {};
   __syncthreads();
 
-  each_choice(
-      [&](int choice, int expert, int earlier) { to.sorted[firsts[expert] + earlier] = choice; });
+  each_choice([&](int choice, int id) {
+    to.places[choice] = atomicAdd(counts + (is_expert(p.choices, id) ? id : 0), 1);
+  });
 }
 
 template <class Weights>
@@ -66,8 +76,10 @@ KVFUSE_DEVICE void arrange_groups(const ExpertParams& p) {
   start_next_kernel();
   const NormedRow<Norm, Weights::kChunks> row(p.in);
   await_inputs();
-  const int place = own_block().x;
-  const auto given = row.template load<Input>(p.in.x, p.grouping.sorted[place] / p.choices_of_row);
+  const int choice = own_block().x, place = p.grouping.places[choice];
+  const auto given = row.template load<Input>(p.in.x, choice / p.choices_of_row);
+  if (unsigned(place) >= unsigned(p.choices.count)) return;  // only if the GPU lost a kernel
+  if (threadIdx.x == 0) p.grouping.sorted[place] = choice;
   if constexpr (kOnMatrixUnits<Weights>) {
     Lines<Weights>::write_row(p.arranged, place, row, given);
   } else {

@@ -57,6 +57,8 @@ KVFUSE_DEVICE void mix_choices(const MixParams& p, char* memory = nullptr) {
   const int token = own_block().y, own_choice = token * kChoices + least(own_lane(), kChoices - 1);
   Reader reader{{}, p};
   WeightStream<Reader, Shape> stream(reader);
+  const NormedRow<typename Form::Norm, kChoices * Form::Weights::kChunks, Shape::kThreads> row(
+      NormInputs{});
   ProjectParams output{};
   output.sinks[0] = p.sink;
   typename Form::Epilogue epilogue;
@@ -73,14 +75,12 @@ KVFUSE_DEVICE void mix_choices(const MixParams& p, char* memory = nullptr) {
   const bool has_started = in_all_lanes(is_expert(p.choices, guess));
   if (has_started) reader.expert = guess, stream.start();
   await_inputs();
+  const auto x = row.template load<typename Form::Input>(p.x, token);
   reader.share = p.shares[own_choice];
   const int actual = kOverlaps ? int{*id} : p.choices.experts[own_choice];
   if (!in_all_lanes(has_started && actual == guess))
     reader.expert = checked_expert(p.choices, own_choice, actual), stream.start();
-  const NormedRow<typename Form::Norm, kChoices * Form::Weights::kChunks, Shape::kThreads> row(
-      NormInputs{});
-  Reader::template arrange<kChoices>(shared.inputs, row,
-                                     row.template load<typename Form::Input>(p.x, token));
+  Reader::template arrange<kChoices>(shared.inputs, row, x);
   stream.prepare_first_tile(prepare);
 
   const typename Reader::Feed feed(shared.inputs, Reader::kPieces);
@@ -97,19 +97,26 @@ KVFUSE_DEVICE void mix_choices(const MixParams& p, char* memory = nullptr) {
   });
 }
 
-// Else, once each choice has its product. One thread an element.
+// Else, once each choice has its product.
 template <class Sink, int kWidth>
 KVFUSE_DEVICE void mix_products(const MixParams& p) {
   start_next_kernel();
   await_inputs();
-  const Index at = global_thread(), first = at / kWidth * p.choices.k;
+  constexpr int kRun = mixed_run(kWidth);
+  const Index at = global_thread() * kRun, first = at / kWidth * p.choices.k;
   if (first >= p.choices.count) return;
   const int column = int(at % kWidth);
-  float total = 0;
-#pragma unroll 4
-  for (Index choice = first; choice < first + p.choices.k; ++choice)
-    total += p.shares[choice] * load<float>(p.x, choice * kWidth + column);
-  store<typename Sink::Output>(p.sink.output, at, Sink::result(p.sink, at, column, total));
+  float totals[kRun] = {};
+#pragma unroll 8
+  for (int n = 0; n < p.choices.k; ++n) {
+    float run[kRun];
+    load_run<float>(p.x, (first + n) * kWidth + column, run);
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) totals[i] += p.shares[first + n] * run[i];
+  }
+#pragma unroll
+  for (int i = 0; i < kRun; ++i) totals[i] = Sink::result(p.sink, at + i, column + i, totals[i]);
+  store_run<typename Sink::Output>(p.sink.output, at, totals);
 }
 
 }  // namespace kvfuse

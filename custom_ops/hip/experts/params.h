@@ -33,8 +33,8 @@ struct Group {
 };
 
 struct Grouping {
-  int* sorted;    // the choices
-  Group* groups;  // the spare ones have no rows
+  int *places, *sorted;  // of each choice; the choice in each
+  Group* groups;         // the spare ones have no rows
   int most_groups, most_rows;
 };
 
@@ -50,6 +50,9 @@ struct ExpertParams {
   Grouping grouping;
   void* arranged;  // the input, in the order of `grouping.sorted`
 };
+
+// The adjacent columns of a thread of mix_products.
+constexpr int mixed_run(int width) { return width % 4 ? 1 : 4; }
 
 struct MixParams {
   const void* x;  // or, for mix_products, each choice's product

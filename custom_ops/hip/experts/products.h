@@ -43,51 +43,70 @@ KVFUSE_DEVICE ExpertProjection projection_by(const ExpertParams& p, int expert) 
   return own;
 }
 
-// Each block routes its token for itself, which is faster than waiting for a kernel that does.
-// Rows of the grid after the choices' store Route's outputs, with a wave for each token.
-template <class Router, int kWaves>
-KVFUSE_DEVICE int routed_expert(const ExpertParams& p) {
-  __shared__ int expert;
-  const int choice = own_block().y, place = choice % Router::kChoices, wave = own_wave();
-  const bool publishes = choice >= p.choices.count;
-  const int spare_block = (choice - p.choices.count) * grid_size().x + own_block().x;
-  const int token = publishes ? spare_block * kWaves + wave : choice / Router::kChoices;
-  await_inputs();
-  if (publishes ? token < p.route.tokens : wave == 0) {
-    Router router(p.route, token);
-    const int chosen = router.choose(publishes ? Router::kChoices : place + 1);
-    if (own_lane() == place && !publishes) expert = chosen;
-    if (publishes) router.publish(chosen);
+// The block's. Router is None if the experts are given. Otherwise each block routes its token for
+// itself, which is faster than waiting for a kernel that does, and one of the token's also stores
+// Route's outputs.
+template <class Router>
+KVFUSE_DEVICE int chosen_expert(const ExpertParams& p) {
+  const int choice = own_block().y;
+  if constexpr (kPresent<Router>) {
+    __shared__ int expert;
+    if (own_wave() == 0) {
+      const int place = choice % Router::kChoices;
+      Router router(p.route, choice / Router::kChoices);
+      const int chosen = router.choose(place + 1);
+      if (own_lane() == place) expert = chosen;
+      if (place + 1 == Router::kChoices && own_block().x == 0) router.publish(chosen);
+    }
+    __syncthreads();
+    return uniform(expert);
+  } else {
+    return uniform(checked_expert(p.choices, choice, p.choices.id(choice)));
   }
-  __syncthreads();
-  return expert;
 }
 
-// For a few tokens: a row of the grid takes one choice. Router is None if the experts are given.
+// For a few tokens: a row of the grid takes one choice, as project_one would.
 template <class Form, class Shape, class Bias, class Router>
 KVFUSE_DEVICE void project_choices(const ExpertParams& p, char* memory = nullptr) {
   using Weights = typename Form::Weights;
-  const int choice = own_block().y;
+  using Reader = OneRowReader<Form>;
+  auto& shared = OneRowShared<Reader, Shape>::in(memory);
+  const NormedRow<typename Form::Norm, Weights::kChunks, Shape::kThreads> row(p.in);
+  await_inputs_then_start_next();
+  // Loads come back in order, so the input's go before the weights'.
+  const auto x = row.template load<typename Form::Input>(p.in.x, own_block().y / p.choices_of_row);
+  const ExpertProjection own = projection_by<Weights, Bias>(p, chosen_expert<Router>(p));
+  const Reader reader{{}, own.weights};
+  WeightStream<Reader, Shape> stream(reader);
+  typename Form::Epilogue epilogue;
+  const auto prepare = [&](int tile) {
+    if (Reader::finishes(tile)) epilogue.prepare(own, 0, Reader::own_pair(tile));
+  };
+  stream.start(), keep_order();
+  Reader::template arrange<1>(shared.inputs, row, x);
+  stream.prepare_first_tile(prepare);
+
+  const typename Reader::Feed feed(shared.inputs, Reader::kPieces);
+  stream.run(
+      shared.shares,
+      [&](auto& totals, const auto& held, int piece) { Reader::add(totals, held, feed, piece); },
+      [] {});
+  stream.each_tile(shared.shares, prepare,
+                   [&](int tile, auto totals) { Reader::finish(epilogue, own, 0, tile, totals); });
+}
+
+// The same in float32, for given experts.
+template <class Form, class Shape, class Bias>
+KVFUSE_DEVICE void project_float_choices(const ExpertParams& p) {
+  using Weights = typename Form::Weights;
   Form::Norm::template prefetch_constants<Weights::kIn>(p.in);
-  int expert;
-  if constexpr (kPresent<Router>) {
-    expert = routed_expert<Router, Shape::kWaves>(p);
-    if (choice >= p.choices.count) return;
-  } else {
-    await_inputs();
-    expert = checked_expert(p.choices, choice, p.choices.id(choice));
-  }
-  expert = uniform(expert);
-  ExpertProjection own = projection_by<Weights, Bias>(p, expert);
+  await_inputs();
+  ExpertProjection own = projection_by<Weights, Bias>(p, chosen_expert<None>(p));
   own.in = p.in;
   own.in.x = static_cast<const typename Form::Input*>(p.in.x) +
-             Index(choice / p.choices_of_row) * Weights::kIn;
+             Index(own_block().y / p.choices_of_row) * Weights::kIn;
   own.rows = 1;
-  if constexpr (kOnMatrixUnits<Weights>) {
-    project_one<Form, Shape>(own, memory);
-  } else {
-    project_streamed<Form, Shape>(own);
-  }
+  project_streamed<Form, Shape>(own);
 }
 
 // For more, on matrix units: blocks take the groups' tiles in turn.

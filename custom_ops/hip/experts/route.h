@@ -104,6 +104,7 @@ class Router {
   KVFUSE_DEVICE Router(const RouteParams& params, Index token)
       : p(params), first_(token * (kExperts + Scoring::kSharedGate)), token_(token) {
     Experts::each([&](int own, int expert) { logits_[own] = logit(expert); });
+    if constexpr (Scoring::kSharedGate) gate_ = logit(kExperts);
     if (!kRanksLogits) find_softmax();
   }
 
@@ -130,12 +131,18 @@ class Router {
     const int lane = own_lane();
     if (lane < kChoices) p.experts[token_ * kChoices + lane] = chosen;
     if (kRanksLogits) find_softmax();
-    float share = lane < kRouted ? score(logit(chosen)) : 0;
+    float x = 0;  // A load would wait for the weights that the kernel has asked for by now.
+#pragma unroll
+    for (int own = 0; own < Experts::kOwn; ++own) {
+      const int bits = read_lane(__float_as_uint(logits_[own]), chosen % kWave);
+      if (chosen / kWave == own) x = __uint_as_float(bits);
+    }
+    float share = lane < kRouted ? score(x) : 0;
     if constexpr (Scoring::kRenormalised) share /= sum_lanes(share) + 1e-20f;
     share *= p.scale;
     if (kPresent<ExpertScale> && lane < kRouted)
       share *= load<ExpertScale>(p.expert_scales, chosen);
-    if (lane >= kRouted) share = Scoring::kSharedGate ? sigmoid(logit(kExperts)) : 1;
+    if (lane >= kRouted) share = Scoring::kSharedGate ? sigmoid(gate_) : 1;
     if (lane < kChoices) p.shares[token_ * kChoices + lane] = share;
   }
 
@@ -170,7 +177,7 @@ class Router {
 
   const RouteParams& p;
   Index first_, token_;
-  float logits_[Experts::kOwn] = {}, largest_ = minus_infinity(), total_ = 0;
+  float logits_[Experts::kOwn] = {}, gate_ = 0, largest_ = minus_infinity(), total_ = 0;
 };
 
 template <class Router>

@@ -14,7 +14,6 @@ ExpertProducts::ExpertProducts(Builder& builder, const Weights& weights, const O
       experts_(experts),
       forms_(std::move(forms)),
       tuning_(tuning_of(builder.properties())),
-      wave_size_(builder.properties().wave_size),
       on_matrix_units_(weights.type() != DType::kFloat),  // they would round it
       group_(builder.bulk_kernel("group_choices", "ExpertParams", weights.experts)),
       arrange_(builder.bulk_kernel("arrange_groups", "ExpertParams", weights.format(), forms_.input,
@@ -33,24 +32,26 @@ ExpertProducts::ExpertProducts(Builder& builder, const Weights& weights, const O
 }
 
 void ExpertProducts::add_choice_kernel(Builder& builder, const Router* router, int likely_k) {
-  const auto declare = [&](const std::string& shape) {
-    return builder.kernel("project_choices", "ExpertParams", form(false), shape, forms_.bias,
-                          routes_ ? router->form() : Builder::spell(DType::kUndefined));
-  };
   if (!on_matrix_units_) {  // These blocks are too many and too short for each to route.
     const RowsShape shape(weights_, 1, builder.properties(), tuning_.rows_bytes_in_flight);
-    Kernel* kernel = declare(shape.form());
+    Kernel* kernel = builder.kernel("project_float_choices", "ExpertParams", form(false),
+                                    shape.form(), forms_.bias);
     kernel->resident = shape.resident;
-    by_choice_ = {{kernel, shape.blocks}};
+    by_choice_.add({kernel, shape.blocks}, 1);
     return;
   }
   // A router that has more experts than the weights needs its choices checked.
   routes_ = router && router->expert_count() <= weights_.experts;
-  for (int tokens : {1, tuning_.choosing_tokens}) {
-    const auto shape = StreamShape::of_one_row(weights_, builder.properties(), tokens * likely_k);
-    if (shape.fits(builder.properties()))
-      by_choice_.push_back({shape.sized(declare(shape.form())), shape.blocks});
-  }
+  const std::string routing = routes_ ? router->form() : Builder::spell(DType::kUndefined);
+  by_choice_.declare(
+      builder,
+      [&](int tokens) {
+        return StreamShape::of_one_row(weights_, builder.properties(), tokens * likely_k);
+      },
+      [&](const std::string& shape) {
+        return builder.kernel("project_choices", "ExpertParams", form(false), shape, forms_.bias,
+                              routing);
+      });
 }
 
 // A group's input is normalised by then.
@@ -98,8 +99,9 @@ int64_t ExpertProducts::most_groups() const {
 
 ExpertProducts::Scratch ExpertProducts::scratch() const {
   Scratch at{};
-  at.sorted = aligned(count() * (on_matrix_units_ ? staged_[0].shape.input_row_bytes()
+  at.places = aligned(count() * (on_matrix_units_ ? staged_[0].shape.input_row_bytes()
                                                   : weights_.in_features * size_of(DType::kFloat)));
+  at.sorted = at.places + aligned(count() * sizeof(int));
   at.groups = at.sorted + aligned(count() * sizeof(int));
   at.end = at.groups + aligned(most_groups() * sizeof(Group));
   return at;
@@ -112,16 +114,16 @@ void ExpertProducts::launch(const Step& step, ExpertParams params) const {
   params.weights = weights_.params();
   params.choices = choices(step);
   if (is_grouped()) return launch_groups(step, params);
-  const auto [kernel, blocks] = sized_for(by_choice_, tokens());
-  const int64_t routing_blocks = routes_ ? ceil_div(tokens() * wave_size_, kernel->threads) : 0;
-  step.launch(kernel, {blocks, count() + ceil_div(routing_blocks, blocks)}, params);
+  const auto [kernel, blocks] = by_choice_.best_for(tokens());
+  step.launch(kernel, {blocks, count()}, params);
 }
 
 void ExpertProducts::launch_groups(const Step& step, ExpertParams params) const {
   const Scratch at = scratch();
   const int64_t groups = most_groups();
   params.arranged = step.scratch;
-  params.grouping = {.sorted = reinterpret_cast<int*>(step.scratch + at.sorted),
+  params.grouping = {.places = reinterpret_cast<int*>(step.scratch + at.places),
+                     .sorted = reinterpret_cast<int*>(step.scratch + at.sorted),
                      .groups = reinterpret_cast<Group*>(step.scratch + at.groups),
                      .most_groups = static_cast<int>(groups),
                      .most_rows = group_rows()};

@@ -2,22 +2,11 @@
 // and for more in groups, so that an expert's weights are read once for many.
 #pragma once
 
-#include "runtime/stages/project_shapes.h"
 #include "runtime/stages/route.h"
 #include "runtime/stages/staged_shape.h"
+#include "runtime/stages/token_kernels.h"
 
 namespace kvfuse::gpu {
-
-// A kernel with a row of the grid for each choice, token or group.
-struct RowKernel {
-  const Kernel* kernel;
-  int64_t blocks;  // of a row
-};
-
-// The first is sized for one token, and the last for more.
-inline const RowKernel& sized_for(const std::vector<RowKernel>& kernels, int64_t tokens) {
-  return tokens > 1 ? kernels.back() : kernels.front();
-}
 
 class ExpertProducts {
  public:
@@ -47,7 +36,7 @@ class ExpertProducts {
  private:
   // Offsets into the scratch, after the inputs.
   struct Scratch {
-    int64_t sorted, groups, end;
+    int64_t places, sorted, groups, end;
   };
 
   std::string form(bool of_group) const;
@@ -62,10 +51,9 @@ class ExpertProducts {
   const Operand& experts_;
   Forms forms_;
   Tuning tuning_;
-  int wave_size_;
   bool on_matrix_units_, routes_ = false;
   const Kernel *group_, *arrange_;
-  std::vector<RowKernel> by_choice_;
+  TokenKernels by_choice_;
   RowKernel by_group_{};  // in float32
   std::vector<StagedKernel> staged_;
 };

@@ -12,18 +12,6 @@ const Operand& read_bias(Builder& builder, const Node& node, const Weights& weig
                        {weights.experts, weights.out_features});
 }
 
-// A token's experts, if a Route or the model's shapes tell.
-int likely_k(const Builder& builder, ValueId experts) {
-  constexpr int kUsual = 8;
-  for (const Node& node : builder.graph().nodes) {
-    if (node.op == "Route" && node.outputs[0] == experts)
-      return static_cast<int>(node.integer("k") + node.integer("shared"));
-  }
-  const Shape& shape = builder.value(experts).tensor.shape;
-  const bool is_declared = shape.rank() && shape.last() > 0 && shape.last() <= kMostChosenExperts;
-  return is_declared ? static_cast<int>(shape.last()) : kUsual;
-}
-
 class ProjectExperts : public RepeatableStage {
   using In = ops::ProjectExperts;
 
@@ -99,13 +87,14 @@ class MixExperts : public RepeatableStage {
     const std::string form =
         Builder::instance("ProjectForm", weights_.format(), x_.type, NormedInput::no_norm(),
                           epilogue(DType::kUndefined, sink_.form()));
-    for (int tokens : {1, tuning_of(builder.properties()).choosing_tokens}) {
-      const auto shape = StreamShape::of_one_row(weights_, builder.properties(), tokens, k_);
-      if (!shape.fits(builder.properties())) continue;
-      Kernel* kernel =
-          builder.kernel("mix_choices", "MixParams", form, shape.form(), bias_.type, k_);
-      mix_choices_.push_back({shape.sized(kernel), shape.blocks});
-    }
+    mix_choices_.declare(
+        builder,
+        [&](int tokens) {
+          return StreamShape::of_one_row(weights_, builder.properties(), tokens, k_);
+        },
+        [&](const std::string& shape) {
+          return builder.kernel("mix_choices", "MixParams", form, shape, bias_.type, k_);
+        });
   }
 
   void infer() override {
@@ -129,7 +118,7 @@ class MixExperts : public RepeatableStage {
                      .prefetches = prefetches_.params()};
     const int64_t tokens = products_.tokens();
     if (is_one_kernel()) {
-      const auto [kernel, blocks] = sized_for(mix_choices_, tokens);
+      const auto [kernel, blocks] = mix_choices_.best_for(tokens);
       return step.launch(kernel, {blocks, tokens}, params);
     }
 
@@ -139,7 +128,9 @@ class MixExperts : public RepeatableStage {
     each.bias = bias_.data;
     params.x = each.sinks[0].output = step.scratch + products_.scratch_bytes();
     products_.launch(step, each);
-    step.launch(mix_products_, grid_for(tokens * weights_.out_features), params);
+    step.launch(mix_products_,
+                grid_for(tokens * weights_.out_features / mixed_run(weights_.out_features)),
+                params);
   }
 
  private:
@@ -158,7 +149,7 @@ class MixExperts : public RepeatableStage {
   ExpertProducts products_;
   Kernel* mix_products_;
   int k_;  // that mix_choices takes
-  std::vector<RowKernel> mix_choices_;
+  TokenKernels mix_choices_;
   const PrefetchPlan::Projection& prefetches_;
 };
 

@@ -45,6 +45,17 @@ void Router::launch(const Step& step) const {
   step.launch(kernel_, grid_for(launched.tokens * wave_size_), launched);
 }
 
+int likely_k(const Builder& builder, ValueId experts) {
+  constexpr int kUsual = 8;
+  for (const Node& node : builder.graph().nodes) {
+    if (node.op == "Route" && node.outputs[0] == experts)
+      return static_cast<int>(node.integer("k") + node.integer("shared"));
+  }
+  const Shape& shape = builder.value(experts).tensor.shape;
+  const bool is_declared = shape.rank() && shape.last() > 0 && shape.last() <= kMostChosenExperts;
+  return is_declared ? static_cast<int>(shape.last()) : kUsual;
+}
+
 namespace {
 
 class Route : public RepeatableStage {

@@ -7,6 +7,9 @@
 
 namespace kvfuse::gpu {
 
+// A token's experts, if a Route or the model's shapes tell.
+int likely_k(const Builder& builder, ValueId experts);
+
 class Router {
  public:
   Router(Builder& builder, const Node& node);

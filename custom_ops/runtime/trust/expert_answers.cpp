@@ -1,13 +1,12 @@
 // Route, ProjectExperts and MixExperts.
 #include <numeric>
 
+#include "runtime/stages/route.h"
 #include "runtime/trust/answers.h"
 #include "shared/expert_contracts.h"
 
 namespace kvfuse::gpu {
 namespace {
-
-constexpr int64_t kMostMadeUpChoices = 8;
 
 // The best `count` of `keys`, in order; none if rounding could choose others.
 std::vector<int> clearly_best(const std::vector<double>& keys, size_t count) {
@@ -58,7 +57,7 @@ Choices choices_of(Question& question, const Node& node, int input, int64_t expe
     const Shape shape = *question.shape_of(id);
     return {shape, question.numbers(id, shape)};
   }
-  const int64_t k = std::min(experts, kMostMadeUpChoices);
+  const int64_t k = std::min<int64_t>(experts, likely_k(question.plan(), id));
   const Shape shape = question.tokens_of_width(k);
   return {shape, question.indices(id, shape, [=](int64_t at) {
             return experts - 1 - (at / k + at) % k * (experts / k);

@@ -63,6 +63,16 @@ def test_a_few_tokens_take_two_kernels_and_more_are_grouped(gpu, tokens, kernels
         MANY.run(gpu, MANY.feed((tokens,)))
 
 
+def test_each_count_of_a_few_tokens(gpu):
+    """They take blocks that are sized for 1, 2 or 4 tokens."""
+    layer = Layer("fp16", "int4", hidden=96, width=64, experts=40, route={"renormalise": 1})
+    for tokens in (2, 4, 6, 7):
+        feed = layer.feed((tokens,))
+        with launching(gpu, project_choices=1, mix_choices=1):
+            y = layer.run(gpu, feed)
+        assert_close(y, layer.expected(feed), TOLERANCES[layer.dtype], tokens)
+
+
 def test_no_tokens_give_no_rows(device):
     assert MANY.run(device, MANY.feed((2, 0))).shape == (2, 0, MANY.hidden)
 
