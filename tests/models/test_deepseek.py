@@ -113,7 +113,7 @@ def test_the_paged_form(models, family, device, pytestconfig):
     PagedRows(session, functools.partial(expected, model), check=is_close).serve()
 
 
-@pytest.mark.parametrize("family", [V2, V32])
+@pytest.mark.parametrize("family", LATENT)
 def test_the_engine_and_the_server(models, family):
     out, model = models(family)
     prompts, count = [TOKENS, TOKENS[:3], TOKENS[:17] + TOKENS[:2]], 5
@@ -149,8 +149,10 @@ def test_a_step_counts_only_the_chosen_latents(models):
 
 
 @pytest.mark.simulator
-def test_a_decode_step_is_one_replay(models):
-    cache = kvfuse.KVCache(kvfuse.session(models(V32)[0], "gpu:0"), 1, 16)
+@pytest.mark.parametrize("family", LATENT)
+def test_a_decode_step_is_one_replay(models, family):
+    cache = kvfuse.KVCache(kvfuse.session(models(family)[0], "gpu:0"), 1, 16)
+    assert not kvfuse.cpu_nodes(cache.session)
     for token in TOKENS[:8]:
         with tracing() as trace:
             cache.step(np.array([[token]]))
@@ -158,8 +160,9 @@ def test_a_decode_step_is_one_replay(models):
     assert "launch" not in trace.kinds()
 
 
-def test_block_fp8_keeps_all_codes_but_the_keys_half_of_kv_b_proj(tmp_path):
-    tensors = tensors_of(folder := copy_of(V32, tmp_path / "model"))
+@pytest.mark.parametrize("family", LATENT)
+def test_block_fp8_keeps_all_codes_but_the_keys_half_of_kv_b_proj(tmp_path, family):
+    tensors = tensors_of(folder := copy_of(family, tmp_path / "model"))
     coded, numbers = dict(tensors), dict(tensors)
     for name, weight in tensors.items():
         if (
