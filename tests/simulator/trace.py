@@ -71,6 +71,21 @@ def launching(device, **counts):
     assert {name: ran[name] for name in counts} == counts, ran
 
 
+@contextmanager
+def taking_a_taller_tile(device, than):
+    """Asserts that the block's products take other tiles than those of a step of few rows."""
+    if not simulates(device):
+        yield
+        return
+    with tracing() as short:
+        than()
+    with tracing() as tall:
+        yield
+    products = {name for name in tall.kernels() if name.startswith("project_staged")}
+    assert products
+    assert products.isdisjoint(short.kernels())
+
+
 class Usage(NamedTuple):
     bytes: int
     allocations: int

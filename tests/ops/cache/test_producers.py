@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import pytest
 
-from tests.simulator.trace import tracing
+from tests.simulator.trace import taking_a_taller_tile, tracing
 from tests.support.graphs import Model
 from tests.support.ops.attention_models import AttentionModel
 from tests.support.ops.dense_models import Weights
@@ -81,6 +81,12 @@ PRODUCED = ProducedModel(
     }
 )
 HEAD_NORMED = ProducedModel({Layer("fp32", size=48, rotary=48, head_norm=True): _separate})
+TALL = ProducedModel(
+    {
+        Layer(size=32, rotary=16, cache="fp8", scales="channel", offset=True): _packed_int4,
+        Layer(size=16, rotary=16, interleaved=True): _packed_int4,
+    }
+)
 
 both_models = pytest.mark.parametrize("model", [PRODUCED, HEAD_NORMED], ids=["plain", "head_norm"])
 
@@ -92,6 +98,11 @@ def test_produced_keys_and_values_reach_their_slots(backend, model, in_place):
     rows.step(11, real=[11, 3])
     for tokens in (1, 2, 4):
         rows.step(tokens)
+
+
+def test_tall_tiles_store_adjacent_pairs_together(gpu):
+    with taking_a_taller_tile(gpu, than=lambda: start(TALL, gpu, [0], 20).step(17)):
+        start(TALL, gpu, [0] * 16, 32).step(31)
 
 
 @both_models

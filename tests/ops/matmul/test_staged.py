@@ -6,7 +6,7 @@ import pytest
 
 from fixtures.op_graphs import OpGraph
 from kvfuse.format import codes, ops
-from tests.simulator.trace import launching
+from tests.simulator.trace import launching, taking_a_taller_tile
 from tests.support.buffers import Buffers
 from tests.support.graphs import TOLERANCES, TYPES, assert_close, open_session, typed
 
@@ -24,7 +24,7 @@ FORMS = [
 ]
 
 
-def _quantised(random, dtype, kind, bits, block, zeros, depth, width):
+def quantised(random, dtype, kind, bits, block, zeros, depth, width):
     """The node's inputs after x, and the numbers that they stand for."""
     shape = width, -(-depth // block)
     drawn = random.integers(1 << bits, size=(*shape, block), dtype=np.uint8)
@@ -54,7 +54,7 @@ class Product:
         self.dtype, self.random = dtype, np.random.default_rng(0)
         settings = {"in_features": depth, "out_features": width, "widths": (width,)}
         if kind:
-            inputs, self.weight = _quantised(
+            inputs, self.weight = quantised(
                 self.random, dtype, kind, bits, block, zeros, depth, width
             )
             settings |= {"format": kind, "bits": bits, "block_size": block}
@@ -93,3 +93,10 @@ def test_tiles_that_would_leave_blocks_idle_are_cut(gpu, rows, cuts, tmp_path):
     product = Product(tmp_path, gpu, "fp16", "int", 4, 32, None, 8192 if cuts else 512, 100)
     with launching(gpu, project_staged=1, finish_stripes=cuts):
         product.check(rows)
+
+
+@pytest.mark.parametrize("width", [250, 251])
+def test_tall_tiles_with_widths_whose_pairs_cannot_be_joined(gpu, width, tmp_path):
+    product = Product(tmp_path, gpu, "fp16", "int", 4, 32, None, 256, width)
+    with taking_a_taller_tile(gpu, than=lambda: product.check(17)):
+        product.check(500)
