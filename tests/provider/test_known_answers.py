@@ -14,6 +14,7 @@ from kvfuse.tools.self_test.latent_checks import latent_checks
 from kvfuse.tools.self_test.sparse_checks import sparse_checks
 from tests.ops.attention import test_value_sizes
 from tests.ops.cache import test_locate_whole
+from tests.ops.matmul.test_hand_overs import HalfLayer
 from tests.simulator import faults
 from tests.simulator.building import ROOT
 from tests.simulator.rocm import rocm_path
@@ -179,6 +180,31 @@ def test_a_wrong_kernel_on_demand_fails_the_steps_that_need_it(fault, function, 
     with pytest.raises(kvfuse.Error, match=named):
         talk.step(20)
     talk.step(1)
+
+
+# Places in ProjectParams, and wrong bytes for them. Neither touches what a stage makes alone.
+_HUGE_EPSILON, _NOT_ARRANGING = (27, 0x42), (68, 0)
+
+
+@pytest.mark.parametrize(
+    ("function", "fault", "rows"),
+    [
+        ("finish_into_lines", _HUGE_EPSILON, 20),
+        ("project_staged", _NOT_ARRANGING, 20),
+        ("project_batch", _NOT_ARRANGING, 5),
+    ],
+)
+def test_what_a_projection_hands_to_the_next_is_checked(
+    function, fault, rows, open_checked, verdicts, tmp_path, capfd
+):
+    layer = HalfLayer(tmp_path)
+    session, log = open_checked(layer, "gpu:1", blas="off")
+    layer.check(session, rows)
+    assert not re.search("leaves out|replay is wrong", log + capfd.readouterr().err)
+    shutil.rmtree(verdicts)
+    named = rf"fails the known-answer check: the kernel [^:]*\b{function}[^:]* is wrong"
+    with faults.misread_argument(function, *fault), pytest.raises(Exception, match=named):
+        layer.check(open_checked(layer, "gpu:1", blas="off")[0], rows)
 
 
 def test_a_kernel_on_demand_is_checked_once_for_all_sessions(open_checked):

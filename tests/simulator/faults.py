@@ -40,6 +40,11 @@ def skewed_kernel(function):
     return _setting("simulator_skew_kernel", function)
 
 
+def misread_argument(function, place, byte):
+    """Kernels of this function see `byte` at that place of their argument."""
+    return _setting("simulator_misread_argument", f"{function} {place} {byte}")
+
+
 def slow_launches(milliseconds):
     """For all kernels but the chain."""
     return _setting("simulator_slow_launches", milliseconds)

@@ -27,6 +27,9 @@ class Builder {
   const Node* only_reader(ValueId id) const;
   bool is_read_once(ValueId id) const;  // by its only reader, as one input
 
+  // Of a stage that has one.
+  ValueId result_of(size_t stage) const { return nodes_of_stage[stage].back()->outputs[0]; }
+
   const Operand& shape_of(ValueId id) { return operands[id]; }
   const Operand& read(ValueId id);
   // For a small input that is new on every step: replays do not depend on its address or width.

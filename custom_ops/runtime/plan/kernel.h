@@ -29,11 +29,15 @@ struct Recorded {
   std::string argument;
 };
 
+// With whether a projection hands its result over in that launch, which takes other code.
+using KernelUse = std::pair<const Kernel*, bool>;
+
 // The kernels that a stage launches, if one of them is on demand.
 struct Demand {
   size_t stage;
   int64_t rows;  // of its first input
   std::vector<const Kernel*> kernels;
+  bool hands_over = false;  // its result, arranged for a later stage
 };
 
 inline Grid grid_for(int64_t threads) { return {ceil_div(threads, kThreads)}; }

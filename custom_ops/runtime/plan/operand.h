@@ -32,6 +32,7 @@ struct OrderOffer {
 
   int bits, run_chunks;
   std::function<InputOrder()> made, wanted;
+  size_t stage = 0;  // of the taker
 };
 
 // A projection's, to a later one that normalises its output: to arrange that one's input as it adds
@@ -52,6 +53,15 @@ struct LinesOffer {
 struct Operand : Tensor {
   // Then kernels find the size of its last axis on the device.
   bool is_only_fed() const { return slot >= 0 && !is_addressed && shape.rank(); }
+
+  // The stage that has taken its OrderOffer or its LinesOffer, or 0.
+  size_t taker() const {
+    return order_offer ? order_offer->stage : lines_offer ? lines_offer->stage : 0;
+  }
+  // Whether a whole step makes that one's input, with the shapes of its own stage's last launch.
+  bool is_arranged_for_taker() const {
+    return order_offer ? order_offer->holds() : lines_offer && lines_offer->lines;
+  }
 
   enum class Home { kWorkspace, kInput, kOutput, kConstant } home = Home::kWorkspace;
   std::string name;

@@ -82,17 +82,21 @@ struct Program::State {
   void meet_demands(const Stream& stream, size_t stage_count,
                     std::unique_lock<std::mutex>& entered) {
     std::vector<Demand> demands;
-    std::set<const Kernel*> wanted;
+    std::set<KernelUse> wanted;
+    std::set<const Kernel*> unloaded;
     for (size_t stage = 0; stage < stage_count; ++stage) {
       Demand unmet = launcher->demand_of(stream, stage);
+      unmet.hands_over &= stage_count == plan.stages.size();
       for (const Kernel* kernel : std::exchange(unmet.kernels, {})) {
-        if (!ready.count(kernel) && wanted.insert(kernel).second) unmet.kernels.push_back(kernel);
+        const KernelUse use{kernel, unmet.hands_over};
+        if (!ready.count(use) && wanted.insert(use).second) unmet.kernels.push_back(kernel);
+        if (!kernel->handle) unloaded.insert(kernel);
       }
       if (!unmet.kernels.empty()) demands.push_back(std::move(unmet));
     }
     if (demands.empty()) return;
-    if (std::any_of(wanted.begin(), wanted.end(), [](const Kernel* one) { return !one->handle; })) {
-      const Sources sources = plan.sources([&](const Kernel& one) { return wanted.count(&one); });
+    if (!unloaded.empty()) {
+      const Sources sources = plan.sources([&](const Kernel& one) { return unloaded.count(&one); });
       entered.unlock();
       const std::vector<Module> modules = compile(device, sources, checked.warn);
       entered = device.enter();
@@ -134,7 +138,7 @@ struct Program::State {
   std::optional<Launcher> launcher;
   std::optional<Binder> binder;
   std::optional<Replayer> replayer;
-  std::set<const Kernel*> ready;  // of those that demands have named
+  std::set<KernelUse> ready;  // of those that demands have named
   std::vector<std::pair<const Warn*, std::string>> unlogged;
 };
 

@@ -24,6 +24,9 @@ struct Step {
     return {operand.data, operand.needs_host_value ? operand.host_value : operand.shape.last()};
   }
 
+  // Whether the stages that make and take it both run, so that the first may arrange it.
+  bool hands_over(const Operand& operand) const { return is_whole || &operand == handed; }
+
   // Of the run so far, if it makes several.
   const long long* steps_done() const { return repeats ? slots.steps_done() : nullptr; }
 
@@ -36,8 +39,9 @@ struct Step {
   char* zeros;                                          // the stage must leave them zero
   char* scratch;                                        // the stage's own, until the next stage
   std::function<void(const Kernel*)> notice = nullptr;  // hears of each launch
-  bool is_whole = false;  // not a trial of single stages, which have nobody to hand work to
-  bool is_alone = false;  // the stages before have not run
+  bool is_whole = false;                                // all stages run
+  const Operand* handed = nullptr;  // in a trial of two stages, from the first to the second
+  bool is_alone = false;            // the stages before have not run
 };
 
 class Stage {

@@ -18,6 +18,11 @@ std::vector<int64_t> widths_of(const Node& node, int64_t out_features) {
   return widths;
 }
 
+// Whether a gate stores it in the order of the projection that reads it.
+bool is_in_order(const Step& step, const Operand& operand) {
+  return operand.order_offer && operand.order_offer->holds() && step.hands_over(operand);
+}
+
 class Project : public RepeatableStage {
  public:
   Project(Builder& builder, const Fusion& fusion)
@@ -39,7 +44,7 @@ class Project : public RepeatableStage {
       weights_.is_quantised() ? add_kernel_for_one(builder, epilogue)
                               : add_rows_kernel(builder, epilogue, 1);
       if (fusion.is_gate()) offer_order(builder);
-      take_order();
+      take_order(builder);
       add_batch_kernel(builder, arranging(epilogue, "Arranged"));
       staged_.emplace(builder, weights_, input_, arranging(epilogue, "Lines"));
       staged_->take_lines(builder, weights_, few_rows_.back().most + 1, most_staged_rows());
@@ -77,7 +82,7 @@ class Project : public RepeatableStage {
     ProjectParams params = prepare(step);
     if (staged_) staged_->withdraw_lines();
     if (rows() == 0) return;
-    const bool is_arranged = step.is_whole && input_.x.order_offer && input_.x.order_offer->holds();
+    const bool is_arranged = is_in_order(step, input_.x);
     if (const FewRows* few = few_rows()) {
       if (few->arrange && !is_arranged) {
         params.arranged = step.scratch;
@@ -109,7 +114,7 @@ class Project : public RepeatableStage {
     params.bias = bias_.data;
     params.rows = static_cast<int>(rows());
     params.arranged = input_.x.data;
-    params.arranges_output = step.is_whole && order_offer_.holds();
+    params.arranges_output = offered_ && is_in_order(step, *offered_);
     outputs_.describe(params.sinks);
     if (store_) params.cache = store_->prepare(step);
     params.prefetches = prefetches_.params();
@@ -130,18 +135,21 @@ class Project : public RepeatableStage {
         id && builder.is_read_once(*id)) {
       order_offer_ = {weights_.bits, weights_.run_chunks, [this] { return input_order(); }, {}};
       builder.operands[*id].order_offer = &order_offer_;
+      offered_ = &builder.operands[*id];
     }
   }
 
-  void take_order() {
+  void take_order(const Builder& builder) {
     OrderOffer* offer = input_.x.order_offer;
     if (offer && !input_.is_normed() && input_.x.type == weights_.type() &&
-        offer->bits == weights_.bits && offer->run_chunks == weights_.run_chunks)
+        offer->bits == weights_.bits && offer->run_chunks == weights_.run_chunks) {
       offer->wanted = [this] { return input_order(); };
+      offer->stage = builder.stages.size();
+    }
   }
 
   std::string arranging(const std::string& epilogue, const char* order) const {
-    if (!order_offer_.made) return epilogue;
+    if (!offered_) return epilogue;
     return Builder::instance("Arranging", epilogue, Builder::instance(order, weights_.format()));
   }
 
@@ -215,6 +223,7 @@ class Project : public RepeatableStage {
   std::optional<StagedProduct> staged_;
   std::optional<LargeProduct> large_;
   OrderOffer order_offer_{};
+  const Operand* offered_ = nullptr;
 };
 
 }  // namespace

@@ -28,12 +28,12 @@ class StagedProduct {
     LinesOffer* offer = input_.x.lines_offer;
     if (!arrange_ || !offer || offer->kernel) return;
     if (weights.in_features > tuning_of(builder.properties()).widest_finished_row) return;
-    Kernel* kernel = builder.bulk_kernel("finish_into_lines", "ProjectParams", offer->cell,
-                                         weights.format(), input_.form());
-    *offer = {
-        offer->cell, kernel, builder.stages.size(), row_bytes_, fewest_rows, most_rows, [this] {
-          return input_.params();
-        }};
+    offer->kernel = builder.bulk_kernel("finish_into_lines", "ProjectParams", offer->cell,
+                                        weights.format(), input_.form());
+    offer->stage = builder.stages.size();
+    offer->row_bytes = row_bytes_;
+    offer->fewest_rows = fewest_rows, offer->most_rows = most_rows;
+    offer->norm = [this] { return input_.params(); };
     taken_ = offer;
   }
 
@@ -54,7 +54,7 @@ class StagedProduct {
     const auto& [kernel, division] = cheapest();
     params.stripes = division.stripes;
     params.sums = step.scratch + lines_bytes();
-    if (step.is_whole && taken_ && taken_->lines) {
+    if (taken_ && taken_->lines && step.hands_over(input_.x)) {
       params.arranged = taken_->lines;
     } else if (arrange_ && !is_arranged) {
       params.arranged = step.scratch;

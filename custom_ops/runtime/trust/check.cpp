@@ -82,13 +82,17 @@ class Check {
     return conclusion();
   }
 
-  // Each kernel has a verdict of its own, as any may come first.
+  // Each use of a kernel has a verdict of its own, as any may come first. Hand-overs come last, as
+  // their trials rely on the stages being right alone.
   Use run(const std::vector<Demand>& demands) {
-    for (const auto& [stage, rows, kernels] : demands) {
-      for (const Kernel* kernel : kernels) {
-        of_kernels_ = verdict_on(sources_.definitions[kernel->number].text);
-        if (!of_kernels_.is_complete) try_kernel(kernel, stage, rows);
-        if (!of_kernels_.mistake.empty()) return conclusion();
+    for (const bool hands_over : {false, true}) {
+      for (const Demand& demand : demands) {
+        if (hands_over && !demand.hands_over) continue;
+        for (const Kernel* kernel : demand.kernels) {
+          of_kernels_ = verdict_on(text(hands_over, sources_.definitions[kernel->number].text));
+          if (!of_kernels_.is_complete) try_kernel({kernel, hands_over}, demand);
+          if (!of_kernels_.mistake.empty()) return conclusion();
+        }
       }
     }
     return conclusion();
@@ -160,6 +164,8 @@ class Check {
       for (size_t stage = 0; stage < plan_.stages.size() && !is_late; ++stage) {
         try {
           ask(stages_with(stage, shape), shape);
+          if (const size_t giver = giver_to(stage); giver != stage && !of_kernels_.is_complete)
+            ask({giver, stage}, shape);
         } catch (const Unfit& reason) {
           unfit_.emplace(stage, reason.what());
         }
@@ -174,16 +180,21 @@ class Check {
   }
 
   // With the fewest tokens that reach it.
-  void try_kernel(const Kernel* kernel, size_t stage, int64_t rows) {
+  void try_kernel(const KernelUse& use, const Demand& demand) {
+    const auto [kernel, hands_over] = use;
+    std::vector<size_t> stages{demand.stage};
+    if (hands_over) stages.push_back(plan_.operands[plan_.result_of(demand.stage)].taker());
     std::string reason = "no question reaches it";
-    for (const int64_t tokens : token_counts_around(rows)) {
-      if (right_.count(kernel)) break;
+    for (const int64_t tokens : token_counts_around(demand.rows)) {
+      if (right_.count(use)) break;
       try {
-        const Question question(device_, plan_, plan_.nodes_of_stage[stage], {1, tokens});
-        Trial trial(device_, plan_, launcher_, question, {stage});
-        const auto kernels = launcher_.demand_of(device_.stream(), stage).kernels;
+        Question question(device_, plan_, nodes_of(stages), {1, tokens});
+        Trial trial(device_, plan_, launcher_, question, stages);
+        const Demand first = launcher_.demand_of(device_.stream(), demand.stage);
+        const auto kernels = demanded_by(stages);
         const auto is_loaded = [](const Kernel* one) { return one->handle; };
-        if (!std::count(kernels.begin(), kernels.end(), kernel) ||
+        if (!std::count(first.kernels.begin(), first.kernels.end(), kernel) ||
+            (hands_over && !first.hands_over) ||
             !std::all_of(kernels.begin(), kernels.end(), is_loaded))
           continue;
         trial.allocate();
@@ -194,10 +205,11 @@ class Check {
         break;
       }
     }
-    // The others that no such question reaches were checked as the session opened.
-    if (kernel->is_on_demand && !right_.count(kernel))
+    // The others that no such question reaches were checked alone as the session opened.
+    const bool is_left_out = !right_.count(use) && (kernel->is_on_demand || hands_over);
+    if (is_left_out)
       options_.inform(text("the known-answer check leaves out ", kernel->name, ": ", reason));
-    of_kernels_.is_complete = right_.count(kernel) || !kernel->is_on_demand;
+    of_kernels_.is_complete = !is_left_out;
     of_kernels_.keep();
   }
 
@@ -229,30 +241,53 @@ class Check {
     return {stage};
   }
 
+  // The projection that may arrange this stage's input, or else the stage itself. The two run
+  // together as well as alone, as only some steps hand over.
+  size_t giver_to(size_t stage) const {
+    const Operand& input = plan_.operands[node_of(stage).input(0)];
+    return stage && input.taker() == stage ? input.first_stage : stage;
+  }
+
   const Node& node_of(size_t stage) const { return *plan_.nodes_of_stage[stage][0]; }
 
-  // Only if the stages launch a kernel that no question has reached.
-  void ask(const std::vector<size_t>& stages, const StepShape& shape) {
+  std::vector<const Node*> nodes_of(const std::vector<size_t>& stages) const {
     std::vector<const Node*> nodes;
     for (const size_t stage : stages)
       nodes.insert(nodes.end(), plan_.nodes_of_stage[stage].begin(),
                    plan_.nodes_of_stage[stage].end());
-    const Question question(device_, plan_, nodes, shape);
+    return nodes;
+  }
+
+  // As they are bound.
+  std::vector<const Kernel*> demanded_by(const std::vector<size_t>& stages) {
+    std::vector<const Kernel*> kernels;
+    for (const size_t stage : stages) {
+      const Demand demand = launcher_.demand_of(device_.stream(), stage);
+      kernels.insert(kernels.end(), demand.kernels.begin(), demand.kernels.end());
+    }
+    return kernels;
+  }
+
+  // Only if the stages launch a kernel that no question has reached.
+  void ask(const std::vector<size_t>& stages, const StepShape& shape) {
+    Question question(device_, plan_, nodes_of(stages), shape);
     Trial trial(device_, plan_, launcher_, question, stages);
     asked_stages_.insert(stages.begin(), stages.end());
-    for (const size_t stage : stages) {
-      if (!launcher_.demand_of(device_.stream(), stage).kernels.empty()) return;
-    }
+    if (!demanded_by(stages).empty()) return;
+    const std::vector<Recorded> launches = trial.record();
+    if (question.handed && !trial.hands_over()) return;
     bool is_new = false;
-    for (const Recorded& launch : trial.record())
-      is_new |= reached_.emplace(launch.kernel, question.variant, trial.wants_blas()).second;
+    for (const Recorded& launch : launches) {
+      const KernelUse use{launch.kernel, trial.hands_over()};
+      is_new |= reached_.emplace(use, question.variant, trial.wants_blas()).second;
+    }
     if (!is_new || ++asked_ <= of_kernels_.passed) return;
     trial.allocate();
     try {
       judge(trial, shape);
     } catch (const Unfit& reason) {
       options_.inform(
-          text("the known-answer check leaves out a ", nodes[0]->op, ": ", reason.what()));
+          text("the known-answer check leaves out a ", node_of(stages[0]).op, ": ", reason.what()));
     }
     of_kernels_.passed = asked_;
   }
@@ -266,17 +301,18 @@ class Check {
     } catch (const Unfit&) {
       throw;
     } catch (const Error& error) {  // It may pass, as a lack of memory does, so it is not kept.
-      throw Error(text(suspects(launched), " failed in the known-answer check: ", error.what()));
+      throw Error(
+          text(suspects(trial, launched), " failed in the known-answer check: ", error.what()));
     }
     if (!mistake.empty())
-      return condemn(of_kernels_, text(suspects(launched), " is wrong: ", mistake));
+      return condemn(of_kernels_, text(suspects(trial, launched), " is wrong: ", mistake));
     if (tries_replay()) {
       try_replay(
           names_of(launched) + ": ", [&](const Stream& target) { trial.launch(target); },
           [&](const Work& replay) { return trial.mistake_of(replay); });
     }
     if (monokernel_ && shape.is_one_token()) try_monokernel(trial, names_of(launched));
-    right_.insert(launched.begin(), launched.end());
+    for (const Kernel* kernel : launched) right_.emplace(kernel, trial.hands_over());
   }
 
   void try_monokernel(Trial& trial, const std::string& names) {
@@ -299,10 +335,10 @@ class Check {
   }
 
   // Those that have not given a right answer yet.
-  std::string suspects(const std::vector<const Kernel*>& launched) const {
+  std::string suspects(const Trial& trial, const std::vector<const Kernel*>& launched) const {
     std::vector<const Kernel*> unproven;
     std::copy_if(launched.begin(), launched.end(), std::back_inserter(unproven),
-                 [&](const Kernel* kernel) { return !right_.count(kernel); });
+                 [&](const Kernel* kernel) { return !right_.count({kernel, trial.hands_over()}); });
     return "the kernel " + names_of(unproven.empty() ? launched : unproven);
   }
 
@@ -316,8 +352,8 @@ class Check {
   const Sources sources_;
   int asked_ = 0;
   // With the question's variant, and whether the BLAS would take its place.
-  std::set<std::tuple<const Kernel*, int, bool>> reached_;
-  std::set<const Kernel*> right_;
+  std::set<std::tuple<KernelUse, int, bool>> reached_;
+  std::set<KernelUse> right_;
   std::set<size_t> asked_stages_;
   std::map<size_t, std::string> unfit_;
 };

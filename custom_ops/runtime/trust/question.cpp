@@ -113,8 +113,12 @@ Elements Question::numbers(ValueId id, const Shape& shape, Fill fill) {
   if (const Shape* settled = shape_of(id); settled && settled->elements() != shape.elements())
     throw Unfit(text(operand(id).name, " cannot have the shape ", shape));
   if (plan_.value(id).is_constant) return constant(id);
-  if (const auto found = known_.find(id); found != known_.end()) return found->second;
   const DType type = operand(id).type;
+  if (answers_.count(id) && operand(id).taker()) {
+    handed = id;
+    return [this, type](int64_t at) { return Approximate{decode(type, handed_bytes.data(), at)}; };
+  }
+  if (const auto found = known_.find(id); found != known_.end()) return found->second;
   const int64_t count = shape.elements();
   const auto bytes = [=, made = std::make_shared<std::vector<char>>()]() -> std::vector<char>& {
     if (!made->empty()) return *made;

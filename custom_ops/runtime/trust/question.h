@@ -75,6 +75,10 @@ class Question {
   const StepShape step;
   Rounding rounded;
   int variant = 0;  // a kernel is asked one question of each
+  // What one projection hands to another would take all of the first's weights to work out. So the
+  // second's answer starts from the device's own, as the first makes it alone in a Trial.
+  ValueId handed = kOmitted;
+  std::vector<char> handed_bytes;
 
  private:
   Device& device_;

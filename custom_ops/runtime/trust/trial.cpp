@@ -42,7 +42,7 @@ bool is_stored(const Operand& output) { return output.is_addressed || output.slo
 
 }  // namespace
 
-Trial::Trial(Device& device, Builder& plan, Launcher& launcher, const Question& question,
+Trial::Trial(Device& device, Builder& plan, Launcher& launcher, Question& question,
              std::vector<size_t> stages)
     : device_(device),
       plan_(plan),
@@ -85,10 +85,9 @@ int64_t Trial::place(char* memory) {
     operand.data = data, operand.written_spans = nullptr;
     if (operand.slot >= 0) launcher_.slots().set(operand.slot, Step::slot_of(operand));
   };
-  int64_t scratch = 0;
+  scratches_.clear();
   for (const size_t stage : stages_)
-    scratch = std::max(scratch, plan_.stages[stage]->scratch_bytes());
-  scratch_ = take(scratch);
+    scratches_.push_back(take(plan_.stages[stage]->scratch_bytes()));
   for (const auto& [id, input] : question_.inputs())
     put(plan_.operands[id], take(input.bytes ? plan_.operands[id].bytes() : 0));
   for (const auto& [id, answer] : question_.answers()) {
@@ -107,24 +106,45 @@ void Trial::allocate() {
   place(static_cast<char*>(memory_.get()));
 }
 
+void Trial::launch_first(size_t count, Step step) const {
+  step.is_alone = true;
+  if (count > 1) step.handed = &plan_.operands[plan_.result_of(stages_[0])];
+  for (size_t index = 0; index < count; ++index) {
+    step.scratch = scratches_[index];
+    plan_.stages[stages_[index]]->launch(step);
+  }
+}
+
+bool Trial::hands_over() const { return plan_.operands[question_.handed].is_arranged_for_taker(); }
+
+// It is not judged here: the first stage has a trial of its own.
+void Trial::fetch_handed() {
+  const Stream stream = device_.stream();
+  const Operand& handed = plan_.operands[question_.handed];
+  refresh();
+  launch_first(1, launcher_.step_on(stream, stream));
+  launcher_.wait(stream);
+  question_.handed_bytes.resize(handed.bytes());
+  device_.download(question_.handed_bytes.data(), handed.data, handed.bytes());
+}
+
 std::vector<Recorded> Trial::record() {
   std::vector<Recorded> launches;
   Step step = launcher_.step_into(launches);
   step.blas = [this]() -> Blas* { return wants_blas_ = true, nullptr; };
-  step.scratch = scratch_, step.is_alone = true;
-  for (const size_t stage : stages_) plan_.stages[stage]->launch(step);
+  launch_first(stages_.size(), step);
   return launches;
 }
 
 void Trial::launch(const Stream& target, const std::function<void(const Kernel*)>& notice) {
   Step step = launcher_.step_on(device_.stream(), target);
-  step.scratch = scratch_, step.notice = notice, step.is_alone = true;
+  step.notice = notice;
   step.blas = [&notice, open = step.blas] {
     Blas* const blas = open();
     if (blas && notice) notice(nullptr);
     return blas;
   };
-  for (const size_t stage : stages_) plan_.stages[stage]->launch(step);
+  launch_first(stages_.size(), step);
 }
 
 // Work that overtakes the uploads finds zeros: wrong numbers, but safe indices.
@@ -143,6 +163,7 @@ void Trial::refresh() {
 
 std::string Trial::mistake_of(const Work& work) {
   const Stream stream = device_.stream();
+  if (question_.handed && question_.handed_bytes.empty()) fetch_handed();
   refresh();
   work(stream);
   stream.synchronise();
@@ -155,8 +176,7 @@ std::string Trial::mistake_of(const Work& work) {
     throw Unfit(error.what());
   }
   // What one stage hands to another in a trial has a form of their own.
-  const ValueId handed_on =
-      stages_.size() > 1 ? plan_.nodes_of_stage[stages_[0]][0]->outputs[0] : kOmitted;
+  const ValueId handed_on = stages_.size() > 1 ? plan_.result_of(stages_[0]) : kOmitted;
   for (const auto& [id, answer] : question_.answers()) {
     if (!is_stored(plan_.operands[id]) || id == handed_on) continue;
     if (std::string mistake = mistake_in(id, answer); !mistake.empty()) return mistake;

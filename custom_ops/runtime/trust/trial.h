@@ -10,13 +10,15 @@ namespace kvfuse::gpu {
 class Trial {
  public:
   // Throws Unfit if the stages refuse the question's shapes. It takes no memory yet.
-  Trial(Device& device, Builder& plan, Launcher& launcher, const Question& question,
+  Trial(Device& device, Builder& plan, Launcher& launcher, Question& question,
         std::vector<size_t> stages);
   ~Trial();
 
   std::vector<Recorded> record();
   // After `record`, which gives them none.
   bool wants_blas() const { return wants_blas_; }
+  // Whether one projection has arranged the other's input, in the last launch or recording.
+  bool hands_over() const;
   // `notice` hears of each kernel that is launched, and of a null one for the BLAS.
   void launch(const Stream& target, const std::function<void(const Kernel*)>& notice = nullptr);
 
@@ -28,17 +30,19 @@ class Trial {
 
  private:
   int64_t place(char* memory);
+  void launch_first(size_t count, Step step) const;
+  void fetch_handed();
   void refresh();
   std::string mistake_in(ValueId id, const Question::Answer& answer);
 
   Device& device_;
   Builder& plan_;
   Launcher& launcher_;
-  const Question& question_;
+  Question& question_;
   std::vector<size_t> stages_;
   bool wants_blas_ = false;
   int64_t bytes_ = 0;
-  char* scratch_ = nullptr;
+  std::vector<char*> scratches_;  // one for each stage, as the second may read the first's
   Owned memory_;
 };
 

@@ -8,8 +8,10 @@
 #include <fstream>
 #include <list>
 #include <numeric>
+#include <sstream>
 #include <vector>
 
+#include "api.h"
 #include "code_object.h"
 #include "device.h"
 #include "fibres.h"
@@ -20,6 +22,14 @@ namespace {
 
 constexpr unsigned kMostBlocksAcross = 0x7fffffff, kMostBlocksDown = 65535;
 constexpr unsigned kMostSharedBytes = 64 << 10;
+
+// A planted fault: kernels of this function see another byte at one place of their argument.
+struct Misreading {
+  std::string function;
+  size_t place = 0;
+  int byte = 0;
+};
+Misreading& misreading = immortal<Misreading>();
 
 struct Module;
 
@@ -115,6 +125,12 @@ unsigned most_threads(const Function& function) {
 
 }  // namespace
 
+EXPORT void simulator_misread_argument(const char* fault) {
+  misreading = {};
+  if (fault)
+    std::istringstream(fault) >> misreading.function >> misreading.place >> misreading.byte;
+}
+
 EXPORT int hipModuleLoadData(Module** module, const char* code) {
   return guarded([&] {
     CodeHeader header;
@@ -164,7 +180,9 @@ EXPORT int hipModuleLaunchKernel(Function* function, unsigned blocks_x, unsigned
     require(threads_x <= most_threads(*function), "more threads than the launch bounds allow");
     require(dynamic_shared_bytes <= kMostSharedBytes, "more shared memory than a block can have");
     const char* given = static_cast<const char*>(arguments[0]);
-    const std::vector<char> argument(given, given + function->entry->argument_size);
+    std::vector<char> argument(given, given + function->entry->argument_size);
+    if (function_of(function->name) == misreading.function)
+      argument.at(misreading.place) = char(misreading.byte);
     const auto run = [=] {
       run_grid(*function, {blocks_x, blocks_y, 1}, {threads_x, 1, 1}, dynamic_shared_bytes,
                argument.data());

@@ -33,13 +33,8 @@ enum ReplayFault { kNone, kLosesLastNode, kOvertakesCopies, kLosesLateNodes };
 int replay_fault = kNone;
 constexpr size_t kFirstLateNode = 200;
 
-std::string function_of(const Work& work) {
-  const size_t last = work.name.find_last_not_of("0123456789");
-  return work.name.substr(0, work.name[last] == '_' ? last : work.name.npos);
-}
-
 void run_kernel(const Work& work) {
-  const std::string function = function_of(work);
+  const std::string function = function_of(work.name);
   if (skips_work || function == planted.lost) return;
   if (planted.delay_milliseconds && function != "chain")
     std::this_thread::sleep_for(std::chrono::milliseconds(planted.delay_milliseconds));
@@ -67,6 +62,11 @@ int queue_copy(const char* direction, void* to, const void* from, size_t bytes, 
 }
 
 }  // namespace
+
+std::string function_of(const std::string& name) {
+  const size_t last = name.find_last_not_of("0123456789");
+  return name.substr(0, name[last] == '_' ? last : name.npos);
+}
 
 void forbid_in_capture(const char* what) {
   if (capturing) throw std::runtime_error(std::string(what) + " during a capture");

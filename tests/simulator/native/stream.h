@@ -14,6 +14,9 @@ struct Work {
   bool is_kernel = true;
 };
 
+// A kernel's name without its number.
+std::string function_of(const std::string& name);
+
 // Queues work, or records it if the stream is capturing. No stream waits for another. The trace
 // gets `event`, or else the launch.
 void submit(Stream* stream, Work work, const std::string& event = "");
