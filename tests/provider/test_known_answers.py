@@ -15,6 +15,7 @@ from kvfuse.tools.self_test.sparse_checks import sparse_checks
 from tests.ops.attention import test_value_sizes
 from tests.ops.cache import test_locate_whole
 from tests.ops.matmul.test_hand_overs import HalfLayer
+from tests.ops.matmul.test_staged import Product
 from tests.simulator import faults
 from tests.simulator.building import ROOT
 from tests.simulator.rocm import rocm_path
@@ -182,8 +183,8 @@ def test_a_wrong_kernel_on_demand_fails_the_steps_that_need_it(fault, function, 
     talk.step(1)
 
 
-# Places in ProjectParams, and wrong bytes for them. Neither touches what a stage makes alone.
-_HUGE_EPSILON, _NOT_ARRANGING = (27, 0x42), (68, 0)
+# Places in ProjectParams, and wrong bytes for them. Each spoils one use of a kernel only.
+_HUGE_EPSILON, _NOT_ARRANGING, _SHIFTED_OUTPUT = (27, 0x42), (68, 0), (88, 16)
 
 
 @pytest.mark.parametrize(
@@ -205,6 +206,14 @@ def test_what_a_projection_hands_to_the_next_is_checked(
     named = rf"fails the known-answer check: the kernel [^:]*\b{function}[^:]* is wrong"
     with faults.misread_argument(function, *fault), pytest.raises(Exception, match=named):
         layer.check(open_checked(layer, "gpu:1", blas="off")[0], rows)
+
+
+def test_whole_tiles_are_checked_though_cut_ones_have_passed(tmp_path):
+    product = Product(tmp_path, "gpu:1", "fp16", "int", 4, 32, None, 4096, 40)
+    with faults.misread_argument("project_staged", *_SHIFTED_OUTPUT):
+        product.check(17)
+        with pytest.raises(Exception, match=r"project_staged\w* is wrong"):
+            product.check(128)
 
 
 def test_a_kernel_on_demand_is_checked_once_for_all_sessions(open_checked):

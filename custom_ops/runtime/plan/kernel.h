@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <tuple>
 
 #include "runtime/device/device.h"
 
@@ -27,17 +28,24 @@ struct Recorded {
   const Kernel* kernel;
   Grid grid;
   std::string argument;
+  int path = 0;  // see KernelUse
 };
 
-// With whether a projection hands its result over in that launch, which takes other code.
-using KernelUse = std::pair<const Kernel*, bool>;
+// Launches that run the same parts of a kernel's code, so that one trial speaks for all.
+struct KernelUse {
+  auto key() const { return std::tuple(kernel, path, hands_over); }
+  bool operator<(const KernelUse& other) const { return key() < other.key(); }
+
+  const Kernel* kernel;
+  int path = 0;             // as its stage numbers them
+  bool hands_over = false;  // whether a projection arranges the input of a later one
+};
 
 // The kernels that a stage launches, if one of them is on demand.
 struct Demand {
   size_t stage;
   int64_t rows;  // of its first input
-  std::vector<const Kernel*> kernels;
-  bool hands_over = false;  // its result, arranged for a later stage
+  std::vector<KernelUse> uses;
 };
 
 inline Grid grid_for(int64_t threads) { return {ceil_div(threads, kThreads)}; }

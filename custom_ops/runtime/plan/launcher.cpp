@@ -54,8 +54,9 @@ Demand Launcher::demand_of(const Stream& stream, size_t stage) {
   if (wants_blas && blas(stream, stream)) return demand;
   const Shape& input = plan_.operands[plan_.nodes_of_stage[stage][0]->input(0)].shape;
   demand.rows = input.elements() / input.last();
-  demand.hands_over = plan_.operands[plan_.result_of(stage)].is_arranged_for_taker();
-  for (const Recorded& launch : launches) demand.kernels.push_back(launch.kernel);
+  const bool hands_over = plan_.operands[plan_.result_of(stage)].is_arranged_for_taker();
+  for (const Recorded& launch : launches)
+    demand.uses.push_back({launch.kernel, launch.path, hands_over});
   return demand;
 }
 

@@ -86,13 +86,12 @@ struct Program::State {
     std::set<const Kernel*> unloaded;
     for (size_t stage = 0; stage < stage_count; ++stage) {
       Demand unmet = launcher->demand_of(stream, stage);
-      unmet.hands_over &= stage_count == plan.stages.size();
-      for (const Kernel* kernel : std::exchange(unmet.kernels, {})) {
-        const KernelUse use{kernel, unmet.hands_over};
-        if (!ready.count(use) && wanted.insert(use).second) unmet.kernels.push_back(kernel);
-        if (!kernel->handle) unloaded.insert(kernel);
+      for (KernelUse use : std::exchange(unmet.uses, {})) {
+        use.hands_over &= stage_count == plan.stages.size();
+        if (!ready.count(use) && wanted.insert(use).second) unmet.uses.push_back(use);
+        if (!use.kernel->handle) unloaded.insert(use.kernel);
       }
-      if (!unmet.kernels.empty()) demands.push_back(std::move(unmet));
+      if (!unmet.uses.empty()) demands.push_back(std::move(unmet));
     }
     if (demands.empty()) return;
     if (!unloaded.empty()) {

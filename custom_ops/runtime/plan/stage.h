@@ -10,11 +10,12 @@ namespace kvfuse::gpu {
 // What a stage may use while it launches.
 struct Step {
   template <class Params>
-  void launch(const Kernel* kernel, Grid grid, Params params) const {
+  void launch(const Kernel* kernel, Grid grid, Params params, int path = 0) const {
     static_assert(sizeof params <= sizeof Launch::argument);
-    if (notice) notice(kernel);
+    if (notice) notice({kernel, path});
     if (!recorded) return stream.launch(kernel->handle, grid, kernel->block(), &params);
-    recorded->push_back({kernel, grid, {reinterpret_cast<const char*>(&params), sizeof params}});
+    recorded->push_back(
+        {kernel, grid, {reinterpret_cast<const char*>(&params), sizeof params}, path});
   }
 
   Feed feed(const Operand& operand) const {
@@ -36,10 +37,10 @@ struct Step {
   const FeedSlots& slots;
   bool repeats;
   Verdict verdict;
-  char* zeros;                                          // the stage must leave them zero
-  char* scratch;                                        // the stage's own, until the next stage
-  std::function<void(const Kernel*)> notice = nullptr;  // hears of each launch
-  bool is_whole = false;                                // all stages run
+  char* zeros;                                      // the stage must leave them zero
+  char* scratch;                                    // the stage's own, until the next stage
+  std::function<void(KernelUse)> notice = nullptr;  // hears of each launch
+  bool is_whole = false;                            // all stages run
   const Operand* handed = nullptr;  // in a trial of two stages, from the first to the second
   bool is_alone = false;            // the stages before have not run
 };

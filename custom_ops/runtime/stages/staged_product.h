@@ -60,7 +60,9 @@ class StagedProduct {
       params.arranged = step.scratch;
       step.launch(arrange_, {params.rows}, params);
     }
-    step.launch(kernel, {division.blocks}, params);
+    // Whole tiles and cut ones end in different code.
+    const int path = 2 * bool(params.stripes.whole_tiles) + bool(params.stripes.cut_tiles);
+    step.launch(kernel, {division.blocks}, params, path);
     if (makes_lines(division.stripes)) {
       params.in = offer_->norm();
       params.arranged = offer_->lines =

@@ -87,10 +87,11 @@ class Check {
   Use run(const std::vector<Demand>& demands) {
     for (const bool hands_over : {false, true}) {
       for (const Demand& demand : demands) {
-        if (hands_over && !demand.hands_over) continue;
-        for (const Kernel* kernel : demand.kernels) {
-          of_kernels_ = verdict_on(text(hands_over, sources_.definitions[kernel->number].text));
-          if (!of_kernels_.is_complete) try_kernel({kernel, hands_over}, demand);
+        for (const auto& [kernel, path, may_hand_over] : demand.uses) {
+          if (hands_over && !may_hand_over) continue;
+          of_kernels_ =
+              verdict_on(text(hands_over, path, sources_.definitions[kernel->number].text));
+          if (!of_kernels_.is_complete) try_kernel({kernel, path, hands_over}, demand);
           if (!of_kernels_.mistake.empty()) return conclusion();
         }
       }
@@ -181,21 +182,21 @@ class Check {
 
   // With the fewest tokens that reach it.
   void try_kernel(const KernelUse& use, const Demand& demand) {
-    const auto [kernel, hands_over] = use;
+    const auto is_it = [&](const KernelUse& one) {
+      return one.kernel == use.kernel && one.path == use.path && one.hands_over >= use.hands_over;
+    };
+    const auto is_loaded = [](const KernelUse& one) { return one.kernel->handle; };
     std::vector<size_t> stages{demand.stage};
-    if (hands_over) stages.push_back(plan_.operands[plan_.result_of(demand.stage)].taker());
+    if (use.hands_over) stages.push_back(plan_.operands[plan_.result_of(demand.stage)].taker());
     std::string reason = "no question reaches it";
     for (const int64_t tokens : token_counts_around(demand.rows)) {
       if (right_.count(use)) break;
       try {
         Question question(device_, plan_, nodes_of(stages), {1, tokens});
         Trial trial(device_, plan_, launcher_, question, stages);
-        const Demand first = launcher_.demand_of(device_.stream(), demand.stage);
-        const auto kernels = demanded_by(stages);
-        const auto is_loaded = [](const Kernel* one) { return one->handle; };
-        if (!std::count(first.kernels.begin(), first.kernels.end(), kernel) ||
-            (hands_over && !first.hands_over) ||
-            !std::all_of(kernels.begin(), kernels.end(), is_loaded))
+        const auto own = demanded_by({demand.stage}), all = demanded_by(stages);
+        if (std::none_of(own.begin(), own.end(), is_it) ||
+            !std::all_of(all.begin(), all.end(), is_loaded))
           continue;
         trial.allocate();
         judge(trial, question.step);
@@ -206,9 +207,9 @@ class Check {
       }
     }
     // The others that no such question reaches were checked alone as the session opened.
-    const bool is_left_out = !right_.count(use) && (kernel->is_on_demand || hands_over);
+    const bool is_left_out = !right_.count(use) && (use.kernel->is_on_demand || use.hands_over);
     if (is_left_out)
-      options_.inform(text("the known-answer check leaves out ", kernel->name, ": ", reason));
+      options_.inform(text("the known-answer check leaves out ", use.kernel->name, ": ", reason));
     of_kernels_.is_complete = !is_left_out;
     of_kernels_.keep();
   }
@@ -259,13 +260,13 @@ class Check {
   }
 
   // As they are bound.
-  std::vector<const Kernel*> demanded_by(const std::vector<size_t>& stages) {
-    std::vector<const Kernel*> kernels;
+  std::vector<KernelUse> demanded_by(const std::vector<size_t>& stages) {
+    std::vector<KernelUse> uses;
     for (const size_t stage : stages) {
       const Demand demand = launcher_.demand_of(device_.stream(), stage);
-      kernels.insert(kernels.end(), demand.kernels.begin(), demand.kernels.end());
+      uses.insert(uses.end(), demand.uses.begin(), demand.uses.end());
     }
-    return kernels;
+    return uses;
   }
 
   // Only if the stages launch a kernel that no question has reached.
@@ -275,10 +276,10 @@ class Check {
     asked_stages_.insert(stages.begin(), stages.end());
     if (!demanded_by(stages).empty()) return;
     const std::vector<Recorded> launches = trial.record();
-    if (question.handed && !trial.hands_over()) return;
+    if (trial.hands_over() && !plan_.operands[question.handed].is_arranged_for_taker()) return;
     bool is_new = false;
     for (const Recorded& launch : launches) {
-      const KernelUse use{launch.kernel, trial.hands_over()};
+      const KernelUse use{launch.kernel, launch.path, trial.hands_over()};
       is_new |= reached_.emplace(use, question.variant, trial.wants_blas()).second;
     }
     if (!is_new || ++asked_ <= of_kernels_.passed) return;
@@ -293,26 +294,27 @@ class Check {
   }
 
   void judge(Trial& trial, const StepShape& shape) {
-    std::vector<const Kernel*> launched;
-    const auto notice = [&](const Kernel* kernel) { launched.push_back(kernel); };
+    std::vector<KernelUse> launched;
+    const auto notice = [&](KernelUse use) {
+      launched.push_back({use.kernel, use.path, trial.hands_over()});
+    };
     std::string mistake;
     try {
       mistake = trial.mistake_of([&](const Stream& target) { trial.launch(target, notice); });
     } catch (const Unfit&) {
       throw;
     } catch (const Error& error) {  // It may pass, as a lack of memory does, so it is not kept.
-      throw Error(
-          text(suspects(trial, launched), " failed in the known-answer check: ", error.what()));
+      throw Error(text(suspects(launched), " failed in the known-answer check: ", error.what()));
     }
     if (!mistake.empty())
-      return condemn(of_kernels_, text(suspects(trial, launched), " is wrong: ", mistake));
+      return condemn(of_kernels_, text(suspects(launched), " is wrong: ", mistake));
     if (tries_replay()) {
       try_replay(
           names_of(launched) + ": ", [&](const Stream& target) { trial.launch(target); },
           [&](const Work& replay) { return trial.mistake_of(replay); });
     }
     if (monokernel_ && shape.is_one_token()) try_monokernel(trial, names_of(launched));
-    for (const Kernel* kernel : launched) right_.emplace(kernel, trial.hands_over());
+    right_.insert(launched.begin(), launched.end());
   }
 
   void try_monokernel(Trial& trial, const std::string& names) {
@@ -325,20 +327,21 @@ class Check {
                                 ": ", mistake));
   }
 
-  static std::string names_of(const std::vector<const Kernel*>& kernels) {
+  static std::string names_of(const std::vector<KernelUse>& uses) {
     std::string names;
-    for (const Kernel* kernel : kernels) {
-      const std::string name = kernel ? kernel->name : "the BLAS's gemm (which blas=off avoids)";
+    for (const KernelUse& use : uses) {
+      const std::string name =
+          use.kernel ? use.kernel->name : "the BLAS's gemm (which blas=off avoids)";
       if (names.find(name) == names.npos) names += (names.empty() ? "" : " or ") + name;
     }
     return names;
   }
 
   // Those that have not given a right answer yet.
-  std::string suspects(const Trial& trial, const std::vector<const Kernel*>& launched) const {
-    std::vector<const Kernel*> unproven;
+  std::string suspects(const std::vector<KernelUse>& launched) const {
+    std::vector<KernelUse> unproven;
     std::copy_if(launched.begin(), launched.end(), std::back_inserter(unproven),
-                 [&](const Kernel* kernel) { return !right_.count({kernel, trial.hands_over()}); });
+                 [&](const KernelUse& use) { return !right_.count(use); });
     return "the kernel " + names_of(unproven.empty() ? launched : unproven);
   }
 

@@ -115,8 +115,6 @@ void Trial::launch_first(size_t count, Step step) const {
   }
 }
 
-bool Trial::hands_over() const { return plan_.operands[question_.handed].is_arranged_for_taker(); }
-
 // It is not judged here: the first stage has a trial of its own.
 void Trial::fetch_handed() {
   const Stream stream = device_.stream();
@@ -136,12 +134,12 @@ std::vector<Recorded> Trial::record() {
   return launches;
 }
 
-void Trial::launch(const Stream& target, const std::function<void(const Kernel*)>& notice) {
+void Trial::launch(const Stream& target, const std::function<void(KernelUse)>& notice) {
   Step step = launcher_.step_on(device_.stream(), target);
   step.notice = notice;
   step.blas = [&notice, open = step.blas] {
     Blas* const blas = open();
-    if (blas && notice) notice(nullptr);
+    if (blas && notice) notice({nullptr});
     return blas;
   };
   launch_first(stages_.size(), step);
@@ -163,7 +161,7 @@ void Trial::refresh() {
 
 std::string Trial::mistake_of(const Work& work) {
   const Stream stream = device_.stream();
-  if (question_.handed && question_.handed_bytes.empty()) fetch_handed();
+  if (hands_over() && question_.handed_bytes.empty()) fetch_handed();
   refresh();
   work(stream);
   stream.synchronise();

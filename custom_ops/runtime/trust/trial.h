@@ -17,10 +17,10 @@ class Trial {
   std::vector<Recorded> record();
   // After `record`, which gives them none.
   bool wants_blas() const { return wants_blas_; }
-  // Whether one projection has arranged the other's input, in the last launch or recording.
-  bool hands_over() const;
+  // Whether one projection is to arrange the other's input.
+  bool hands_over() const { return question_.handed != kOmitted; }
   // `notice` hears of each kernel that is launched, and of a null one for the BLAS.
-  void launch(const Stream& target, const std::function<void(const Kernel*)>& notice = nullptr);
+  void launch(const Stream& target, const std::function<void(KernelUse)>& notice = nullptr);
 
   // Comes before all below.
   void allocate();
