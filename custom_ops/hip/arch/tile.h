@@ -10,7 +10,7 @@
 
 namespace kvfuse {
 
-constexpr int kSide = 16, kRowLanes = kTuning.row_lanes;
+constexpr int kRowLanes = kTuning.row_lanes;
 constexpr int kGroups = kWave / kRowLanes, kDepth = kSide / kGroups;
 constexpr int kHeldRows = kSide / kRowLanes;
 

@@ -51,13 +51,15 @@ class Tuning {
   // A WeightStream: its blocks on a multiprocessor, and the threads of one that is there alone.
   int stream_blocks_each           = of(     2,      2,    2,    2);
   int lone_block_threads           = of(   512,    256,  256,  256);
+  // The tiles of several blocks, in percent of a lone one's, above which it takes their place.
+  int uneven_percent               = of(   105,    105,  105,  105);
   // A lane's runs in flight: of codes for one row, of codes for more, and of 16-bit weights.
   int one_row_runs                 = of(     8,      8,    6,    6);
   int batch_runs                   = of(     8,      8,    4,    4);
   int dense_runs                   = of(    16,     16,    8,    8);
   // The pieces whose loads start together.
   int burst_pieces                 = of(     4,      4,    2,    2);
-  // The shared memory for its waves' sums.
+  // The shared memory for its waves' sums, if a lane has up to four.
   int stream_shares_bytes          = of(    24,     24,   24,   24) * kKiB;
 
   // project_staged: its tallest tile, and the least height of each, in percent of the next.
@@ -68,11 +70,9 @@ class Tuning {
   int tall_wave_tiles              = of(     2,      2,    2,    2);
   // Threads that only load, beside the usual ones.
   int loader_threads               = of(   128,      0,    0,    0);
-  // A column's weights in a step: of a tall tile, of a short one, and of a short one in 16 bits.
-  // Then the chunks of them that a lane unpacks at once.
+  // A column's weights in a step, and the chunks of them that a lane unpacks at once.
   int tall_step_bytes              = of(    64,     64,   64,   64);
   int short_step_bytes             = of(   128,    128,  128,  128);
-  int dense_step_bytes             = of(   256,    128,  128,  128);
   int unpacked_chunks              = of(     2,      1,    1,    1);
   // The steps in shared memory: the fewest, and the weights in the most. More would hold up the
   // small kernels before it, whose loads queue behind these.
@@ -82,7 +82,7 @@ class Tuning {
   int unpacking_percent            = of(    40,     40,   40,   40);
   // A multiprocessor's products in the time of a byte, and its bytes in that of adding stripes up.
   int products_for_each_byte       = of(   165,    100,  100,   50);
-  int stripes_cost_bytes           = of(    56,     56,   56,   56) * kKiB;
+  int stripes_cost_bytes           = of(    39,     56,   56,   56) * kKiB;
   int most_stripes                 = of(    16,     16,   16,   16);  // of a tile
   // The widest row whose stripes one block adds up and normalises sooner than two kernels do.
   int widest_finished_row          = of(  2048,   8192, 8192, 8192);
@@ -104,8 +104,6 @@ class Tuning {
   int decoded_tokens               = of(     8,      8,    8,    8);
   // The longest key of which a wave prefetches a second tile.
   int twice_prefetched_key_bytes   = of(   256,    256,    0,    0);
-  // The shortest key whose block has too many registers to share a multiprocessor.
-  int lone_decode_key_bytes        = of(   128,    128,  128,  128);
   // The widest head whose values one block sums, and the keys a multiprocessor from which that pays.
   // Otherwise the block of each slice reads all the keys, but the splits are fewer to merge.
   int widest_whole_head            = of(   256,    256,  256,    0);

@@ -62,25 +62,11 @@ KVFUSE_DEVICE void mix(Queries<Form, kRows>& queries,
                  values.operand(tile / Tiles::kTilesEach, tile % Tiles::kTilesEach));
 }
 
-// Equal jobs end together, and memory would idle until their successors have started. So each block
-// brings the first tiles of the one that will take its place into L2.
-template <class Form, int kRows, class Keys, class Values>
-KVFUSE_DEVICE void prefetch_successor(const AttentionParams& p, int wave, Keys& keys,
-                                      Values& values) {
-  const BlockPlace block{own_block().x + p.multiprocessors, 0};
-  constexpr bool kIsAlone = Form::kSize * Form::Tiles::kBytes >= kTuning.lone_decode_key_bytes;
-  if (!kKernelsOverlap || !kIsAlone || block.x >= grid_size().x) return;
-  const Assignment<Job<Form, kRows>> assigned(p, block);
-  const Job<Form, kRows> job = assigned.job();
-  SlotStream<Form, kRows> stream(job, assigned.place, wave, assigned.guess(), keys, values);
-  stream.template start<false>(), stream.prefetch_first_tile();
-}
-
 // Unless it `kMerges` its splits, the next projection does.
 template <class Form, int kRows, bool kMerges = true>
 KVFUSE_DEVICE void decode(const AttentionParams& p) {
   start_next_kernel();
-  const Assignment<Job<Form, kRows>> assigned(p, own_block());
+  const Assignment<Job<Form, kRows>> assigned(p);
   if (assigned.is_spare()) return;
   const Job<Form, kRows> job = assigned.job();
   const int wave = own_wave();
@@ -125,7 +111,6 @@ KVFUSE_DEVICE void decode(const AttentionParams& p) {
     mix(queries, weights[0], values);
     stream.load_next_values();
   }
-  if (kMerges) prefetch_successor<Form, kRows>(p, wave, keys, values);
   merge(job, queries, wave, stream.split.count, arrival, tensor_scale);
 }
 

@@ -97,7 +97,6 @@ struct AttentionParams {
   // Of decode, if there are more jobs than multiprocessors: those of the full rounds, which are not
   // split, and the splits of each other one.
   unsigned whole_jobs, last_splits;
-  int multiprocessors;
   unsigned jobs;  // of prefill_pipelined, whose blocks draw them with `starts`
   // Both are zero between launches.
   unsigned* starts;           // [jobs][splits], of which each job uses the first

@@ -13,7 +13,8 @@ namespace kvfuse {
 template <class Job>
 class Assignment {
  public:
-  KVFUSE_DEVICE Assignment(const AttentionParams& p, BlockPlace block) : p_(p), index_(block.x) {
+  KVFUSE_DEVICE explicit Assignment(const AttentionParams& p) : p_(p) {
+    const BlockPlace block = own_block();
     if (is_listed()) {
       item_ = load_settled(p.items + block.x / Job::kJobsOfRun);
       const int job = block.x % Job::kJobsOfRun;
@@ -52,7 +53,7 @@ class Assignment {
   KVFUSE_DEVICE bool is_listed() const { return Job::Where::kPaged && p_.items; }
 
   const AttentionParams& p_;
-  unsigned index_;  // as a Job takes it
+  unsigned index_ = own_block().x;  // as a Job takes it
   WorkItem item_;
   int guessed_row_ = 0;
 };

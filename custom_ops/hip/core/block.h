@@ -24,6 +24,7 @@ KVFUSE_DEVICE bool report(const Verdict& verdict, const Fault& fault) {
 
 constexpr bool kOverlaps = kKernelsOverlap;
 
+KVFUSE_DEVICE unsigned own_thread() { return threadIdx.x; }
 KVFUSE_DEVICE BlockPlace own_block() { return {blockIdx.x, blockIdx.y}; }
 KVFUSE_DEVICE BlockPlace grid_size() { return {gridDim.x, gridDim.y}; }
 KVFUSE_DEVICE void start_next_kernel() { release_next_kernel(); }
@@ -53,6 +54,9 @@ KVFUSE_DEVICE Piece& own_piece() {
   __shared__ Piece piece;
   return piece;
 }
+
+// What a stage makes of threadIdx would be worked out before the first ticket, and spill.
+KVFUSE_DEVICE unsigned own_thread() { return (threadIdx.x + unhoisted(0)) % kThreads; }
 
 KVFUSE_DEVICE BlockPlace grid_size() { return own_piece().launch.grid; }
 KVFUSE_DEVICE BlockPlace own_block() {

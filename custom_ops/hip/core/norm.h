@@ -72,9 +72,10 @@ class NormedRow {
   // Calls `work(n, index)` for the thread's n-th chunk.
   template <class Work>
   static KVFUSE_DEVICE void each(Work work) {
+    const unsigned thread = own_thread();
 #pragma unroll
     for (int n = 0; n < kOwn; ++n) {
-      const int chunk = n * kBlockThreads + threadIdx.x;
+      const int chunk = n * kBlockThreads + thread;
       if (kChunks % kBlockThreads == 0 || chunk < kChunks) work(n, chunk);
     }
   }

@@ -9,6 +9,8 @@ namespace kvfuse {
 constexpr int kThreads = 256;
 constexpr int kChunk = 8;  // elements that a thread loads at once: 16 bytes of a 16-bit type
 
+constexpr int kSide = 16;  // of a matrix unit's tile
+
 constexpr int kLineChunks = 8;         // of a 16-bit type, in a line of 128 bytes
 constexpr int kLinesAlignment = 1024;  // of SharedLines
 

@@ -22,7 +22,7 @@ KVFUSE_STEP(Identity, a);
 KVFUSE_STEP(Neg, -a);
 KVFUSE_STEP(Abs, fabsf(a));
 KVFUSE_STEP(Relu, a < 0 ? 0 : a);
-KVFUSE_STEP(Sigmoid, reciprocal(1 + expf(-a)));
+KVFUSE_STEP(Sigmoid, sigmoid(a));
 KVFUSE_STEP(Tanh, tanhf(a));
 KVFUSE_STEP(Erf, erff(a));
 KVFUSE_STEP(Exp, expf(a));

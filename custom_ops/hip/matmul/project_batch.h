@@ -1,4 +1,4 @@
-// Projections of up to kRowLanes rows, which `arrange` has put in the lanes' order.
+// Projections of up to 16 rows, which `arrange` has put in the lanes' order.
 #pragma once
 
 #include "hip/matmul/wave_tile.h"
@@ -48,11 +48,11 @@ KVFUSE_DEVICE void arrange(const ProjectParams& p) {
 }
 
 // A piece is a segment.
-template <class Form>
+template <class Form, int kRows>
 struct BatchReader {
   using Weights = typename Form::Weights;
   using Held = HeldRuns<Weights>;
-  static constexpr int kPieces = Arranged<Weights>::kSegments, kOwn = kDepth / kHeldRows;
+  static constexpr int kPieces = Arranged<Weights>::kSegments, kOwn = kDepth * kRows / kSide;
   using Totals = kvfuse::Totals<kHeldRows * kOwn>;
 
   KVFUSE_DEVICE Held fetch(int tile, PieceAt segment) const {
@@ -71,13 +71,15 @@ struct BatchReader {
   KVFUSE_DEVICE void add(Totals& totals, const Held& held, int segment) const {
     using Element = typename Weights::Element;
     const auto* inputs = static_cast<const Packed<4>*>(p.arranged);
-    const int row = least(row_lane(), p.rows - 1);
     Sums<> sums = as_sums(totals);
 #pragma unroll
     for (int in_run = 0; in_run < Weights::kRunChunks; ++in_run) {
-      Packed<4> weights[kHeldRows];
-      const Packed<4> x[1] = {
-          inputs[Arranged<Weights>::index(segment, in_run, p.rows, row, lane_group())]};
+      Packed<4> weights[kHeldRows], x[kRows / kRowLanes];
+#pragma unroll
+      for (int j = 0; j < kRows / kRowLanes; ++j) {
+        const int row = least(held_row(j), p.rows - 1);
+        x[j] = inputs[Arranged<Weights>::index(segment, in_run, p.rows, row, lane_group())];
+      }
 #pragma unroll
       for (int j = 0; j < kHeldRows; ++j) weights[j] = Weights::unpack(held.of[j], in_run);
 #pragma unroll
@@ -91,24 +93,27 @@ struct BatchReader {
   const ProjectParams& p;
 };
 
-template <class Form, class Shape>
+// For up to kRows rows: kRowLanes, or 16.
+template <class Form, class Shape, int kRows>
 KVFUSE_DEVICE void project_batch(const ProjectParams& p) {
-  using Reader = BatchReader<Form>;
+  using Reader = BatchReader<Form, kRows>;
+  constexpr bool kHasSpareRegisters = kRows == kRowLanes;
   __shared__ typename WeightStream<Reader, Shape>::Shares shares;
   const Reader reader{p};
   WeightStream<Reader, Shape> stream(reader);
-  TileEnd<typename Form::Epilogue, 1, kRowLanes> end;
+  TileEnd<typename Form::Epilogue, 1, kRows> end;
   const auto prepare = [&](int tile) { end.prepare(p, tile, 0, p.rows); };
 
   start_next_kernel();
   stream.start();
   prefetch_weights(p.prefetches.waiting);
   await_inputs();
-  stream.prepare_first_tile(prepare);
+  if (kHasSpareRegisters) stream.prepare_first_tile(prepare);
   stream.run(
       shares,
       [&](auto& totals, const auto& held, int segment) { reader.add(totals, held, segment); },
       [&] { prefetch_while_working<Shape>(p.prefetches); });
+  if (!kHasSpareRegisters) stream.prepare_first_tile(prepare);
   stream.each_tile(shares, prepare, [&](int tile, const auto& totals) {
     end.finish(p, tile, 0, p.rows, [&](int) { return Reader::as_sums(totals); });
   });

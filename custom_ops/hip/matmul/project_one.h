@@ -168,7 +168,8 @@ KVFUSE_DEVICE void project_one(const ProjectParams& p, char* memory = nullptr) {
   stream.run(
       shared.shares,
       [&](auto& totals, const auto& held, int piece) { Reader::add(totals, held, feed, piece); },
-      [&] { prefetch_while_working<Shape>(p.prefetches); });
+      [] {});
+  prefetch_while_working<Shape>(p.prefetches);  // any sooner, it would hold up the last loads
   stream.each_tile(shared.shares, prepare,
                    [&](int tile, auto totals) { Reader::finish(epilogue, p, 0, tile, totals); });
 }

@@ -98,7 +98,6 @@ class Attending : public RepeatableStage {
     params.softcap = settings_.softcap;
     params.window = settings_.window;
     params.causal = settings_.causal;
-    params.multiprocessors = multiprocessors_;
     params.starts = reinterpret_cast<unsigned*>(step.zeros);
     params.boxes = reinterpret_cast<unsigned long long*>(step.zeros + starts_bytes());
     params.output = output_.data;

@@ -45,7 +45,10 @@ class Project : public RepeatableStage {
                               : add_rows_kernel(builder, epilogue, 1);
       if (fusion.is_gate()) offer_order(builder);
       take_order(builder);
-      add_batch_kernel(builder, arranging(epilogue, "Arranged"));
+      add_batch_kernel(builder, arranging(epilogue, "Arranged"), tuning_.row_lanes);
+      // With codes to unpack, project_staged is as fast for these.
+      if (!weights_.is_quantised() && tuning_.row_lanes < kSide)
+        add_batch_kernel(builder, epilogue, kSide);
       staged_.emplace(builder, weights_, input_, arranging(epilogue, "Lines"));
       staged_->take_lines(builder, weights_, few_rows_.back().most + 1, most_staged_rows());
       if (const auto id = store_ ? std::nullopt : outputs_.only_result(builder, DType::kFloat);
@@ -185,12 +188,12 @@ class Project : public RepeatableStage {
     few_rows_.push_back({1, {shape.blocks}, shape.sized(kernel)});
   }
 
-  void add_batch_kernel(Builder& builder, const std::string& epilogue) {
-    const auto shape = StreamShape::of_batch(weights_, builder.properties());
+  void add_batch_kernel(Builder& builder, const std::string& epilogue, int rows) {
+    const auto shape = StreamShape::of_batch(weights_, rows, builder.properties());
     Kernel* kernel = builder.bulk_kernel("project_batch", "ProjectParams",
-                                         weights_.arranged_form(epilogue), shape.form());
-    FewRows& few =
-        few_rows_.emplace_back(FewRows{tuning_.row_lanes, {shape.blocks}, shape.sized(kernel)});
+                                         weights_.arranged_form(epilogue), shape.form(), rows);
+    kernel->is_on_demand = rows > tuning_.row_lanes;
+    FewRows& few = few_rows_.emplace_back(FewRows{rows, {shape.blocks}, shape.sized(kernel)});
     if (input_.is_as_read(weights_, shape.arranged_row_bytes)) return;
     few.arrange = builder.bulk_kernel("arrange", "ProjectParams", weights_.format(), input_.x.type,
                                       input_.form());

@@ -67,11 +67,11 @@ class StreamShape {
     return shape;
   }
 
-  static StreamShape of_batch(const Weights& weights, const Properties& gpu) {
+  static StreamShape of_batch(const Weights& weights, int rows, const Properties& gpu) {
     const Tuning tuning = tuning_of(gpu);
     const int piece = gpu.wave_size / tuning.row_lanes * weights.run_chunks * kChunk;
     StreamShape shape(weights, gpu, kSide, parts_of(weights.in_features, piece), tuning.batch_runs,
-                      kSide * tuning.row_lanes / gpu.wave_size, 1);
+                      kSide * rows / gpu.wave_size, 1);
     shape.arranged_row_bytes = shape.pieces_ * piece * size_of(weights.type());
     return shape;
   }
@@ -97,7 +97,7 @@ class StreamShape {
   int64_t blocks, arranged_row_bytes = 0;
 
  private:
-  static constexpr int kSide = 16, kOtherSharedBytes = 1 << 10, kUnevenPercent = 105;
+  static constexpr int kOtherSharedBytes = 1 << 10;
 
   StreamShape(const Weights& weights, const Properties& gpu, int tile_columns, int tile_pieces,
               int quantised_runs, int lane_sums, int together)
@@ -110,17 +110,21 @@ class StreamShape {
     const auto tiles_of_block = [&](int blocks_each) {
       return ceil_div(tiles, std::max(blocks_each * gpu.multiprocessors / together, 1));
     };
+    const int most_shares =
+        (lane_sums > 4 ? kMostLargeSharedBytes : tuning.stream_shares_bytes) / share_bytes_;
     // A lone block divides few tiles more evenly, and light ones pile up less on a multiprocessor.
     const int each = tuning.stream_blocks_each;
     const int64_t lone_runs = tiles_of_block(1) * pieces_ * gpu.wave_size;
-    const bool is_uneven = tiles_of_block(each) * each * 100 > tiles_of_block(1) * kUnevenPercent;
+    const bool is_uneven =
+        tiles_of_block(each) * each * 100 > tiles_of_block(1) * tuning.uneven_percent;
     const bool is_lone =
         tuning.lone_block_threads > kThreads &&
+        tiles_of_block(1) + tuning.lone_block_threads / gpu.wave_size <= most_shares &&
         ((is_uneven && lone_runs > kThreads * most_in_flight) ||
          (is_light_ && tiles_of_block(1) > 1 && lone_runs >= tuning.lone_block_threads));
     resident_ = is_lone ? 1 : each;
     threads = is_lone ? tuning.lone_block_threads : kThreads;
-    const int most_tiles = tuning.stream_shares_bytes / share_bytes_ - threads / gpu.wave_size;
+    const int most_tiles = most_shares - threads / gpu.wave_size;
     block_tiles_ = static_cast<int>(even_share(tiles_of_block(resident_), most_tiles));
     blocks = ceil_div(tiles, block_tiles_);
 

@@ -5,7 +5,6 @@
 namespace kvfuse::gpu {
 namespace {
 
-constexpr int kSide = 16;  // in rows of the input, and in columns
 constexpr int kChunkBytes = 16;
 constexpr int kMostStepRuns = 16;  // of a column, for the loaders' sake
 
@@ -20,9 +19,7 @@ StagedShape::StagedShape(const Weights& weights, int tile_rows, const Properties
   const bool is_tall = rows_ >= tuning_.tall_tile_rows;
   wave_tiles_ = is_tall ? tuning_.tall_wave_tiles : 1;
   loaders_ = gpu.multiplies_asynchronously ? tuning_.loader_threads : 0;
-  const int short_bytes =
-      weights.is_quantised() ? tuning_.short_step_bytes : tuning_.dense_step_bytes;
-  const int column_bytes = is_tall ? tuning_.tall_step_bytes : short_bytes;
+  const int column_bytes = is_tall ? tuning_.tall_step_bytes : tuning_.short_step_bytes;
   const int fewest_chunks =
       std::max(kLineChunks, weights.run_chunks * wave_size_ / tuning_.row_lanes);
   step_chunks_ = std::clamp(column_bytes / weights.bits, fewest_chunks,

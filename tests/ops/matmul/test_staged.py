@@ -81,8 +81,8 @@ class Product:
 @pytest.mark.parametrize("form", FORMS, ids=str)
 def test_every_format_and_height_of_tile(gpu, form, tmp_path, pytestconfig):
     product = Product(tmp_path, gpu, *form)
-    on_hardware = (9, 32, 48, 64, 128, 200, 1000, 9000) if pytestconfig.getoption("--gpu") else ()
-    for rows in (1, 7, 17, 70, *on_hardware):
+    on_hardware = (9, *range(16, 129, 16), 200, 1000, 9000)
+    for rows in (1, 7, 17, 70, *(on_hardware if pytestconfig.getoption("--gpu") else ())):
         with launching(gpu, project_staged=int(rows > 16)):
             product.check(rows)
 
