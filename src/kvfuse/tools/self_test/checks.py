@@ -219,13 +219,18 @@ def _project(sizes: Sizes, dtype: ir.DataType, bits: int = 0) -> Check:
 
 
 def _deep_project(sizes: Sizes) -> Check:
-    """One tile, which is cut into stripes on any GPU."""
+    """One tile, which is cut into stripes on any GPU. It ends in another kernel before a norm."""
     deep, outputs = replace(sizes, width=16384), 64
 
     def build(graph: Graph) -> None:
-        weights = weights_of(graph, "weight", _FP16, deep.width, outputs, 4)
+        def project(x: ir.Value, weights: dict[str, Any]) -> ir.Value:
+            return graph.node(ops.PROJECT, [_FP16], x, widths=(outputs,), **weights)[0]
+
         x = graph.input("x", _FP16, 3)
-        graph.output(y=graph.node(ops.PROJECT, [_FP16], x, widths=(outputs,), **weights)[0])
+        first = weights_of(graph, "weight", _FP16, deep.width, outputs, 4)
+        second = weights_of(graph, "second", _FP16, outputs, outputs, 4)
+        second |= rms_norm(graph, "gain", _FP16, outputs)
+        graph.output(y=project(x, first), z=project(project(x, first), second))
 
     return Check("Project int4, deep", _TOLERANCES[_FP16], build, partial(_rows, deep, _FP16, 20))
 
@@ -380,11 +385,11 @@ def weights_of(
     def codes(*shape: int) -> Array:
         return np.random.default_rng(shape).integers(256, size=(outputs, *shape), dtype=np.uint8)
 
-    blocks = inputs // _BLOCK
+    blocks, step = inputs // _BLOCK, 2.5 * spread / 2**bits
     return features | {
         "weight": graph.weight(name, partial(codes, blocks, _BLOCK * bits // 8)),
-        "scales": graph.normal("scales", dtype, outputs, blocks, spread=2.5 * spread / 2**bits),
-        "zero_points": graph.weight("zero_points", partial(codes, blocks * bits // 8)),
+        "scales": graph.normal(f"{name}_scales", dtype, outputs, blocks, spread=step),
+        "zero_points": graph.weight(f"{name}_zero_points", partial(codes, blocks * bits // 8)),
         "bits": bits,
         "block_size": _BLOCK,
     }
