@@ -189,12 +189,17 @@ def test_the_benchmarks_kernels_have_the_loads_products_and_waits_that_were_mean
 
 @pytest.mark.parametrize("compiler", [with_rocm_6, with_rocm_7])
 def test_a_monokernel_without_its_waits_would_be_caught(benchmarked, compiler, tmp_path):
+    """In some of them, the compiler happens to wait there for a reason of its own."""
     (chip,) = (chip for chip in CHIPS if chip.name == "gfx942")
-    kernel = min(kernel for kernel in benchmarked[chip] if kernel.function == "monokernel")
-    source = (kernel.headers + kernel.definition("k0")).replace("s_waitcnt vmcnt(0)", "")
-    (tmp_path / "code").write_bytes(compiler(chip.name, source.encode()))
-    code = read_code(tmp_path / "code", disassembles=True)["k0"]
-    assert len(set(missing_waits(kernel.function, code.instructions))) == 2
+
+    def faults_without_waits(kernel):
+        source = (kernel.headers + kernel.definition("k0")).replace("s_waitcnt vmcnt(0)", "")
+        (tmp_path / "code").write_bytes(compiler(chip.name, source.encode()))
+        code = read_code(tmp_path / "code", disassembles=True)["k0"]
+        return set(missing_waits(kernel.function, code.instructions))
+
+    kernels = sorted(kernel for kernel in benchmarked[chip] if kernel.function == "monokernel")
+    assert any(len(faults_without_waits(kernel)) == 2 for kernel in kernels)
 
 
 def test_rocm_7_makes_them_too(benchmarked, exhaustive):

@@ -34,7 +34,7 @@ KVFUSE_DEVICE float minus_infinity() { return __uint_as_float(0xff800000); }
 
 KVFUSE_DEVICE float sigmoid(float x) { return reciprocal(1 + power_of_two(-kLog2E * x)); }
 
-KVFUSE_DEVICE Index global_thread() { return Index(own_block().x) * kThreads + threadIdx.x; }
+KVFUSE_DEVICE Index global_thread() { return Index(own_block().x) * kThreads + own_thread(); }
 
 KVFUSE_DEVICE int own_lane() { return threadIdx.x % kWave; }
 KVFUSE_DEVICE int own_wave() { return uniform(threadIdx.x / kWave); }
