@@ -71,10 +71,11 @@ KVFUSE_DEVICE void settle([[maybe_unused]] Sums<> (&sums)[kTiles][kCount]) {
 }
 
 // sums[t][i] += own[t][n] * the i-th 16 rows of step `first + n` through the lines. All waves call
-// this together, after `publish_tiles` and a barrier. On Hopper it only starts the products.
-template <class T, int kTiles, int kSteps, int kCount>
+// this together, after `publish_tiles` and a barrier.
+template <class T, int kTiles, int kSteps, int kCount, class Work>
 KVFUSE_DEVICE void multiply_lines(Sums<> (&sums)[kTiles][kCount], Operand<T> (&own)[kTiles][kSteps],
-                                  SharedLines<T, kCount * kSide>* lines, int first) {
+                                  SharedLines<T, kCount * kSide>* lines, int first,
+                                  Work meanwhile) {
 #ifdef KVFUSE_ASYNCHRONOUS
   const unsigned long long tiles = describe_tiles(lines, 16, kLinesAlignment, true);
   const auto start = [&] {
@@ -86,8 +87,10 @@ KVFUSE_DEVICE void multiply_lines(Sums<> (&sums)[kTiles][kCount], Operand<T> (&o
     }
   };
   pin(own);
-  start_together(sums, start);
+  multiply_while(sums, start, meanwhile);
+  pin(own);  // or the next operands take their registers, and the products go one by one
 #else
+  meanwhile();
 #pragma unroll
   for (int n = 0; n < kSteps * kCount; ++n) {
     const int i = n % kCount, step = first + n / kCount;
@@ -96,15 +99,6 @@ KVFUSE_DEVICE void multiply_lines(Sums<> (&sums)[kTiles][kCount], Operand<T> (&o
     for (int t = 0; t < kTiles; ++t) multiply(sums[t][i], own[t][step - first], other);
     if (i + 1 == kCount) settle(sums);
   }
-#endif
-}
-
-// Until they are made. `spent` are their operands.
-template <class AllSums, class Operands>
-KVFUSE_DEVICE void await_lines([[maybe_unused]] AllSums& sums, [[maybe_unused]] Operands& spent) {
-#ifdef KVFUSE_ASYNCHRONOUS
-  await_products<0>(sums);
-  pin(spent);  // or the next operands take their registers, and the products go one by one
 #endif
 }
 

@@ -147,15 +147,16 @@ KVFUSE_DEVICE void multiply_slots(const Work& work, Slots& slots, Meet meet) {
 #pragma unroll
       for (int turn = 0; turn < kTurns; ++turn) {
         if (!kAhead) unpacker.unpack(own[turn % 2], slot, step, turn);
-        multiply_lines(sums, own[turn % 2], slots.inputs[slot.slot], turn * Unpacking::kTurnSteps);
-        if (!kAhead) continue;
-        const bool is_last = turn + 1 == kTurns;
-        // After a stretch's last step, the result is not used.
-        unpacker.unpack(own[1 - turn % 2], is_last ? next_slot : slot,
-                        is_last ? least(step + 1, stretch.end_step - 1) : step,
-                        (turn + 1) % kTurns);
-        if (turn == 0) meet();
-        await_lines(sums, own[turn % 2]);
+        multiply_lines(sums, own[turn % 2], slots.inputs[slot.slot], turn * Unpacking::kTurnSteps,
+                       [&] {
+                         if (!kAhead) return;
+                         const bool is_last = turn + 1 == kTurns;
+                         // After a stretch's last step, the result is not used.
+                         unpacker.unpack(own[1 - turn % 2], is_last ? next_slot : slot,
+                                         is_last ? least(step + 1, stretch.end_step - 1) : step,
+                                         (turn + 1) % kTurns);
+                         if (turn == 0) meet();
+                       });
       }
       if (!kAhead) meet();
       slot = next_slot;
