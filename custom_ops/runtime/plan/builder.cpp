@@ -57,6 +57,13 @@ bool Builder::is_read_once(ValueId id) const {
   return reader && std::count(reader->inputs.begin(), reader->inputs.end(), id) == 1;
 }
 
+const Node* Builder::route_of(ValueId experts) const {
+  for (const Node& node : graph_.nodes) {
+    if (node.op == "Route" && node.outputs[0] == experts) return &node;
+  }
+  return nullptr;
+}
+
 const Operand& Builder::read(ValueId id) {
   operands[id].is_addressed = true;
   operands[id].last_stage = std::max(operands[id].last_stage, stages.size());

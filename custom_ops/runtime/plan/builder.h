@@ -26,6 +26,8 @@ class Builder {
   // Null if it is omitted, leaves the provider, or has not just one reader.
   const Node* only_reader(ValueId id) const;
   bool is_read_once(ValueId id) const;  // by its only reader, as one input
+  // The Route that chooses those experts, or null.
+  const Node* route_of(ValueId experts) const;
 
   // Of a stage that has one.
   ValueId result_of(size_t stage) const { return nodes_of_stage[stage].back()->outputs[0]; }

@@ -114,15 +114,13 @@ class Folder {
   // The Route that gives the experts, if nothing else needs its outputs before the fusion ends.
   const Node* route_before(const Fusion& fusion) const {
     const ValueId experts = fusion.producer->input(ops::ProjectExperts::kExperts);
-    for (const Node& node : builder_.graph().nodes) {
-      if (node.op != "Route" || node.outputs[0] != experts) continue;
-      for (const Node* reader : builder_.readers(experts))
-        if (reader != fusion.producer && reader <= last(fusion)) return nullptr;
-      const auto& weighers = builder_.readers(node.outputs[1]);
-      const bool can_wait = weighers.empty() || weighers.front() > last(fusion);
-      return can_wait && !is_taken(node) ? &node : nullptr;
-    }
-    return nullptr;
+    const Node* route = builder_.route_of(experts);
+    if (!route) return nullptr;
+    for (const Node* reader : builder_.readers(experts))
+      if (reader != fusion.producer && reader <= last(fusion)) return nullptr;
+    const auto& weighers = builder_.readers(route->outputs[1]);
+    const bool can_wait = weighers.empty() || weighers.front() > last(fusion);
+    return can_wait && !is_taken(*route) ? route : nullptr;
   }
 
   // Whether every result is first read after the fusion's last node.

@@ -47,10 +47,8 @@ void Router::launch(const Step& step) const {
 
 int likely_k(const Builder& builder, ValueId experts) {
   constexpr int kUsual = 8;
-  for (const Node& node : builder.graph().nodes) {
-    if (node.op == "Route" && node.outputs[0] == experts)
-      return static_cast<int>(node.integer("k") + node.integer("shared"));
-  }
+  if (const Node* route = builder.route_of(experts))
+    return static_cast<int>(route->integer("k") + route->integer("shared"));
   const Shape& shape = builder.value(experts).tensor.shape;
   const bool is_declared = shape.rank() && shape.last() > 0 && shape.last() <= kMostChosenExperts;
   return is_declared ? static_cast<int>(shape.last()) : kUsual;

@@ -10,9 +10,8 @@ int64_t shared_experts_of(const Builder& builder, const Node& product) {
   if (!mixes && product.op != "ProjectExperts") return 0;
   const ValueId experts = mixes ? product.input(ops::MixExperts::kExperts)
                                 : product.input(ops::ProjectExperts::kExperts);
-  for (const Node& node : builder.graph().nodes)
-    if (node.op == "Route" && node.outputs[0] == experts) return node.integer("shared");
-  return 0;
+  const Node* route = builder.route_of(experts);
+  return route ? route->integer("shared") : 0;
 }
 
 }  // namespace
