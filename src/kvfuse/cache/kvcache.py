@@ -53,6 +53,8 @@ class KVCache:
         self.session, self.layout, self.vocabulary = session, runner.layout, runner.vocabulary
         self.fixed_tokens, self.embedding_width = signature.fixed_tokens, signature.embedding_width
         self.bytes_per_token = buffers.bytes_per_token(runner.kinds + runner.window_kinds)
+        # Without sliding windows, which stop growing.
+        self.lasting_bytes_per_token = buffers.bytes_per_token(runner.kinds)
         self._rows = Rows(runner, batch, capacity, self._checked_inputs(inputs, batch))
         # Whether `sample` runs its steps back to back on the GPU, with no host between them.
         self.runs_ahead = (

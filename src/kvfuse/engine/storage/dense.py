@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from ...cache import KVCache
-from ...cache.buffers import bytes_per_token
 from ...cache.windows import MOST_SLACK
 from ...format.errors import Error
 from ...format.sizes import LONGEST_CACHE
@@ -200,7 +199,7 @@ class DenseStorage(Storage):
 
 def _tokens_in(nbytes: int, cache: KVCache, rows: int, chunk: int) -> int:
     """Sliding windows stop growing: at most, each row has two with their slack, and one a chunk."""
-    growth = bytes_per_token(cache._runner.kinds)
+    growth = cache.lasting_bytes_per_token
     window = max(each.window for each in cache.layout.caches)
     slots = 2 * rows * (window + MOST_SLACK) + chunk
     left = nbytes - slots * (cache.bytes_per_token - growth)
