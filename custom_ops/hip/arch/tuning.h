@@ -53,10 +53,12 @@ class Tuning {
   int lone_block_threads           = of(   512,    256,  256,  256);
   // The tiles of several blocks, in percent of a lone one's, above which it takes their place.
   int uneven_percent               = of(   105,    105,  105,  105);
-  // A lane's runs in flight: of codes for one row, of codes for more, and of 16-bit weights.
+  // A lane's runs in flight for one row: of weights of 4, 8 and 16 bits.
   int one_row_runs                 = of(     8,      8,    6,    6);
-  int batch_runs                   = of(     8,      8,    4,    4);
+  int one_row_byte_runs            = of(    12,      8,    6,    6);
   int dense_runs                   = of(    16,     16,    8,    8);
+  // For more rows, whose inputs are in flight too: of codes, or of 16-bit weights for 16 rows.
+  int batch_runs                   = of(     8,      8,    4,    4);
   // The pieces whose loads start together.
   int burst_pieces                 = of(     4,      4,    2,    2);
   // The shared memory for its waves' sums, if a lane has up to four.
@@ -78,6 +80,8 @@ class Tuning {
   // small kernels before it, whose loads queue behind these.
   int fewest_staged_slots          = of(     4,      2,    2,    2);
   int staged_weight_bytes          = of(   100,    100,    0,    0) * kKiB;
+  // The steps before a tile's end at which what its epilogue reads starts to come into L2.
+  int epilogue_lead_steps          = of(    10,      0,    0,    0);
   // The bytes that a multiprocessor could read while it unpacks 100 weights.
   int unpacking_percent            = of(    40,     40,   40,   40);
   // A multiprocessor's products in the time of a byte, and its bytes in that of adding stripes up.
@@ -93,15 +97,19 @@ class Tuning {
   // Quantised weights that are unpacked for it at once.
   int unpacked_bytes               = of(    64,     64,   64,   64) * kMiB;
 
-  // Experts: tokens are grouped by expert once a layer has fewer experts than this for each choice.
-  int experts_for_each_choice      = of(     2,      2,    2,    2);
+  // Experts: the weights that a multiprocessor could read in the time that grouping tokens costs.
+  int grouping_cost_bytes          = of(   750,    750,  750,  750) * kKiB;
   // The shared experts' weights that come into L2 during latent attention.
   int shared_expert_prefetch_bytes = of(    16,      0,    0,    0) * kMiB;
   // The most tokens whose choices' blocks are sized to fill the GPU together.
-  int choosing_tokens              = of(     4,      4,    4,    4);
+  int choosing_tokens              = of(     5,      4,    4,    4);
 
   // decode: the tokens a row that it takes even when it has more jobs than multiprocessors.
   int decoded_tokens               = of(     8,      8,    8,    8);
+  // The part of a multiprocessor's memory that may be shared while it runs; see Kernel.
+  int decode_shared_percent        = of(    25,      0,    0,    0);
+  // The most rows for which it brings the next layer's first tiles into L2.
+  int next_layer_rows              = of(     4,      0,    0,    0);
   // The longest key of which a wave prefetches a second tile.
   int twice_prefetched_key_bytes   = of(   256,    256,    0,    0);
   // The widest head whose values one block sums, and the keys a multiprocessor from which that pays.

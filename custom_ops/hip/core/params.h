@@ -38,6 +38,15 @@ struct Verdict {
   Fault* fault;
 };
 
+// In which a projection's kernel reads its input.
+enum class InputOrder { kAsDeclared, kOfBatch, kOfLines };
+
+// The same, with what it depends on: the step, and the projection's weights.
+struct Arrangement {
+  InputOrder order;
+  int rows, bits, run_chunks;
+};
+
 struct SinkParams {
   void* output;
   const void* operands[kMostOperands];

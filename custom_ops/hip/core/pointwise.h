@@ -67,12 +67,17 @@ struct Loaded {
                                   int channel) {
     load_run<T>(array, kPerChannel ? channel : element, to);
   }
+  static KVFUSE_DEVICE void prefetch(const void* array, Index element, int count) {
+    for (int at = 0; !kPerChannel && at < count; at += 128 / sizeof(T))
+      kvfuse::prefetch(static_cast<const T*>(array) + element + at);
+  }
   static KVFUSE_DEVICE float pick(float fetched, const float (&)[2]) { return fetched; }
 };
 template <int kSide>
 struct Made {
   template <int kCount>
   static KVFUSE_DEVICE void fetch(float (&)[kCount], const void*, Index, int) {}
+  static KVFUSE_DEVICE void prefetch(const void*, Index, int) {}
   static KVFUSE_DEVICE float pick(float, const float (&made)[2]) { return made[kSide]; }
 };
 
@@ -92,6 +97,12 @@ struct Sink {
                                   int channel) {
     int i = 0;
     ((Sources::fetch(to.operands[i], p.operands[i], element, channel), ++i), ...);
+  }
+
+  // Into L2, for `count` adjacent elements.
+  static KVFUSE_DEVICE void prefetch(const SinkParams& p, Index element, int count) {
+    int i = 0;
+    ((Sources::prefetch(p.operands[i], element, count), ++i), ...);
   }
 
   template <int kCount>

@@ -20,9 +20,9 @@ struct MixReader : Row {
     return __uint_as_float(read_lane(__float_as_uint(share), choice));
   }
 
-  KVFUSE_DEVICE typename Row::Held fetch(int tile, PieceAt piece) const {
+  KVFUSE_DEVICE void fetch(typename Row::Held& held, int tile, PieceAt piece) const {
     const unsigned number = piece.number();
-    return Row::fetch(p.weights, first_row(number / Row::kRowPieces), tile,
+    held = Row::fetch(p.weights, first_row(number / Row::kRowPieces), tile,
                       {number % Row::kRowPieces, 0});
   }
 

@@ -86,11 +86,7 @@ KVFUSE_DEVICE void project_choices(const ExpertParams& p, char* memory = nullptr
   Reader::template arrange<1>(shared.inputs, row, x);
   stream.prepare_first_tile(prepare);
 
-  const typename Reader::Feed feed(shared.inputs, Reader::kPieces);
-  stream.run(
-      shared.shares,
-      [&](auto& totals, const auto& held, int piece) { Reader::add(totals, held, feed, piece); },
-      [] {});
+  shared.multiply(stream);
   stream.each_tile(shared.shares, prepare,
                    [&](int tile, auto totals) { Reader::finish(epilogue, own, 0, tile, totals); });
 }
@@ -127,6 +123,8 @@ struct GroupedWork {
     return {tile % kColumnTiles,  first, first + rows, 0, rows > 0 ? kSteps : 0,
             uniform(group.expert)};
   }
+
+  KVFUSE_DEVICE void get_ready(int) const {}
 
   KVFUSE_DEVICE void take(const Stretch& stretch, WaveSums<Shape>& sums) const {
     ExpertProjection own = projection_by<typename Form::Weights, Bias>(p, stretch.expert);

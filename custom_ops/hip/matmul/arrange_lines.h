@@ -1,7 +1,7 @@
 // The input of project_staged, as it is copied into shared memory.
 #pragma once
 
-#include "hip/arch/shared_lines.h"
+#include "hip/matmul/input_orders.h"
 #include "hip/matmul/projection.h"
 
 namespace kvfuse {
@@ -10,16 +10,7 @@ namespace kvfuse {
 // unpack the weights, and zeros follow them.
 template <class Weights>
 struct Lines {
-  // Where the `i`-th pair of a chunk goes, among the row's.
-  static KVFUSE_DEVICE unsigned word_of(unsigned chunk, unsigned i) {
-    constexpr int kRun = Weights::kRunChunks, kStepWords = kDepth / 2;
-    if (Weights::kIsDense) return 4 * chunk + i;
-    const unsigned first = chunk / (kRun * kGroups) * kRun * kGroups + chunk % kRun * kGroups;
-    return 4 * first + i / kStepWords * (kSide / 2) +
-           place_in_operand(chunk / kRun % kGroups, i % kStepWords);
-  }
-
-  // For Arranging: the other way, for the row's `number`-th element.
+  // For Arranging: the way back from ChunkPlace, for the row's `number`-th element.
   static KVFUSE_DEVICE int declared(unsigned number) {
     constexpr int kRun = Weights::kRunChunks, kStepWords = kDepth / 2;
     const unsigned word = number / 2, place = word % (kSide / 2), first = word / 4;
@@ -46,7 +37,8 @@ struct Lines {
       } else {
 #pragma unroll
         for (int i = 0; i < 4; ++i)
-          reinterpret_cast<unsigned*>(to)[word_of(chunk, i)] = ordered.words[i];
+          reinterpret_cast<unsigned*>(
+              to)[ChunkPlace::of(chunk, Weights::kRunChunks).word_in_line(i)] = ordered.words[i];
       }
     };
     normed.each_chunk(given, write);

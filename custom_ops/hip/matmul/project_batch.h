@@ -1,13 +1,13 @@
 // Projections of up to 16 rows, which `arrange` has put in the lanes' order.
 #pragma once
 
+#include "hip/matmul/input_orders.h"
 #include "hip/matmul/wave_tile.h"
 #include "hip/matmul/weight_stream.h"
 
 namespace kvfuse {
 
-// The input rows, normalised and rounded, in the order in which the lanes read them. A lane's run
-// of weights and those of the other lanes of its row make a segment.
+// The input rows, normalised and rounded, in the order in which the lanes read them.
 template <class Weights>
 struct Arranged {
   static constexpr int kRunChunks = Weights::kRunChunks, kSegmentChunks = kRunChunks * kGroups;
@@ -16,11 +16,11 @@ struct Arranged {
 
   static KVFUSE_DEVICE int index(int segment, int in_run, int rows, int row, int group) {
     if (Weights::kIsDense) return row * kChunks + segment * kGroups + group;  // as it is declared
-    return ((segment * kRunChunks + in_run) * rows + row) * kGroups + group;
+    return ChunkPlace(segment * kRunChunks + in_run, group).in_batch(rows, row);
   }
   static KVFUSE_DEVICE int index(int rows, int row, unsigned chunk) {
-    return index(chunk / kSegmentChunks, chunk % kRunChunks, rows, row,
-                 chunk / kRunChunks % kGroups);
+    if (Weights::kIsDense) return row * kChunks + chunk;
+    return ChunkPlace::of(chunk, kRunChunks).in_batch(rows, row);
   }
 
   // For Arranging. Only a chunk's elements change their numbers.
@@ -51,14 +51,33 @@ KVFUSE_DEVICE void arrange(const ProjectParams& p) {
 template <class Form, int kRows>
 struct BatchReader {
   using Weights = typename Form::Weights;
-  using Held = HeldRuns<Weights>;
   static constexpr int kPieces = Arranged<Weights>::kSegments, kOwn = kDepth * kRows / kSide;
   using Totals = kvfuse::Totals<kHeldRows * kOwn>;
 
-  KVFUSE_DEVICE Held fetch(int tile, PieceAt segment) const {
-    return Held::template at<kGroups>(p.weights, segment, lane_group(), [&](int j) {
-      return column_in<typename Form::Epilogue>(tile, row_lane() + j * kRowLanes);
-    });
+  // Even a load that finds its line at hand comes back only after all earlier ones of the
+  // multiprocessor. So the inputs start with their weights, and not as they are needed.
+  struct Held {
+    HeldRuns<Weights> runs;
+    Packed<4> inputs[Weights::kRunChunks][kRows / kRowLanes];
+  };
+
+  KVFUSE_DEVICE void fetch(Held& held, int tile, PieceAt segment) const {
+    held.runs =
+        HeldRuns<Weights>::template at<kGroups>(p.weights, segment, lane_group(), [&](int j) {
+          return column_in<typename Form::Epilogue>(tile, row_lane() + j * kRowLanes);
+        });
+  }
+
+  KVFUSE_DEVICE void fetch_inputs(Held& held, int segment) const {
+    const auto* inputs = static_cast<const Packed<4>*>(p.arranged);
+#pragma unroll
+    for (int in_run = 0; in_run < Weights::kRunChunks; ++in_run)
+#pragma unroll
+      for (int j = 0; j < kRows / kRowLanes; ++j) {
+        const int row = least(held_row(j), p.rows - 1);
+        held.inputs[in_run][j] =
+            inputs[Arranged<Weights>::index(segment, in_run, p.rows, row, lane_group())];
+      }
   }
 
   static KVFUSE_DEVICE Sums<> as_sums(const Totals& totals) {
@@ -68,23 +87,18 @@ struct BatchReader {
     return sums;
   }
 
-  KVFUSE_DEVICE void add(Totals& totals, const Held& held, int segment) const {
+  KVFUSE_DEVICE void add(Totals& totals, const Held& held) const {
     using Element = typename Weights::Element;
-    const auto* inputs = static_cast<const Packed<4>*>(p.arranged);
     Sums<> sums = as_sums(totals);
 #pragma unroll
     for (int in_run = 0; in_run < Weights::kRunChunks; ++in_run) {
-      Packed<4> weights[kHeldRows], x[kRows / kRowLanes];
+      Packed<4> weights[kHeldRows];
 #pragma unroll
-      for (int j = 0; j < kRows / kRowLanes; ++j) {
-        const int row = least(held_row(j), p.rows - 1);
-        x[j] = inputs[Arranged<Weights>::index(segment, in_run, p.rows, row, lane_group())];
-      }
-#pragma unroll
-      for (int j = 0; j < kHeldRows; ++j) weights[j] = Weights::unpack(held.of[j], in_run);
+      for (int j = 0; j < kHeldRows; ++j) weights[j] = Weights::unpack(held.runs.of[j], in_run);
 #pragma unroll
       for (int step = 0; step < kChunk / kDepth; ++step)
-        multiply(sums, operand_in<Element>(weights, step), operand_in<Element>(x, step));
+        multiply(sums, operand_in<Element>(weights, step),
+                 operand_in<Element>(held.inputs[in_run], step));
     }
 #pragma unroll
     for (int n = 0; n < kHeldRows * kOwn; ++n) totals.at[n] = sums.at[n / kOwn][n % kOwn];
@@ -97,7 +111,6 @@ struct BatchReader {
 template <class Form, class Shape, int kRows>
 KVFUSE_DEVICE void project_batch(const ProjectParams& p) {
   using Reader = BatchReader<Form, kRows>;
-  constexpr bool kHasSpareRegisters = kRows == kRowLanes;
   __shared__ typename WeightStream<Reader, Shape>::Shares shares;
   const Reader reader{p};
   WeightStream<Reader, Shape> stream(reader);
@@ -108,12 +121,9 @@ KVFUSE_DEVICE void project_batch(const ProjectParams& p) {
   stream.start();
   prefetch_weights(p.prefetches.waiting);
   await_inputs();
-  if (kHasSpareRegisters) stream.prepare_first_tile(prepare);
   stream.run(
-      shares,
-      [&](auto& totals, const auto& held, int segment) { reader.add(totals, held, segment); },
-      [&] { prefetch_while_working<Shape>(p.prefetches); });
-  if (!kHasSpareRegisters) stream.prepare_first_tile(prepare);
+      shares, [&](auto& totals, const auto& held, int) { reader.add(totals, held); },
+      [&] { prefetch_while_working<Shape>(p.prefetches), stream.prepare_first_tile(prepare); });
   stream.each_tile(shares, prepare, [&](int tile, const auto& totals) {
     end.finish(p, tile, 0, p.rows, [&](int) { return Reader::as_sums(totals); });
   });

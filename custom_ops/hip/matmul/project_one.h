@@ -38,6 +38,9 @@ struct OneRow {
                                           [&](int j) { return first_row + column(tile, j); });
   }
 
+  // They are in shared memory.
+  static KVFUSE_DEVICE void fetch_inputs(Held&, int) {}
+
   // `inputs` get kRows rows of the input, and then a piece of zeros.
   template <int kRows, class Norm, int kBlockThreads, class Given>
   static KVFUSE_DEVICE void arrange(
@@ -118,6 +121,14 @@ struct OneRowShared {
   typename Reader::Inputs inputs[Reader::kPieces + 1];
   typename WeightStream<Reader, Shape>::Shares shares;
 
+  KVFUSE_DEVICE void multiply(WeightStream<Reader, Shape>& stream) {
+    const typename Reader::Feed feed(inputs, Reader::kPieces);
+    stream.run(
+        shares,
+        [&](auto& totals, const auto& held, int piece) { Reader::add(totals, held, feed, piece); },
+        [] {});
+  }
+
   // `launched` is the kernel's own memory, for more than any stage may have.
   static KVFUSE_DEVICE OneRowShared& in(char* launched) {
     if constexpr (sizeof(OneRowShared) > kMostLargeSharedBytes) {
@@ -132,8 +143,8 @@ template <class Form, class Row = OneRow<typename Form::Weights, typename Form::
 struct OneRowReader : Row {
   static constexpr int kPieces = Row::kRowPieces;
 
-  KVFUSE_DEVICE typename Row::Held fetch(int tile, PieceAt piece) const {
-    return Row::fetch(weights, 0, tile, piece);
+  KVFUSE_DEVICE void fetch(typename Row::Held& held, int tile, PieceAt piece) const {
+    held = Row::fetch(weights, 0, tile, piece);
   }
 
   const WeightParams& weights;
@@ -164,11 +175,7 @@ KVFUSE_DEVICE void project_one(const ProjectParams& p, char* memory = nullptr) {
   stream.template start<kEarly>(), keep_order();
   Reader::template arrange<1>(shared.inputs, row, x);
 
-  const typename Reader::Feed feed(shared.inputs, Reader::kPieces);
-  stream.run(
-      shared.shares,
-      [&](auto& totals, const auto& held, int piece) { Reader::add(totals, held, feed, piece); },
-      [] {});
+  shared.multiply(stream);
   prefetch_while_working<Shape>(p.prefetches);  // any sooner, it would hold up the last loads
   stream.each_tile(shared.shares, prepare,
                    [&](int tile, auto totals) { Reader::finish(epilogue, p, 0, tile, totals); });

@@ -15,6 +15,15 @@ KVFUSE_DEVICE Stretch whole_tile(const ProjectParams& p, unsigned tile, int tile
           p.stripes.steps};
 }
 
+// All blocks end their tiles together, and a residual would then keep them waiting for memory.
+template <class Bias, class Part>
+KVFUSE_DEVICE void prefetch_operands(const StoreEpilogue<Cell<Bias, Part>>*, const ProjectParams& p,
+                                     int row, int column, int count) {
+  Part::prefetch(p.sinks[0], Index(row) * Part::kWidth + column,
+                 least(count, Part::kWidth - column));
+}
+KVFUSE_DEVICE void prefetch_operands(const void*, const ProjectParams&, int, int, int) {}
+
 template <class Form, class Shape>
 struct StripedWork {
   static constexpr bool kIsKnownEarly = true;
@@ -35,6 +44,15 @@ struct StripedWork {
     stretch.end_step = most(least(first + stripes.stripe_steps - cut * kSteps, kSteps), 0);
     stretch.partial = block + cut;
     return stretch;
+  }
+
+  // By the loaders, some steps before `take`.
+  KVFUSE_DEVICE void get_ready(int taken) const {
+    const Stretch own = stretch(taken);
+    const int row = own.first_row + threadIdx.x % Shape::kLoaders;
+    if (own.partial < 0 && row < own.end_row)
+      prefetch_operands(static_cast<typename Form::Epilogue*>(nullptr), p, row,
+                        own.column_tile * Shape::kColumns, Shape::kColumns);
   }
 
   KVFUSE_DEVICE void take(const Stretch& stretch, WaveSums<Shape>& sums) const {

@@ -82,6 +82,8 @@ class Loader {
 
   KVFUSE_DEVICE void advance() {
     landing_ = turn_, lands_sides_ = has_new_sides_;
+    constexpr int kLead = kTuning.epilogue_lead_steps;
+    if (kLead && end_step_ - step_ == kLead) work_.get_ready(taken_);
     const bool ends_stretch = has_step() && ++step_ == end_step_;
     if (ends_stretch) ++taken_, begin_stretch();
     turn_ = turn_.next(step_, ends_stretch);

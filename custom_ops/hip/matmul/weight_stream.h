@@ -32,7 +32,8 @@ struct PieceAt {
   int later;
 };
 
-// Reader::fetch(tile, piece) loads a Reader::Held, and a tile has Reader::kPieces.
+// A tile has Reader::kPieces. Reader::fetch(held, tile, piece) loads one's weights into a
+// Reader::Held, and Reader::fetch_inputs(held, piece) whatever has to wait for the stage before.
 template <class Reader, class Shape>
 class WeightStream {
   static constexpr unsigned kPieces = Reader::kPieces, kShare = Shape::kShare;
@@ -68,6 +69,9 @@ class WeightStream {
         shares[wave_ + at.tile][own_lane()] = totals, totals = {};
     };
     unsigned first = wave_ * kShare;
+#pragma unroll
+    for (int n = 0; n < kInFlight; ++n) fetch_inputs(first, n);
+    keep_order();
 #pragma unroll 1
     for (int round = 1; round < kShare / kInFlight; ++round, first += kInFlight) {
 #pragma unroll
@@ -126,11 +130,13 @@ class WeightStream {
   // Memory is faster with a row's adjacent lines asked for together. So the first `count` pieces
   // are replaced in bursts, each after its last one has been taken.
   KVFUSE_DEVICE void replace(unsigned first, int taken, int count) {
-    constexpr int kBurst = kTuning.burst_pieces;
+    constexpr int kLong = kTuning.burst_pieces;
+    constexpr int kBurst = kInFlight > kLong && kInFlight % kLong ? kLong / 2 : kLong;
     if ((taken + 1) % kBurst && taken + 1 < count) return;
 #pragma unroll
     for (int n = 0; n < kBurst; ++n) {
-      if (n <= taken % kBurst) fetch(first, taken / kBurst * kBurst + n + kInFlight);
+      const int next = taken / kBurst * kBurst + n + kInFlight;
+      if (n <= taken % kBurst) fetch(first, next), fetch_inputs(first, next);
     }
     keep_order();
   }
@@ -140,7 +146,10 @@ class WeightStream {
     const Position at = position(first, n);
     const bool may_overrun = Shape::kWaves * kShare > Shape::kTiles * kPieces;
     const unsigned tile = may_overrun ? least<unsigned>(at.tile, Shape::kTiles - 1) : at.tile;
-    held_[n % kInFlight] = reader_.fetch(tile_at(tile), at.piece);
+    reader_.fetch(held_[n % kInFlight], tile_at(tile), at.piece);
+  }
+  KVFUSE_DEVICE void fetch_inputs(unsigned first, int n) {
+    reader_.fetch_inputs(held_[n % kInFlight], position(first, n).piece.number());
   }
 
   const Reader& reader_;

@@ -22,15 +22,12 @@ struct UnmergedOffer {
   Unmerged launched{};
 };
 
-// In which a projection's kernel reads its input.
-enum class InputOrder { kAsDeclared, kOfBatch, kOfLines };
-
-// A gate's, to the projection that alone reads it: to store the result in that one's order. The
-// orders depend on the weights' format, and on the step's rows.
+// A gate's or attention's, to the projection that alone reads it: to store the result in that one's
+// order. The orders depend on the weights' format, and on the step's rows.
 struct OrderOffer {
   bool holds() const { return wanted && wanted() == made() && made() != InputOrder::kAsDeclared; }
 
-  int bits, run_chunks;
+  int bits, run_chunks;  // if zero, the taker sets them
   std::function<InputOrder()> made, wanted;
   size_t stage = 0;  // of the taker
 };

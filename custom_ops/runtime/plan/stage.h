@@ -28,6 +28,11 @@ struct Step {
   // Whether the stages that make and take it both run, so that the first may arrange it.
   bool hands_over(const Operand& operand) const { return is_whole || &operand == handed; }
 
+  // Whether it is stored in the order of the projection that reads it.
+  bool is_in_order(const Operand& operand) const {
+    return operand.order_offer && hands_over(operand) && operand.order_offer->holds();
+  }
+
   // Of the run so far, if it makes several.
   const long long* steps_done() const { return repeats ? slots.steps_done() : nullptr; }
 

@@ -14,6 +14,8 @@ ExpertProducts::ExpertProducts(Builder& builder, const Weights& weights, const O
       experts_(experts),
       forms_(std::move(forms)),
       tuning_(tuning_of(builder.properties())),
+      grouping_cost_bytes_(int64_t{tuning_.grouping_cost_bytes} *
+                           builder.properties().multiprocessors),
       on_matrix_units_(weights.type() != DType::kFloat),  // they would round it
       group_(builder.bulk_kernel("group_choices", "ExpertParams", weights.experts)),
       arrange_(builder.bulk_kernel("arrange_groups", "ExpertParams", weights.format(), forms_.input,
@@ -71,7 +73,9 @@ Choices ExpertProducts::choices(const Step& step) const {
 }
 
 bool ExpertProducts::are_few() const {
-  return tokens() <= 1 || count() * tuning_.experts_for_each_choice <= weights_.experts;
+  if (tokens() <= 1 || count() > weights_.experts) return tokens() <= 1;
+  const int64_t repeated = count() * count() / (2 * weights_.experts);  // roughly, by chance
+  return repeated * (weights_.bytes() / weights_.experts) <= grouping_cost_bytes_;
 }
 
 // The tile for which the groups cost least, if the experts' loads are uneven.

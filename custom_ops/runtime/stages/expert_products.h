@@ -51,6 +51,7 @@ class ExpertProducts {
   const Operand& experts_;
   Forms forms_;
   Tuning tuning_;
+  int64_t grouping_cost_bytes_;
   bool on_matrix_units_, routes_ = false;
   const Kernel *group_, *arrange_;
   TokenKernels by_choice_;

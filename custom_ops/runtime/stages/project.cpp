@@ -18,11 +18,6 @@ std::vector<int64_t> widths_of(const Node& node, int64_t out_features) {
   return widths;
 }
 
-// Whether a gate stores it in the order of the projection that reads it.
-bool is_in_order(const Step& step, const Operand& operand) {
-  return operand.order_offer && operand.order_offer->holds() && step.hands_over(operand);
-}
-
 class Project : public RepeatableStage {
  public:
   Project(Builder& builder, const Fusion& fusion)
@@ -85,7 +80,7 @@ class Project : public RepeatableStage {
     ProjectParams params = prepare(step);
     if (staged_) staged_->withdraw_lines();
     if (rows() == 0) return;
-    const bool is_arranged = is_in_order(step, input_.x);
+    const bool is_arranged = step.is_in_order(input_.x);
     if (const FewRows* few = few_rows()) {
       if (few->arrange && !is_arranged) {
         params.arranged = step.scratch;
@@ -117,7 +112,7 @@ class Project : public RepeatableStage {
     params.bias = bias_.data;
     params.rows = static_cast<int>(rows());
     params.arranged = input_.x.data;
-    params.arranges_output = offered_ && is_in_order(step, *offered_);
+    params.arranges_output = offered_ && step.is_in_order(*offered_);
     outputs_.describe(params.sinks);
     if (store_) params.cache = store_->prepare(step);
     params.prefetches = prefetches_.params();
@@ -144,11 +139,12 @@ class Project : public RepeatableStage {
 
   void take_order(const Builder& builder) {
     OrderOffer* offer = input_.x.order_offer;
-    if (offer && !input_.is_normed() && input_.x.type == weights_.type() &&
-        offer->bits == weights_.bits && offer->run_chunks == weights_.run_chunks) {
-      offer->wanted = [this] { return input_order(); };
-      offer->stage = builder.stages.size();
-    }
+    if (!offer || input_.is_normed() || input_.x.type != weights_.type()) return;
+    if (!offer->bits && weights_.is_quantised())
+      offer->bits = weights_.bits, offer->run_chunks = weights_.run_chunks;
+    if (offer->bits != weights_.bits || offer->run_chunks != weights_.run_chunks) return;
+    offer->wanted = [this] { return input_order(); };
+    offer->stage = builder.stages.size();
   }
 
   std::string arranging(const std::string& epilogue, const char* order) const {

@@ -60,8 +60,11 @@ class StreamShape {
     const Tuning tuning = tuning_of(gpu);
     const int groups = gpu.wave_size / tuning.row_lanes;
     const int piece = kOneRowRuns * weights.run_chunks * kChunk;
+    const int runs = weights.bits == 4   ? tuning.one_row_runs
+                     : weights.bits == 8 ? tuning.one_row_byte_runs
+                                         : tuning.dense_runs;
     StreamShape shape(weights, gpu, kSide * groups / kOneRowRuns,
-                      in_turn * parts_of(weights.in_features, piece), tuning.one_row_runs,
+                      in_turn * parts_of(weights.in_features, piece), runs,
                       kSide / tuning.row_lanes, together);
     shape.input_bytes_ = (shape.pieces_ + 1) * piece * size_of(weights.type());
     return shape;
@@ -70,8 +73,13 @@ class StreamShape {
   static StreamShape of_batch(const Weights& weights, int rows, const Properties& gpu) {
     const Tuning tuning = tuning_of(gpu);
     const int piece = gpu.wave_size / tuning.row_lanes * weights.run_chunks * kChunk;
-    StreamShape shape(weights, gpu, kSide, parts_of(weights.in_features, piece), tuning.batch_runs,
+    const int runs =
+        weights.is_quantised() || rows > tuning.row_lanes ? tuning.batch_runs : tuning.dense_runs;
+    StreamShape shape(weights, gpu, kSide, parts_of(weights.in_features, piece), runs,
                       kSide * rows / gpu.wave_size, 1);
+    // Two rounds are quicker if they are equal.
+    if (weights.is_quantised() && shape.share_ < 2 * shape.in_flight_)
+      shape.hold(static_cast<int>(even_share(shape.share_, shape.in_flight_)));
     shape.arranged_row_bytes = shape.pieces_ * piece * size_of(weights.type());
     return shape;
   }
@@ -100,10 +108,9 @@ class StreamShape {
   static constexpr int kOtherSharedBytes = 1 << 10;
 
   StreamShape(const Weights& weights, const Properties& gpu, int tile_columns, int tile_pieces,
-              int quantised_runs, int lane_sums, int together)
+              int runs, int lane_sums, int together)
       : pieces_(tile_pieces), share_bytes_(gpu.wave_size * lane_sums * sizeof(float)) {
     const Tuning tuning = tuning_of(gpu);
-    const int runs = weights.is_quantised() ? quantised_runs : tuning.dense_runs;
     const int most_in_flight = runs * tuning.row_lanes / kSide;
     const int64_t tiles = ceil_div(weights.out_features, tile_columns);
     is_light_ = tuning.is_light(weights.bytes(), gpu.multiprocessors);
@@ -132,7 +139,11 @@ class StreamShape {
     share_ = parts_of(block_tiles_ * pieces_, waves_);
     // Two pieces of 16-bit weights are a line, which one wave should read.
     if (!weights.is_quantised() && pieces_ % 2 == 0) share_ += share_ % 2;
-    in_flight_ = std::min(share_, most_in_flight);
+    hold(std::min(share_, most_in_flight));
+  }
+
+  void hold(int pieces) {
+    in_flight_ = pieces;
     together_ = std::gcd(std::gcd(share_, pieces_), in_flight_);
   }
 

@@ -17,7 +17,7 @@ class TokenKernels {
   // `shape_of(tokens)` gives a StreamShape, and `kernel_of` declares the kernel for its form.
   template <class ShapeOf, class KernelOf>
   void declare(const Builder& builder, ShapeOf shape_of, KernelOf kernel_of) {
-    for (int tokens = 1; tokens <= tuning_of(builder.properties()).choosing_tokens; tokens *= 2) {
+    for (int tokens = 1; tokens <= tuning_of(builder.properties()).choosing_tokens; ++tokens) {
       const StreamShape shape = shape_of(tokens);
       if (!shape.fits(builder.properties())) continue;
       Kernel* kernel = kernel_of(shape.form());

@@ -8,7 +8,7 @@ from tests.support.graphs import TOLERANCES, assert_close
 from tests.support.ops.experts import Layer
 
 GIVEN = Layer("fp16", "int4", hidden=288, width=160, zero_points=True, bias=True, k=3)
-# Three tokens choose few of its experts, and their depth takes a wave several rounds.
+# Six tokens choose few of its experts, and their depth takes a wave several rounds.
 MANY = Layer("fp16", hidden=24, width=328, experts=48, k=7, route={"shared": 1, "renormalise": 1})
 LAYERS = [
     GIVEN,
@@ -54,8 +54,8 @@ def test_one_expert_may_take_every_token_and_runs_repeat_exactly(backend):
     ("tokens", "kernels"),
     [
         (1, {"route": 0, "project_choices": 1, "mix_choices": 1, "mix_products": 0}),
-        (3, {"route": 0, "project_choices": 1, "mix_choices": 1, "mix_products": 0}),
-        (4, {"route": 1, "project_staged_groups": 2, "mix_choices": 0, "mix_products": 1}),
+        (6, {"route": 0, "project_choices": 1, "mix_choices": 1, "mix_products": 0}),
+        (7, {"route": 1, "project_staged_groups": 2, "mix_choices": 0, "mix_products": 1}),
     ],
 )
 def test_a_few_tokens_take_two_kernels_and_more_are_grouped(gpu, tokens, kernels):
@@ -64,9 +64,9 @@ def test_a_few_tokens_take_two_kernels_and_more_are_grouped(gpu, tokens, kernels
 
 
 def test_each_count_of_a_few_tokens(gpu):
-    """They take blocks that are sized for 1, 2 or 4 tokens."""
+    """They take blocks that are sized for 1 to 4 tokens."""
     layer = Layer("fp16", "int4", hidden=96, width=64, experts=40, route={"renormalise": 1})
-    for tokens in (2, 4, 6, 7):
+    for tokens in (2, 3, 4, 6, 7):
         feed = layer.feed((tokens,))
         with launching(gpu, project_choices=1, mix_choices=1):
             y = layer.run(gpu, feed)
