@@ -12,7 +12,7 @@ from kvfuse.tools.self_test.compressed_checks import compressed_checks
 from kvfuse.tools.self_test.graphs import Check, Graph, Sizes
 from kvfuse.tools.self_test.latent_checks import latent_checks
 from kvfuse.tools.self_test.sparse_checks import sparse_checks
-from tests.ops.attention import test_value_sizes
+from tests.ops.attention import test_arranged, test_value_sizes
 from tests.ops.cache import test_locate_whole
 from tests.ops.matmul.test_hand_overs import HalfLayer
 from tests.ops.matmul.test_staged import Product
@@ -23,6 +23,7 @@ from tests.simulator.trace import take_errors, tracing, usage
 from tests.support.ops import catalogue, draws
 from tests.support.ops.experts import Layer
 from tests.support.ops.recurrent import Conv, Delta, model_of
+from tests.support.ops.sequences import Sequences
 from tests.support.provider.decoders import DECODERS, MERGING, Conversation
 
 pytestmark = pytest.mark.simulator
@@ -206,6 +207,28 @@ def test_what_a_projection_hands_to_the_next_is_checked(
     named = rf"fails the known-answer check: the kernel [^:]*\b{function}[^:]* is wrong"
     with faults.misread_argument(function, *fault), pytest.raises(Exception, match=named):
         layer.check(open_checked(layer, "gpu:1", blas="off")[0], rows)
+
+
+_OTHER_BITS = (296, 8)  # in AttentionParams
+
+
+@pytest.mark.parametrize(("batch", "tokens"), [(3, 1), (19, 1), (2, 9)])
+def test_what_attention_hands_to_a_projection_is_checked(
+    batch, tokens, open_checked, verdicts, capfd
+):
+    def step():
+        session, log = open_checked(test_arranged.FIRST, "gpu:1", blas="off")
+        Sequences(test_arranged.FIRST, session, [5] * batch, 16).step(tokens)
+        return log + capfd.readouterr().err
+
+    assert not re.search("leaves out|replay is wrong", step())
+    shutil.rmtree(verdicts)
+    named = r"fails the known-answer check: the kernel [^:]*\bdecode[^:]* is wrong"
+    with (
+        faults.misread_argument("decode", *_OTHER_BITS),
+        pytest.raises(Exception, match=named),
+    ):
+        step()
 
 
 def test_whole_tiles_are_checked_though_cut_ones_have_passed(tmp_path):

@@ -19,6 +19,7 @@ TYPES = {
     "fp8": ir.DataType.FLOAT8E4M3FN,
     "int8": ir.DataType.INT8,
     "int32": ir.DataType.INT32,
+    "uint8": ir.DataType.UINT8,
     "int64": ir.DataType.INT64,
 }
 # Errors, as a share of a token's largest value.

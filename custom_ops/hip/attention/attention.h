@@ -4,6 +4,7 @@
 
 #include "hip/attention/cache_tiles.h"
 #include "hip/attention/params.h"
+#include "hip/matmul/input_orders.h"
 
 namespace kvfuse {
 
@@ -138,11 +139,12 @@ struct Job {
     KVFUSE_DEVICE int slot() const { return least(first + own_lane() % kSide, most(end - 1, 0)); }
   };
 
+  template <bool kReadsMask = true>
   KVFUSE_DEVICE Lookup look_up(int first, int end) const {
     Lookup found{first, end, 0, 0};
     if (end <= 0) return found;
     found.page = Where::page(p.slots, run.row, found.slot());
-    if constexpr (Form::kMasked)
+    if constexpr (Form::kMasked && kReadsMask)
       found.is_occupied = reinterpret_cast<const unsigned char*>(
           p.occupied)[run.row * p.slots.sizes.page_size + found.slot()];
     return found;
@@ -157,7 +159,13 @@ struct Job {
     if constexpr (Form::kMasked) {
       const bool is_held = found.is_occupied && found.first + own_lane() % kSide < found.end;
       return ScatteredPlaces<true>{is_held ? own_place(found) : kNowhere};
-    } else if constexpr (Where::kPaged) {
+    } else {
+      return places_without_mask(found);
+    }
+  }
+
+  KVFUSE_DEVICE auto places_without_mask(const Lookup& found) const {
+    if constexpr (Where::kPaged) {
       return ScatteredPlaces<false>{own_place(found)};
     } else {
       return AdjacentPlaces{found.first, most(found.end - 1, 0)};
@@ -165,7 +173,7 @@ struct Job {
   }
 
   // `channel` counts from the slice's first. The sums are runs of kRun channels, a tile apart.
-  template <int kCount, int kRun = kCount>
+  template <int kCount, int kRun = kCount, bool kMayArrange = false>
   KVFUSE_DEVICE void finish(int row, int channel, Softmax<kCount> state, float tensor_scale) const {
     add_sink(row, state);
     channel += first_channel;
@@ -184,6 +192,12 @@ struct Job {
 #pragma unroll
         for (int i = 0; i < kRun; ++i) runs[n][i] *= sigmoid(gates[i]);
       }
+    }
+    if constexpr (kMayArrange && sizeof(typename Form::Output) == 2) {
+      if (p.arrangement.order != InputOrder::kAsDeclared)
+        return store_arranged<typename Form::Output, Form::kHeads * kValueSize>(
+            p.output, p.arrangement, run.row_start + token(row), head(row) * kValueSize + channel,
+            runs[0]);
     }
 #pragma unroll
     for (int n = 0; n < kCount / kRun; ++n)  // last, as no load could pass a store

@@ -75,7 +75,7 @@ KVFUSE_DEVICE void decode(const AttentionParams& p) {
   SlotStream<Form, kRows> stream(job, assigned.place, wave, assigned.guess(), keys, values);
   stream.template start<!kMerges>();
   const bool is_early = p.past_is_settled && stream.is_first_tile_past();
-  is_early ? stream.load_first_tile() : stream.prefetch_first_tile();
+  is_early ? stream.load_guessed_tile() : stream.prefetch_first_tile();
   stream.prefetch_second_tile();
   job.prefetch_scales();
   const typename Queries<Form, kRows>::Addresses addresses(job, 0);
@@ -85,8 +85,8 @@ KVFUSE_DEVICE void decode(const AttentionParams& p) {
   if (job.run.count == 0) return;
   const Span span = assigned.actual();
   const float tensor_scale = job.of_tensor(p.value_scale);
-  stream.read_mask_again();
-  if (!is_early) stream.load_first_tile();
+  if (!is_early) stream.load_guessed_tile();
+  stream.read_mask();
   Queries<Form, kRows> queries(job, addresses);
   share_if_many(queries, wave);
   queries.see(job, stream.span, 0);  // by the guess, while the loads are in flight
@@ -94,12 +94,15 @@ KVFUSE_DEVICE void decode(const AttentionParams& p) {
   if (stream.guessed_wrong(span)) {
     stream.restart(span);
     queries.see(job, span, 0), common = job.seen_by_all(span);
+  } else {
+    stream.follow_mask();
   }
   if (assigned.place.own >= stream.split.count) {
     report(p.verdict, job.check(stream.span));
     return;
   }
   const Arrival<kMerges> arrival(p, assigned.place, stream.split.count);
+  stream.prefetch_next_layer();
 
   for (; stream.has_tile(); stream.advance()) {
     Sums<kRows> scores[] = {products(queries, keys)};

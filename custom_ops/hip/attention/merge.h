@@ -131,11 +131,20 @@ KVFUSE_DEVICE void merge(const Job<Form, kRows>& job, const Queries<Form, kRows>
     }
     __syncthreads();
 
+    const auto each_own_run = [&](auto work) {
 #pragma unroll 1
-    for (unsigned at = wave; at < kBatch * kWavesEach; at += kWaves) {
-      const int in_batch = at / kWavesEach, row = first_row + in_batch;
-      if (!job.has(row)) continue;
-      const int channel = 2 * (at % kWavesEach * kWave + own_lane());
+      for (unsigned at = wave; at < kBatch * kWavesEach; at += kWaves) {
+        const int row = first_row + at / kWavesEach;
+        if (!job.has(row)) continue;
+        const SplitPlace& place = arrival.place;
+        const int index =
+            place.first_block * kRows * kWavesEach + (first_row * kWavesEach + at) * place.count;
+        work(row, 2 * (at % kWavesEach * kWave + own_lane()),
+             Boxes{job.p.boxes + index * Boxes::kStride});
+      }
+    };
+    each_own_run([&](int row, int channel, Boxes boxes) {
+      const int in_batch = row - first_row;
       const int column = Tiles::column_with(least(channel, Form::kSlice - 2));
       Softmax<2> merged;
 #pragma unroll
@@ -148,25 +157,21 @@ KVFUSE_DEVICE void merge(const Job<Form, kRows>& job, const Queries<Form, kRows>
         merged.total += weight * record[kColumns + 1];
         for (int i = 0; i < 2; ++i) merged.sums[i] += weight * record[column + i * kRowLanes];
       }
-      if constexpr (!kMergesSplits) {
-        if (channel < job.channels)
-          job.leave(arrival.place.own, row, channel, merged, tensor_scale);
-        continue;
-      }
-      if (splits > 1) {
-        const SplitPlace& place = arrival.place;
-        const int index =
-            place.first_block * kRows * kWavesEach + (first_row * kWavesEach + at) * place.count;
-        const Boxes boxes{job.p.boxes + index * Boxes::kStride};
-        boxes.send(place.own, merged);
-        if (!last) continue;
-        merged = {};
+      if (kMergesSplits && splits > 1) return boxes.send(arrival.place.own, merged);
+      if (channel >= job.channels) return;
+      kMergesSplits ? job.template finish<2, 2, true>(row, channel, merged, tensor_scale)
+                    : job.leave(arrival.place.own, row, channel, merged, tensor_scale);
+    });
+    // Only after all that it sends, as each of these waits for a round trip.
+    if (!kMergesSplits || splits == 1 || !last) continue;
+    each_own_run([&](int row, int channel, Boxes boxes) {
+      Softmax<2> merged;
 #pragma unroll 1
-        for (int begin = 0; begin < splits; begin += Boxes::kInFlight)
-          merged.merge(boxes.receive(begin, splits - begin, job.p.verdict));
-      }
-      if (channel < job.channels) job.finish(row, channel, merged, tensor_scale);
-    }
+      for (int begin = 0; begin < splits; begin += Boxes::kInFlight)
+        merged.merge(boxes.receive(begin, splits - begin, job.p.verdict));
+      if (channel < job.channels)
+        job.template finish<2, 2, true>(row, channel, merged, tensor_scale);
+    });
   }
 }
 

@@ -99,9 +99,11 @@ struct AttentionParams {
   unsigned whole_jobs, last_splits;
   unsigned jobs;  // of prefill_pipelined, whose blocks draw them with `starts`
   // Both are zero between launches.
-  unsigned* starts;           // [jobs][splits], of which each job uses the first
-  unsigned long long* boxes;  // [jobs][rows][waves a row][splits][lanes + 1]
+  unsigned* starts;                     // [jobs][splits], of which each job uses the first
+  unsigned long long* boxes;            // [jobs][rows][waves a row][splits][lanes + 1]
+  const void *next_keys, *next_values;  // if not null, of a later layer with the same places
   void* output;
+  Arrangement arrangement;  // of decode's output
   Unmerged unmerged;
   Verdict verdict;
 };

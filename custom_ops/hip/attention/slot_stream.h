@@ -1,7 +1,7 @@
 // How a decode wave gets its keys and values: which slots are its own, and when each is loaded.
 //
 // While the kernel before still runs, a row's span may be the last step's, or anything. The stream
-// starts from that guess, which is nearly always right, and starts again if it was wrong.
+// guesses that it holds and that the mask has no gaps, and starts again if that was wrong.
 #pragma once
 
 #include "hip/attention/attention.h"
@@ -67,9 +67,10 @@ struct Split : SlotRange {
   KVFUSE_DEVICE Split(const Job& job, SplitPlace place, Span span) {
     const bool is_valid = job.run.count && job.check(span).kind == FaultKind::kNone;
     const SlotRange all = is_valid ? job.seen_by_any(span) : SlotRange{};
-    const int length = most(all.end - all.begin, 1);
-    const int each = most(parts_of(length, place.count * kSide) * kSide, kWaves * kSide);
-    count = is_valid ? parts_of(length, each) : 0;
+    const unsigned length = most(all.end - all.begin, 1), tiles = (length + kSide - 1) / kSide;
+    const int each = most<int>((tiles + place.count - 1) / place.count, kWaves) * kSide;
+    count =
+        (length + each - 1) / each * is_valid;  // with no branch, the loads need not wait for it
     begin = all.begin + place.own * each, end = least(begin + each, all.end);
   }
 };
@@ -78,10 +79,12 @@ struct Split : SlotRange {
 template <class Form, int kRows>
 class SlotStream {
   using Job = kvfuse::Job<Form, kRows>;
+  using Stored = typename Form::Stored;
   using Lookup = typename Job::Lookup;
   using Keys = typename Form::Tiles::template Keys<>;
   using Values = typename Form::Tiles::template Values<>;
   static constexpr int kRound = kWaves * kSide;
+  static constexpr bool kGuessesMask = Form::kMasked && kOverlaps;
 
  public:
   // It loads into `keys` and `values`.
@@ -100,35 +103,50 @@ class SlotStream {
   template <bool kGivesWay>
   KVFUSE_DEVICE void start() {
     constexpr int kPause = kTuning.attention_pause;
-    look_up_first_tiles();
+    look_up_first_tiles<!kGuessesMask>();
     if (kGivesWay) prefetch_first_tile(), give_way(kPause);
   }
 
   // If so, and the past is settled, the tile may be loaded before `await_inputs`.
   KVFUSE_DEVICE bool is_first_tile_past() const {
-    return kOverlaps && !Form::kMasked && !Form::Where::kPaged &&
-           least(slot + kSide, split.end) <= span.start;
+    return kOverlaps && !Form::Where::kPaged && least(slot + kSide, split.end) <= span.start;
   }
 
-  KVFUSE_DEVICE void load_first_tile() {
-    places_ = job_.places(first_);
-    if (has_tile())
-      keys_.load(job_.keys, places_), values_.load(job_.values, places_, job_.channels);
+  KVFUSE_DEVICE void load_guessed_tile() {
+    kGuessesMask ? load(job_.places_without_mask(first_)) : load_first_tile();
   }
 
-  KVFUSE_DEVICE void prefetch_first_tile() const { prefetch_tile(first_); }
+  KVFUSE_DEVICE void prefetch_first_tile() const { prefetch_tile(first_, job_.keys, job_.values); }
   KVFUSE_DEVICE void prefetch_second_tile() const {
     constexpr int kLongest = kTuning.twice_prefetched_key_bytes;
-    if (Form::kSize * Form::Tiles::kBytes <= kLongest) prefetch_tile(next_);
+    if (Form::kSize * Form::Tiles::kBytes <= kLongest) prefetch_tile(next_, job_.keys, job_.values);
+  }
+
+  // That layer's blocks start only as its query is ready, and would then wait for memory.
+  KVFUSE_DEVICE void prefetch_next_layer() const {
+    const AttentionParams& p = job_.p;
+    if (!p.next_keys) return;
+    const auto moved = [](const Stored* own, const void* cache, const void* next) {
+      return static_cast<const Stored*>(next) + (own - static_cast<const Stored*>(cache));
+    };
+    prefetch_tile(first_, moved(job_.keys, p.keys, p.next_keys),
+                  moved(job_.values, p.values, p.next_values));
   }
 
   // After `await_inputs`, as the stage before may have written it.
-  KVFUSE_DEVICE void read_mask_again() {
-    if (Form::kMasked && kOverlaps) look_up_first_tiles();
+  KVFUSE_DEVICE void read_mask() {
+    if (kGuessesMask) look_up_first_tiles();
   }
 
   KVFUSE_DEVICE bool guessed_wrong(Span actual) const {
     return actual.start != span.start || actual.total != span.total;
+  }
+
+  // If the span was right. A slot that the mask hides may hold anything, so none may stay loaded.
+  KVFUSE_DEVICE void follow_mask() {
+    if (!kGuessesMask) return;
+    places_ = job_.places(first_);
+    if (!in_all_lanes(first_.is_occupied)) load(places_);
   }
 
   KVFUSE_DEVICE void restart(Span actual) {
@@ -166,16 +184,25 @@ class SlotStream {
   int slot;  // the first of the tile
 
  private:
+  template <bool kReadsMask = true>
   KVFUSE_DEVICE void look_up_first_tiles() {
-    first_ = job_.look_up(slot, split.end), next_ = job_.look_up(slot + kRound, split.end);
+    first_ = job_.template look_up<kReadsMask>(slot, split.end);
+    next_ = job_.template look_up<kReadsMask>(slot + kRound, split.end);
   }
 
+  template <class Places>
+  KVFUSE_DEVICE void load(Places places) {
+    if (has_tile()) keys_.load(job_.keys, places), values_.load(job_.values, places, job_.channels);
+  }
+  KVFUSE_DEVICE void load_first_tile() { load(places_ = job_.places(first_)); }
+
   // Into L2: half of the lanes its keys, and half its values.
-  KVFUSE_DEVICE void prefetch_tile(const Lookup& tile) const {
-    constexpr int kLine = 128 / sizeof(typename Form::Stored);
+  KVFUSE_DEVICE void prefetch_tile(const Lookup& tile, const Stored* keys,
+                                   const Stored* values) const {
+    constexpr int kLine = 128 / sizeof(Stored);
     if (!kOverlaps || tile.first >= tile.end) return;
     const bool is_key = own_lane() < kSide;
-    const auto* start = (is_key ? job_.keys : job_.values) +
+    const auto* start = (is_key ? keys : values) +
                         Index(job_.own_place(tile)) *
                             (Form::Where::kStride * (is_key ? Form::kSize : Form::kValueSize));
 #pragma unroll

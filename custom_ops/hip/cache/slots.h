@@ -20,8 +20,9 @@ struct Addressing {
 
   template <int kTokens>
   static KVFUSE_DEVICE int likely_row(const Slots& slots, int run) {
-    return kPaged ? least(run, slots.sizes.batch - 1)
-                  : run / parts_of(int(slots.sizes.tokens), kTokens);
+    if (kPaged) return least(run, slots.sizes.batch - 1);
+    if (slots.sizes.tokens <= kTokens) return run;  // a step's first load waits for the division
+    return run / parts_of(int(slots.sizes.tokens), kTokens);
   }
 
   // Each row's tokens are cut into runs of kTokens. A few of the runs may be empty.
@@ -50,7 +51,8 @@ struct Addressing {
     } else {
       found.row_tokens = int(slots.sizes.tokens);
       const int runs = parts_of(found.row_tokens, kTokens);
-      found.row = likely_row<kTokens>(slots, index), found.first = index % runs * kTokens;
+      found.row = likely_row<kTokens>(slots, index),
+      found.first = (index - found.row * runs) * kTokens;
       found.row_start = found.row * found.row_tokens;
     }
     found.count = most(least(found.row_tokens - found.first, kTokens), 0);

@@ -60,6 +60,7 @@ class Backend {
   virtual void launch(int ordinal, Handle kernel, Grid grid, BlockSize block, Handle stream,
                       void** arguments) = 0;
   virtual void allow_shared_bytes(Handle /*kernel*/, int /*bytes*/) {}
+  virtual void prefer_shared_percent(Handle /*kernel*/, int /*percent*/) {}
 
   // Of the current device.
   size_t free_bytes() const {

@@ -15,6 +15,7 @@ enum Attribute {
 };
 constexpr int kFirstMajorWithOverlap = 9;
 constexpr int kSharedLimitAttribute = 8;  // CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+constexpr int kSharedPartAttribute = 9;   // CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
 
 // CUlaunchAttribute, set to let a kernel start before the previous one has ended.
 struct OverlapAttribute {
@@ -87,8 +88,11 @@ class Cuda : public Backend {
 
   // Without this, a block may have 48 KiB in all.
   void allow_shared_bytes(Handle kernel, int bytes) override {
-    call(Function<Handle, int, int>(library_, "cuFuncSetAttribute"), kernel, kSharedLimitAttribute,
-         bytes);
+    set(kernel, kSharedLimitAttribute, bytes);
+  }
+
+  void prefer_shared_percent(Handle kernel, int percent) override {
+    set(kernel, kSharedPartAttribute, percent);
   }
 
  private:
@@ -97,6 +101,10 @@ class Cuda : public Backend {
     bool overlaps = false;
     Handle context = nullptr;
   };
+
+  void set(Handle kernel, int attribute, int value) {
+    call(Function<Handle, int, int>(library_, "cuFuncSetAttribute"), kernel, attribute, value);
+  }
 
   std::string describe(int status) const override {
     const char* message = nullptr;

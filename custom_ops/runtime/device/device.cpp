@@ -110,10 +110,12 @@ Owned Device::load_module(const std::string& binary) {
   return own(module, backend_->unload_module);
 }
 
-Handle Device::find_kernel(const Owned& module, const std::string& name, int shared_bytes) {
+Handle Device::find_kernel(const Owned& module, const std::string& name, int shared_bytes,
+                           int shared_percent) {
   Handle kernel = nullptr;
   backend_->call(backend_->find_kernel, &kernel, module.get(), name.c_str());
   if (shared_bytes) backend_->allow_shared_bytes(kernel, shared_bytes);
+  if (shared_percent) backend_->prefer_shared_percent(kernel, shared_percent);
   return kernel;
 }
 

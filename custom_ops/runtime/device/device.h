@@ -40,7 +40,8 @@ class Device {
   void release(void* memory);
 
   Owned load_module(const std::string& binary);
-  Handle find_kernel(const Owned& module, const std::string& name, int shared_bytes = 0);
+  Handle find_kernel(const Owned& module, const std::string& name, int shared_bytes = 0,
+                     int shared_percent = 0);
 
   // Records the launches that `work` makes on the stream that it is given, without running them.
   Owned capture(const std::function<void(const Stream&)>& work);

@@ -14,6 +14,9 @@ struct Kernel {
   int resident = 1;  // blocks that should fit a multiprocessor's registers together
   int threads = kThreads;
   int shared_bytes = 0;  // If there are any, the body's second argument points at them.
+  // If not 0, the part of a multiprocessor's memory that may be shared. Otherwise it stays as large
+  // as an earlier kernel has made it, and leaves little cache for loads in flight.
+  int shared_percent = 0;
   bool is_in_monokernel = false;
   bool is_on_demand = false;  // compiled and checked by the first step that launches it
   Handle handle = nullptr;

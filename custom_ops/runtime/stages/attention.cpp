@@ -2,6 +2,7 @@
 // may need both.
 #include <optional>
 
+#include "hip/matmul/params.h"
 #include "runtime/stages/attending.h"
 #include "runtime/stages/work_list.h"
 
@@ -19,7 +20,7 @@ class Attention : public Attending {
     const DType cache = input(In::kKeyCache).type;
     const std::string type = form_with(kWidestSlice);
     const auto add_decoder = [&](int rows) {
-      decoders_.push_back({builder.bulk_kernel("decode", "AttentionParams", type, rows), rows});
+      decoders_.push_back({declare_decode(builder, type, rows), rows});
     };
     if (narrowest_tile() < kTileRows) add_decoder(narrowest_tile());
     add_decoder(kTileRows);
@@ -31,8 +32,7 @@ class Attention : public Attending {
         heads.size <= tuning_.widest_whole_head && operand_bytes == 2 &&
         narrowest_tile() == tuning_.row_lanes) {
       const int rows = narrowest_tile();
-      whole_ = {builder.bulk_kernel("decode", "AttentionParams", form_with(heads.size), rows), rows,
-                heads.size};
+      whole_ = {declare_decode(builder, form_with(heads.size), rows), rows, heads.size};
     }
     offer_ = {heads.queries, heads.size, [this, type](Builder& taker) {
                 unmerged_ =
@@ -41,6 +41,14 @@ class Attention : public Attending {
     if (heads.has_one_size() && Unmerged::suits(heads.queries, heads.size) &&
         builder.is_read_once(node.outputs[0]) && !input(In::kGate))
       output_.offer = &offer_;
+    const int width = heads.output_width();
+    if (builder.is_read_once(node.outputs[0]) && staged_row_chunks(width) * kChunk == width) {
+      order_offer_.made = [this] {
+        return only_decodes() ? order_offer_.wanted() : InputOrder::kAsDeclared;
+      };
+      output_.order_offer = &order_offer_;
+    }
+    follow_last_layer(builder);
     if (input(In::kPages)) {
       list_.emplace(builder, settings_.window, list_to_follow(builder));
       split_blocks_each_ = WorkListParams::kSplitItemsEach;
@@ -66,11 +74,13 @@ class Attention : public Attending {
   size_t last_scratch_reader() const override { return list_ ? list_->last_reader() : 0; }
 
   void launch(const Step& step) const override {
-    const Slots slots = slots_of(input(In::kQuery), input(In::kKeyCache), input(In::kSpans),
-                                 input(In::kPages), input(In::kOffsets));
+    const Slots slots = bound_slots();
     AttentionParams launched = params(step, tensors(inputs_), slots, step.feed(input(In::kBias)));
-    if (list_ && slots.sizes.batch > 1 && slots.sizes.tokens > 1)
-      return launch_rows(step, launched);
+    if (step.is_in_order(output_))
+      launched.arrangement = {order_offer_.made(),
+                              int(output_.shape.elements() / output_.shape.last()),
+                              order_offer_.bits, order_offer_.run_chunks};
+    if (is_listed(slots.sizes)) return launch_rows(step, launched);
     auto [kernel, grid] = choose(slots);
     launched.past_is_settled = input(In::kKeyCache).written_spans == &input(In::kSpans) &&
                                input(In::kValueCache).written_spans == &input(In::kSpans);
@@ -83,11 +93,53 @@ class Attention : public Attending {
     } else if (grid.x > multiprocessors_) {
       grid = split_last_round(grid.x, slots, launched);
     }
-    step.launch(kernel, grid, launched);
+    if (next_ && step.is_whole && slots.sizes.batch <= tuning_.next_layer_rows &&
+        next_->input(In::kKeyCache).shape == input(In::kKeyCache).shape &&
+        next_->input(In::kValueCache).shape == input(In::kValueCache).shape) {
+      launched.next_keys = next_->input(In::kKeyCache).data;
+      launched.next_values = next_->input(In::kValueCache).data;
+    }
+    step.launch(kernel, grid, launched, path());
   }
 
  private:
   const Operand& input(int index) const { return *inputs_[index]; }
+
+  Slots bound_slots() const {
+    return slots_of(input(In::kQuery), input(In::kKeyCache), input(In::kSpans), input(In::kPages),
+                    input(In::kOffsets));
+  }
+
+  bool is_listed(const PagedSizes& step) const {
+    return list_ && step.batch > 1 && step.tokens > 1;
+  }
+
+  bool only_decodes() const {
+    const Slots slots = bound_slots();
+    return is_listed(slots.sizes) ? form_of_list(slots.sizes).most_tokens >= slots.sizes.tokens
+                                  : bool(choose(slots).first);
+  }
+
+  // Each order is stored by code of its own.
+  int path() const { return order_offer_.holds() ? static_cast<int>(order_offer_.made()) : 0; }
+
+  Kernel* declare_decode(Builder& builder, const std::string& type, int rows) const {
+    Kernel* kernel = builder.bulk_kernel("decode", "AttentionParams", type, rows);
+    kernel->shared_percent = tuning_.decode_shared_percent;
+    return kernel;
+  }
+
+  void follow_last_layer(const Builder& builder) const {
+    for (auto stage = builder.stages.rbegin(); stage != builder.stages.rend(); ++stage) {
+      auto* last = dynamic_cast<Attention*>(stage->get());
+      if (!last) continue;
+      if (last->decoders_[0].kernel == decoders_[0].kernel &&
+          &last->input(In::kSpans) == &input(In::kSpans) &&
+          last->settings_.window == settings_.window)
+        last->next_ = this;
+      return;
+    }
+  }
 
   std::string form_with(int slice) const {
     return form(input(In::kQuery).type, input(In::kKeyCache).type, input(In::kBias).type,
@@ -132,7 +184,7 @@ class Attention : public Attending {
     launched.items = list_->prepare(step, launched.slots, form);
     launched.listed_tokens = form.most_tokens;
     step.launch(listed_variant(sizes).kernel, {list_->size(sizes, form) * form.jobs_of_run},
-                launched);
+                launched, path());
     if (form.most_tokens < sizes.tokens) launch_prefill(step, launched);
   }
 
@@ -199,6 +251,8 @@ class Attention : public Attending {
   Variant prefill_{}, pipelined_{};  // at least one is there
   std::optional<WorkList> list_;
   UnmergedOffer offer_;
+  OrderOffer order_offer_{};
+  const Attention* next_ = nullptr;
   const Kernel* unmerged_ = nullptr;
 };
 

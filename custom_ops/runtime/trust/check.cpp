@@ -45,10 +45,13 @@ std::vector<StepShape> step_shapes(const Properties& gpu) {
 }
 
 // Smaller questions are quicker. An expert's choices are made up, so it may take more rows.
-std::set<int64_t> token_counts_around(int64_t rows) {
+std::vector<StepShape> shapes_around(int64_t rows) {
   std::set<int64_t> counts{rows};
   for (int64_t count = 2; count < 4 * rows; count += 1 + count / 16) counts.insert(count);
-  return counts;
+  std::vector<StepShape> shapes;
+  for (const int64_t count : counts) shapes.push_back({1, count});
+  for (const int64_t count : counts) shapes.push_back({count, 1});
+  return shapes;
 }
 
 // Null where the runtime cannot capture it; a step then falls back to launches by itself.
@@ -189,10 +192,10 @@ class Check {
     std::vector<size_t> stages{demand.stage};
     if (use.hands_over) stages.push_back(plan_.operands[plan_.result_of(demand.stage)].taker());
     std::string reason = "no question reaches it";
-    for (const int64_t tokens : token_counts_around(demand.rows)) {
+    for (const StepShape& shape : shapes_around(demand.rows)) {
       if (right_.count(use)) break;
       try {
-        Question question(device_, plan_, nodes_of(stages), {1, tokens});
+        Question question(device_, plan_, nodes_of(stages), shape);
         Trial trial(device_, plan_, launcher_, question, stages);
         const auto own = demanded_by({demand.stage}), all = demanded_by(stages);
         if (std::none_of(own.begin(), own.end(), is_it) ||
@@ -274,7 +277,9 @@ class Check {
     Question question(device_, plan_, nodes_of(stages), shape);
     Trial trial(device_, plan_, launcher_, question, stages);
     asked_stages_.insert(stages.begin(), stages.end());
-    if (!demanded_by(stages).empty()) return;
+    const std::vector<KernelUse> demanded = demanded_by(stages);
+    const auto is_on_demand = [](const KernelUse& use) { return use.kernel->is_on_demand; };
+    if (std::any_of(demanded.begin(), demanded.end(), is_on_demand)) return;
     const std::vector<Recorded> launches = trial.record();
     if (trial.hands_over() && !plan_.operands[question.handed].is_arranged_for_taker()) return;
     bool is_new = false;

@@ -22,3 +22,12 @@ def test_a_last_round_of_few_jobs_is_split(gpu, pytestconfig):
     rows = start(EVERYDAY, gpu, [*range(30, 30 + others), 700], 710)
     for _ in range(2):
         rows.step(1)
+
+
+def test_another_mask_of_the_same_length(gpu):
+    """Where kernels overlap, a block's first loads do not wait for the mask."""
+    rows = start(CONCAT, gpu, [300], 310)
+    for period in (1, 2, 3, 1, 40):
+        rows.restart([300])
+        rows.held &= np.arange(300) % period == 0
+        rows.step(1)
