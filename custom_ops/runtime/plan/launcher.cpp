@@ -51,15 +51,13 @@ Demand Launcher::demand_of(const Stream& stream, size_t stage) {
   plan_.stages[stage]->launch(step);
   Demand demand{stage, 0, {}};
   const auto is_on_demand = [](const Recorded& launch) { return launch.kernel->is_on_demand; };
-  if (launches.empty()) return demand;
-  const Operand& result = plan_.operands[plan_.result_of(stage)];
-  const bool makes_lines = result.order_offer && result.order_offer->holds() &&
-                           result.order_offer->made() == InputOrder::kOfLines;
-  if (!makes_lines && std::none_of(launches.begin(), launches.end(), is_on_demand)) return demand;
+  if (std::none_of(launches.begin(), launches.end(), is_on_demand) &&
+      !plan_.stages[stage]->arranges_for_demand())
+    return demand;
   if (wants_blas && blas(stream, stream)) return demand;
   const Shape& input = plan_.operands[plan_.nodes_of_stage[stage][0]->input(0)].shape;
   demand.rows = input.elements() / input.last();
-  const bool hands_over = result.is_arranged_for_taker();
+  const bool hands_over = plan_.operands[plan_.result_of(stage)].is_arranged_for_taker();
   for (const Recorded& launch : launches)
     demand.uses.push_back({launch.kernel, launch.path, hands_over});
   return demand;

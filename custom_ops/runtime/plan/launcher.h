@@ -12,7 +12,8 @@ class Launcher {
   Launcher(Device& device, Builder& plan, bool use_blas, Warn warn);
 
   void load(const std::vector<Module>& modules);
-  // Of a stage as it is bound, in a step on `stream`. It is empty if no kernel is on demand.
+  // Of a stage as it is bound, in a step on `stream`. It is empty unless it has or feeds a kernel
+  // on demand.
   Demand demand_of(const Stream& stream, size_t stage);
 
   FeedSlots& slots() { return slots_; }

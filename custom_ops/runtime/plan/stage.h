@@ -64,6 +64,8 @@ class Stage {
   virtual int64_t steps() const { return 1; }
   virtual void launch(const Step& step) const = 0;
   virtual bool is_repeatable() const { return false; }
+  // Whether it arranges the input of a kernel on demand, so that the two can be checked only then.
+  virtual bool arranges_for_demand() const { return false; }
 
   // Throws a better message for an output that ORT refused, if there is one. Earlier stages have
   // run.

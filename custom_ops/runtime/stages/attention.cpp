@@ -73,12 +73,13 @@ class Attention : public Attending {
 
   size_t last_scratch_reader() const override { return list_ ? list_->last_reader() : 0; }
 
+  bool arranges_for_demand() const override { return order() == InputOrder::kOfLines; }
+
   void launch(const Step& step) const override {
     const Slots slots = bound_slots();
     AttentionParams launched = params(step, tensors(inputs_), slots, step.feed(input(In::kBias)));
     if (step.is_in_order(output_))
-      launched.arrangement = {order_offer_.made(),
-                              int(output_.shape.elements() / output_.shape.last()),
+      launched.arrangement = {order(), int(output_.shape.elements() / output_.shape.last()),
                               order_offer_.bits, order_offer_.run_chunks};
     if (is_listed(slots.sizes)) return launch_rows(step, launched);
     auto [kernel, grid] = choose(slots);
@@ -120,8 +121,10 @@ class Attention : public Attending {
                                   : bool(choose(slots).first);
   }
 
-  // Each order is stored by code of its own.
-  int path() const { return order_offer_.holds() ? static_cast<int>(order_offer_.made()) : 0; }
+  InputOrder order() const {
+    return order_offer_.holds() ? order_offer_.made() : InputOrder::kAsDeclared;
+  }
+  int path() const { return static_cast<int>(order()); }  // each is stored by code of its own
 
   Kernel* declare_decode(Builder& builder, const std::string& type, int rows) const {
     Kernel* kernel = builder.bulk_kernel("decode", "AttentionParams", type, rows);
