@@ -72,6 +72,8 @@ KVFUSE_DEVICE unsigned load_streaming(const unsigned* from) {
   return __builtin_nontemporal_load((const KVFUSE_GLOBAL unsigned*)from);
 }
 
+KVFUSE_DEVICE unsigned short load_widely(const unsigned short* from) { return *from; }
+
 template <class T>
 KVFUSE_DEVICE const T* settled(const T* address) {
   return address;

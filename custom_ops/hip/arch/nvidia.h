@@ -171,6 +171,17 @@ KVFUSE_DEVICE unsigned load_streaming(const unsigned* from) {
   return x;
 }
 
+// L2 fetches the two lines around it at once.
+KVFUSE_DEVICE unsigned short load_widely(const unsigned short* from) {
+#if __CUDA_ARCH__ >= 800
+  unsigned short x;
+  asm volatile("ld.global.L2::256B.u16 %0, [%1];" : "=h"(x) : "l"(from));
+  return x;
+#else
+  return *from;
+#endif
+}
+
 // Keeps the compiler from taking an address apart, so that offsets from it are immediates.
 template <class T>
 KVFUSE_DEVICE const T* settled(const T* address) {

@@ -98,7 +98,7 @@ class Tuning {
   int unpacked_bytes               = of(    64,     64,   64,   64) * kMiB;
 
   // Experts: the weights that a multiprocessor could read in the time that grouping tokens costs.
-  int grouping_cost_bytes          = of(   750,    750,  750,  750) * kKiB;
+  int grouping_cost_bytes          = of(   500,    500,  500,  500) * kKiB;
   // The shared experts' weights that come into L2 during latent attention.
   int shared_expert_prefetch_bytes = of(    16,      0,    0,    0) * kMiB;
   // The most tokens whose choices' blocks are sized to fill the GPU together.

@@ -125,6 +125,7 @@ struct GroupedWork {
   }
 
   KVFUSE_DEVICE void get_ready(int) const {}
+  KVFUSE_DEVICE void after_loads() const {}
 
   KVFUSE_DEVICE void take(const Stretch& stretch, WaveSums<Shape>& sums) const {
     ExpertProjection own = projection_by<typename Form::Weights, Bias>(p, stretch.expert);

@@ -55,6 +55,11 @@ struct StripedWork {
                         own.column_tile * Shape::kColumns, Shape::kColumns);
   }
 
+  // By one loader.
+  KVFUSE_DEVICE void after_loads() const {
+    for (const Prefetch& range : p.prefetches.working) prefetch_share(range);
+  }
+
   KVFUSE_DEVICE void take(const Stretch& stretch, WaveSums<Shape>& sums) const {
     if (stretch.partial < 0)
       return finish_stretch<typename Form::Epilogue, Shape>(p, stretch, sums);

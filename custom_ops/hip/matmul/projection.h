@@ -27,11 +27,15 @@ KVFUSE_DEVICE Packed<4> in_order(const float (&x)[kChunk]) {
   return pack<typename Weights::Element>(ordered);
 }
 
-// `zero` holds the prefetch back until it is known.
-KVFUSE_DEVICE void prefetch_weights(const Prefetch& range, unsigned zero = 0) {
-  if (!kKernelsOverlap || threadIdx.x || !range.bytes) return;
+// By one thread of each block. `zero` holds the prefetch back until it is known.
+KVFUSE_DEVICE void prefetch_share(const Prefetch& range, unsigned zero = 0) {
+  if (!range.bytes) return;
   for (unsigned piece = own_block().x; piece < kPrefetchPieces; piece += grid_size().x)
     prefetch_range(range.first + Index(piece) * range.stride + zero, range.bytes);
+}
+
+KVFUSE_DEVICE void prefetch_weights(const Prefetch& range, unsigned zero = 0) {
+  if (kKernelsOverlap && threadIdx.x == 0) prefetch_share(range, zero);
 }
 
 template <class Shape>

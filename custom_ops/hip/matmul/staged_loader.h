@@ -168,6 +168,7 @@ class Pipeline {
     await_copies<kLead - 1>(), publish_tiles(), meet_others();
   }
 
+  KVFUSE_DEVICE bool is_loading() const { return loader_.has_step(); }
   KVFUSE_DEVICE bool has_steps() const { return steps_; }
   KVFUSE_DEVICE void meet() {
     loader_.land(), await_copies<kLead - 2>(), publish_tiles(), meet_others();

@@ -176,7 +176,11 @@ KVFUSE_DEVICE void multiply_stretches(const Work& work, char* shared) {
     multiply_slots<Form, Shape>(work, slots, [&] { pipeline.meet(), pipeline.fill(); });
   } else if (own_wave() >= kWaves) {
     if constexpr (kIsCrowded) give_registers<72>();
-    for (Loading pipeline(work, slots); pipeline.has_steps();) pipeline.meet(), pipeline.fill();
+    Loading pipeline(work, slots);
+    for (bool was_loading = true; pipeline.has_steps(); was_loading = pipeline.is_loading()) {
+      pipeline.meet(), pipeline.fill();
+      if (was_loading && !pipeline.is_loading() && threadIdx.x == kThreads) work.after_loads();
+    }
   } else {
     if constexpr (kIsCrowded) take_registers<216>();
     await_inputs();

@@ -170,7 +170,8 @@ struct HeldRuns {
     HeldRuns held;
 #pragma unroll
     for (int j = 0; j < kHeldRows; ++j)
-      held.of[j] = Weights::fetch_run(weights, row_of(j), run, later);
+      held.of[j] =
+          Weights::template fetch_run<kPieceRuns == kOneRowRuns>(weights, row_of(j), run, later);
     return held;
   }
 

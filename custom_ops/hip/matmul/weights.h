@@ -31,6 +31,7 @@ struct Dense {
   static KVFUSE_DEVICE Held fetch(const WeightParams& weights, Index row, int chunk) {
     return Held::template at<true>(weights.data, row * kChunks + chunk);
   }
+  template <bool>
   static KVFUSE_DEVICE Run fetch_run(const WeightParams& weights, Index row, int run, int later) {
     return {{load_once(static_cast<const Words*>(weights.data) + row * kChunks + run + later)}};
   }
@@ -88,7 +89,7 @@ struct Quantised {
   }
 
   // The one that lies `later` after `index`. That is a constant, so it needs no arithmetic.
-  template <int kCount = 1, bool kInLines = false>
+  template <int kCount = 1, bool kInLines = false, bool kWideScales = false>
   static KVFUSE_DEVICE Codes<kCount> fetch(const WeightParams& weights, Index row, unsigned index,
                                            int later = 0) {
     constexpr int kInBlock = kBlock / kChunk / kCount;
@@ -106,15 +107,18 @@ struct Quantised {
 #pragma unroll
       for (int i = 0; i < kCount * kWords; ++i) loaded.codes[i] = load_streaming(codes + i);
     }
-    read_sides(loaded, block, [&](int side) {
+    read_sides<kWideScales>(loaded, block, [&](int side) {
       return static_cast<const char*>(side ? weights.zero_points : weights.scales) +
              side_offset<Quantised>(side, row, 0) + side_offset<Quantised>(side, 0u, block) +
              side_offset<Quantised>(side, 0u, later / kInBlock);
     });
     return loaded;
   }
+  // A wave that `kReadsFar` along few rows soon needs two lines of their scales.
+  template <bool kReadsFar>
   static KVFUSE_DEVICE Run fetch_run(const WeightParams& weights, Index row, int run, int later) {
-    return fetch<kRunChunks, true>(weights, row, run, later);
+    constexpr bool kWide = kReadsFar && sizeof(Scale) == 2 && kBlocks * sizeof(Scale) >= 256;
+    return fetch<kRunChunks, true, kWide>(weights, row, run, later);
   }
 
   // Beside the codes lie two arrays with an entry for each block: the scales, and the zero points.
@@ -171,9 +175,14 @@ struct Quantised {
   static KVFUSE_DEVICE float scale_of(const Run& run) { return widen(run.scale); }
 
  private:
-  template <class Loaded, class Side>
+  template <bool kWide = false, class Loaded, class Side>
   static KVFUSE_DEVICE void read_sides(Loaded& loaded, unsigned block, Side side) {
-    loaded.scale = *reinterpret_cast<const Scale*>(side(0));
+    const auto* scale = reinterpret_cast<const Scale*>(side(0));
+    if constexpr (kWide) {
+      loaded.scale = {load_widely(&scale->bits)};
+    } else {
+      loaded.scale = *scale;
+    }
     loaded.zero_point = 1u << (kBits - 1);
     if constexpr (Coding::kZeros == ZeroPoints::kNumbers) {
       loaded.zero_point = *reinterpret_cast<const unsigned*>(side(1));
