@@ -186,6 +186,7 @@ KVFUSE_DEVICE unsigned short load_widely(const unsigned short* from) {
 template <class T>
 KVFUSE_DEVICE const T* settled(const T* address) {
   asm("" : "+l"(address));
+  __builtin_assume(__isGlobal(address));
   return address;
 }
 

@@ -109,7 +109,7 @@ class Tuning {
   // The part of a multiprocessor's memory that may be shared while it runs; see Kernel.
   int decode_shared_percent        = of(    25,      0,    0,    0);
   // The most rows for which it brings the next layer's first tiles into L2.
-  int next_layer_rows              = of(     4,      0,    0,    0);
+  int next_layer_rows              = of(     1,      0,    0,    0);
   // The longest key of which a wave prefetches a second tile.
   int twice_prefetched_key_bytes   = of(   256,    256,    0,    0);
   // The widest head whose values one block sums, and the keys a multiprocessor from which that pays.

@@ -122,10 +122,11 @@ class SlotStream {
     if (Form::kSize * Form::Tiles::kBytes <= kLongest) prefetch_tile(next_, job_.keys, job_.values);
   }
 
-  // That layer's blocks start only as its query is ready, and would then wait for memory.
+  // That layer's blocks start only as its query is ready, and would then wait for memory. A longer
+  // split would drive the tile out of L2 again.
   KVFUSE_DEVICE void prefetch_next_layer() const {
     const AttentionParams& p = job_.p;
-    if (!p.next_keys) return;
+    if (!p.next_keys || split.end - split.begin > kRound) return;
     const auto moved = [](const Stored* own, const void* cache, const void* next) {
       return static_cast<const Stored*>(next) + (own - static_cast<const Stored*>(cache));
     };

@@ -95,8 +95,9 @@ struct Quantised {
     constexpr int kInBlock = kBlock / kChunk / kCount;
     if (later % (2 * kInBlock)) index += later, later = 0;  // two blocks may share a byte
     const unsigned block = index / kInBlock;
-    const auto* codes = static_cast<const unsigned*>(weights.data) + row * kRowWords +
-                        index * (kCount * kWords) + later * (kCount * kWords);
+    const auto* codes = settled(static_cast<const unsigned*>(weights.data) + row * kRowWords +
+                                index * (kCount * kWords)) +
+                        later * (kCount * kWords);
     Codes<kCount> loaded;
     if constexpr (kCount * kWords == 4) {
       const auto* from = reinterpret_cast<const Words*>(codes);
@@ -108,8 +109,9 @@ struct Quantised {
       for (int i = 0; i < kCount * kWords; ++i) loaded.codes[i] = load_streaming(codes + i);
     }
     read_sides<kWideScales>(loaded, block, [&](int side) {
-      return static_cast<const char*>(side ? weights.zero_points : weights.scales) +
-             side_offset<Quantised>(side, row, 0) + side_offset<Quantised>(side, 0u, block) +
+      return settled(static_cast<const char*>(side ? weights.zero_points : weights.scales) +
+                     side_offset<Quantised>(side, row, 0) +
+                     side_offset<Quantised>(side, 0u, block)) +
              side_offset<Quantised>(side, 0u, later / kInBlock);
     });
     return loaded;
