@@ -11,7 +11,7 @@ from tests.simulator.building import ROOT
 from tests.support.ops.attention_models import AttentionModel
 from tests.support.ops.layers import Layer
 from tests.support.provider.decoders import DECODERS, MERGING
-from tests.support.provider.vendors import compile_kernels, nvrtc_libraries
+from tests.support.provider.vendors import compile_kernels, nvrtc_libraries, oldest_nvrtc_libraries
 
 MODELS = [*DECODERS.values()]
 # Hopper's own prefill kernel copies one of these caches, and converts the other.
@@ -45,6 +45,14 @@ def test_the_kernels_compile(architecture, machine, tmp_path, pytestconfig):
     assert sum(b"decode_" in code for code in codes) >= len(MODELS) - 1  # int4 shares fp16's
     assert sum(b"monokernel_" in code for code in codes) == 1
     assert any(b"prefill_pipelined_" in code for code in codes) == is_hopper
+
+
+@pytest.mark.simulator
+def test_the_kernels_compile_with_the_nvrtc_that_pytorch_brings(tmp_path):
+    """It is older than the wheel here, and has faults of its own."""
+    models = [DECODERS["int4"].rewritten, PIPELINED.rewritten]
+    binaries = compile_kernels(models, "sm_90", tmp_path, oldest_nvrtc_libraries())
+    assert any(b"prefill_pipelined_" in binary.read_bytes() for binary in binaries)
 
 
 @pytest.mark.simulator

@@ -186,6 +186,12 @@ KVFUSE_DEVICE unsigned short load_widely(const unsigned short* from) {
 template <class T>
 KVFUSE_DEVICE const T* settled(const T* address) {
   asm("" : "+l"(address));
+  return address;
+}
+
+// The same, and a plain load from it is still a global one. NVRTC 13.0 fails to do that for Fp8.
+KVFUSE_DEVICE const char* settled(const char* address) {
+  address = settled<char>(address);
   __builtin_assume(__isGlobal(address));
   return address;
 }

@@ -21,6 +21,7 @@ import pytest
 from tests.simulator.building import BUILD, ROOT, build_once, compile_cxx, digest
 
 HIP_VERSION = "6.3.3"
+OLDEST_NVRTC_13 = "13.0"
 
 _DRIVER = Path(__file__).with_name("idle_gpu.cpp")
 _IDLE_COMPILER = """
@@ -122,9 +123,16 @@ def nvrtc_libraries():
     raise RuntimeError("NVRTC is missing: pip install nvidia-cuda-nvrtc")
 
 
-def compile_kernels(models, architecture, cache):
+def oldest_nvrtc_libraries():
+    specification = f"cuda-nvrtc ={OLDEST_NVRTC_13}"
+    folder = conda_packages(f"nvrtc-{OLDEST_NVRTC_13}", specification) / "lib"
+    return [folder / f"libnvrtc-builtins.so.{OLDEST_NVRTC_13}", folder / "libnvrtc.so.13"]
+
+
+def compile_kernels(models, architecture, cache, libraries=None):
     """Returns the code objects in `cache`. A failure's text holds the compiler's log."""
-    libraries = hiprtc_libraries() if architecture.startswith("gfx") else nvrtc_libraries()
+    if not libraries:
+        libraries = hiprtc_libraries() if architecture.startswith("gfx") else nvrtc_libraries()
     variables = {"KVFUSE_CACHE": str(cache), "LD_PRELOAD": ":".join(map(str, libraries))}
     result = subprocess.run(
         [sys.executable, "-c", _OPEN_SESSIONS, *map(str, models)],
