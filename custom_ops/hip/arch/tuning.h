@@ -108,8 +108,8 @@ class Tuning {
   int decoded_tokens               = of(     8,      8,    8,    8);
   // The part of a multiprocessor's memory that may be shared while it runs; see Kernel.
   int decode_shared_percent        = of(    25,      0,    0,    0);
-  // The most rows for which it brings the next layer's first tiles into L2.
-  int next_layer_rows              = of(     1,      0,    0,    0);
+  // One row's first tiles of the next layer come into L2, unless so many weights lie in between.
+  int next_layer_weight_bytes      = of(    80,      0,    0,    0) * kMiB;
   // The longest key of which a wave prefetches a second tile.
   int twice_prefetched_key_bytes   = of(   256,    256,    0,    0);
   // The widest head whose values one block sums, and the keys a multiprocessor from which that pays.

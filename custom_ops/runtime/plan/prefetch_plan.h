@@ -35,8 +35,8 @@ class PrefetchPlan {
     }
   };
 
-  // In the order of the stages.
-  void add_attention() { has_attended_ = true; }
+  // In the order of the stages. Returns the bytes of the projections since the last one.
+  int64_t add_attention() { return has_attended_ = true, std::exchange(layer_bytes_, 0); }
 
   // Nothing earlier can know which of their weights will be read.
   const Projection& add_experts() {
@@ -46,6 +46,7 @@ class PrefetchPlan {
   // The result is complete once all stages are added.
   const Projection& add_projection(const Tensor& weights, const Properties& gpu) {
     const Tuning tuning = tuning_of(gpu);
+    layer_bytes_ += weights.bytes();
     int64_t planned = 0;
     const auto take = [&](int64_t bytes) {
       return Range{&weights, std::exchange(planned, planned + bytes), bytes};
@@ -75,6 +76,7 @@ class PrefetchPlan {
 
   std::deque<Projection> projections_;
   bool has_attended_ = false;
+  int64_t layer_bytes_ = 0;
 };
 
 }  // namespace kvfuse::gpu

@@ -30,9 +30,8 @@ class Attending : public RepeatableStage {
         tuning_(tuning_of(builder.properties())),
         output_(builder.write_activation(node.outputs[0])),
         multiprocessors_(builder.properties().multiprocessors),
-        waves_(kThreads / builder.properties().wave_size) {
-    builder.prefetch_plan.add_attention();
-  }
+        waves_(kThreads / builder.properties().wave_size),
+        weight_bytes_before_(builder.prefetch_plan.add_attention()) {}
 
   std::string form(DType query, DType cache, DType bias, DType sinks, bool paged, bool masked,
                    bool shifted, DType gate = DType::kUndefined, int slice = kWidestSlice) const {
@@ -110,6 +109,7 @@ class Attending : public RepeatableStage {
   std::vector<const Operand*> inputs_;  // in the node's order
   Operand& output_;
   int multiprocessors_, waves_;
+  int64_t weight_bytes_before_;  // since the attention before
 
   int split_blocks_each_ = 1;  // at most, for a multiprocessor
 

@@ -48,7 +48,7 @@ class Attention : public Attending {
       };
       output_.order_offer = &order_offer_;
     }
-    follow_last_layer(builder);
+    if (weight_bytes_before_ < tuning_.next_layer_weight_bytes) follow_last_layer(builder);
     if (input(In::kPages)) {
       list_.emplace(builder, settings_.window, list_to_follow(builder));
       split_blocks_each_ = WorkListParams::kSplitItemsEach;
@@ -94,7 +94,7 @@ class Attention : public Attending {
     } else if (grid.x > multiprocessors_) {
       grid = split_last_round(grid.x, slots, launched);
     }
-    if (next_ && step.is_whole && slots.sizes.batch <= tuning_.next_layer_rows &&
+    if (next_ && step.is_whole && slots.sizes.batch == 1 &&
         next_->input(In::kKeyCache).shape == input(In::kKeyCache).shape &&
         next_->input(In::kValueCache).shape == input(In::kValueCache).shape) {
       launched.next_keys = next_->input(In::kKeyCache).data;
