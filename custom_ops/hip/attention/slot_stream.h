@@ -69,8 +69,8 @@ struct Split : SlotRange {
     const SlotRange all = is_valid ? job.seen_by_any(span) : SlotRange{};
     const unsigned length = most(all.end - all.begin, 1), tiles = (length + kSide - 1) / kSide;
     const int each = most<int>((tiles + place.count - 1) / place.count, kWaves) * kSide;
-    count =
-        (length + each - 1) / each * is_valid;  // with no branch, the loads need not wait for it
+    // With no branch, the loads need not wait for this.
+    count = (length + each - 1) / each * is_valid;
     begin = all.begin + place.own * each, end = least(begin + each, all.end);
   }
 };

@@ -35,10 +35,10 @@ struct Lines {
       if constexpr (Weights::kIsDense) {
         to[chunk] = ordered;
       } else {
+        const ChunkPlace place = ChunkPlace::of(chunk, Weights::kRunChunks);
 #pragma unroll
         for (int i = 0; i < 4; ++i)
-          reinterpret_cast<unsigned*>(
-              to)[ChunkPlace::of(chunk, Weights::kRunChunks).word_in_line(i)] = ordered.words[i];
+          reinterpret_cast<unsigned*>(to)[place.word_in_line(i)] = ordered.words[i];
       }
     };
     normed.each_chunk(given, write);

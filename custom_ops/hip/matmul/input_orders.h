@@ -32,7 +32,7 @@ class ChunkPlace {
   unsigned step_, group_;
 };
 
-// Of an even element of a row and the next.
+// Of an even element of a row and the next. Within their chunk, they follow `order_of_codes`.
 template <class T, int kWidth>
 KVFUSE_DEVICE void store_arranged(void* array, const Arrangement& to, int row, unsigned element,
                                   const float (&pair)[2]) {
